@@ -1,0 +1,113 @@
+//! What every librdkafka client needs: errors in our terms, and blocking calls kept off async threads.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use ferrybus_core::{Error, ErrorKind, Result};
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) fn failed(cause: KafkaError) -> Error {
+    match cause {
+        // The error also holds the value, which may be a password.
+        KafkaError::ClientConfig(_, _, property, _) => Error::new(
+            ErrorKind::Config,
+            format!("librdkafka does not know `{property}`, or refuses its value"),
+        ),
+        KafkaError::ClientCreation(why) => {
+            Error::new(ErrorKind::Config, format!("librdkafka: {why}"))
+        }
+        KafkaError::AdminOp(code) => refused(code),
+        cause => cause
+            .rdkafka_error_code()
+            .map_or_else(|| Error::new(ErrorKind::Unavailable, cause.to_string()), refused),
+    }
+}
+
+pub(crate) fn refused(code: Code) -> Error {
+    let kind = match code {
+        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
+        Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => {
+            ErrorKind::NotFound
+        }
+        Code::Authentication
+        | Code::SaslAuthenticationFailed
+        | Code::TopicAuthorizationFailed
+        | Code::GroupAuthorizationFailed
+        | Code::ClusterAuthorizationFailed => ErrorKind::Denied,
+        Code::InvalidRecord | Code::InvalidTimestamp => ErrorKind::InvalidMessage,
+        Code::InvalidTopic
+        | Code::InvalidConfig
+        | Code::InvalidPartitions
+        | Code::InvalidReplicationFactor
+        | Code::InvalidSessionTimeout
+        | Code::InconsistentGroupProtocol
+        | Code::PolicyViolation => ErrorKind::Config,
+        _ => ErrorKind::Unavailable,
+    };
+    Error::new(kind, format!("Kafka: {code}"))
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(call)
+        .await
+        .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?
+}
+
+/// Sends librdkafka's log to `tracing`, and keeps its latest complaint.
+#[derive(Clone, Default)]
+pub(crate) struct Logging {
+    pub last_error: Arc<Mutex<Option<Error>>>,
+}
+
+impl ClientContext for Logging {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
+        tracing::debug!(?level, facility, "{text}");
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        tracing::debug!(%error, "{reason}");
+        // This one only sums up the errors before it.
+        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
+            *lock(&self.last_error) = Some(Error::new(failed(error).kind(), reason));
+        }
+    }
+}
+
+impl rdkafka::consumer::ConsumerContext for Logging {}
+
+/// Drops a client on a thread of its own, since that can block for seconds.
+pub(crate) struct Detached<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Detached<T> {
+    pub fn new(client: T) -> Arc<Self> {
+        Arc::new(Self(Some(client)))
+    }
+}
+
+impl<T: Send> Deref for Detached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only in drop")
+    }
+}
+
+impl<T: Send> Drop for Detached<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        // With no thread to be had, the client is dropped here.
+        let _ =
+            std::thread::Builder::new().name("ferrybus-close".into()).spawn(move || drop(client));
+    }
+}

@@ -1,0 +1,187 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
+use ferrybus_core::{Error, ErrorKind, Result};
+use rdkafka::ClientConfig;
+
+use crate::Kafka;
+
+/// The most that the producer puts in one record batch. It is under a broker's default limit.
+pub(crate) const BATCH_BYTES: usize = 1_000_000;
+
+/// Settings that the guarantees rest on.
+const FIXED_FOR_PRODUCERS: [(&str, &str); 4] = [
+    ("enable.idempotence", "true"),
+    ("acks", "all"),
+    // A message that expired in the client could be overtaken by the next of its key.
+    ("message.timeout.ms", "0"),
+    ("delivery.report.only.error", "false"),
+];
+const FIXED_FOR_CONSUMERS: [(&str, &str); 5] = [
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("auto.offset.reset", "earliest"),
+    // The newer protocol leaves the session timeout to the broker, where it is 45 s.
+    ("group.protocol", "classic"),
+    // It gives a partition and its replay partition to the same instance.
+    ("partition.assignment.strategy", "range"),
+];
+const ALSO_FIXED: [&str; 5] = [
+    "group.id",
+    "request.required.acks",
+    "delivery.timeout.ms",
+    "transactional.id",
+    "enable.partition.eof",
+];
+
+/// Describes a connection to Kafka.
+#[derive(Clone)]
+#[must_use]
+pub struct KafkaBuilder {
+    url: String,
+    native: BTreeMap<String, String>,
+}
+
+impl KafkaBuilder {
+    pub(crate) fn new(url: &str) -> Self {
+        Self { url: url.to_owned(), native: BTreeMap::new() }
+    }
+
+    /// Sets a librdkafka property, such as `compression.type`, for every client. `connect` refuses
+    /// one that a guarantee depends on.
+    pub fn set(mut self, property: &str, value: &str) -> Self {
+        self.native.insert(property.to_owned(), value.to_owned());
+        self
+    }
+
+    /// Connects, and fails within a few seconds if no broker answers.
+    pub async fn connect(self) -> Result<Kafka> {
+        let mut url = BrokerUrl::parse_for(&["kafka"], &self.url)?;
+        let fixed = FIXED_FOR_PRODUCERS.iter().chain(&FIXED_FOR_CONSUMERS).map(|setting| setting.0);
+        if let Some(property) =
+            fixed.chain(ALSO_FIXED).find(|property| self.native.contains_key(*property))
+        {
+            return Err(Error::new(
+                ErrorKind::Config,
+                format!("`{property}` cannot be set: the guarantees depend on it"),
+            ));
+        }
+        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(BATCH_BYTES);
+        if !(1024..=64 << 20).contains(&max_message_bytes) {
+            return Err(errors::bad_url(
+                "option `max_message_bytes` must be from 1024 to 67108864",
+            ));
+        }
+        let session_timeout = url
+            .take_duration("session_timeout", Duration::from_secs(3)..=Duration::from_secs(1800))?;
+        let config = Config {
+            servers: servers(url.address())?,
+            names: url.names(),
+            provision: url.provision(),
+            replication: url.take("replication")?,
+            max_message_bytes,
+            session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
+            native: self.native,
+        };
+        url.finish()?;
+        Kafka::open(config).await
+    }
+}
+
+impl fmt::Debug for KafkaBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaBuilder")
+            .field("properties", &self.native.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+fn servers(address: &str) -> Result<String> {
+    let address = address.trim_end_matches('/');
+    let is_server = |server: &str| {
+        let (host, port) =
+            server.rsplit_once(':').filter(|_| !server.ends_with(']')).unwrap_or((server, "9092"));
+        let is_host = |c: char| c.is_ascii_alphanumeric() || ".-_[]:".contains(c);
+        !host.is_empty() && host.chars().all(is_host) && port.parse::<NonZeroU16>().is_ok()
+    };
+    if !address.split(',').all(is_server) {
+        return Err(errors::bad_url(
+            "the address must be `HOST:PORT`, or several with commas between them",
+        ));
+    }
+    Ok(address.to_owned())
+}
+
+pub(crate) struct Config {
+    pub servers: String,
+    pub names: Names,
+    pub provision: Provision,
+    pub replication: Option<NonZeroU16>,
+    pub max_message_bytes: usize,
+    session_timeout: Duration,
+    native: BTreeMap<String, String>,
+}
+
+impl Config {
+    fn client(&self, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> ClientConfig {
+        let common = [
+            ("bootstrap.servers", self.servers.as_str()),
+            ("client.id", "ferrybus"),
+            ("allow.auto.create.topics", "false"),
+            // These bound how long a silent network or a restarted broker goes unnoticed.
+            ("socket.timeout.ms", "10000"),
+            ("socket.connection.setup.timeout.ms", "5000"),
+            ("reconnect.backoff.max.ms", "1000"),
+            ("topic.metadata.refresh.interval.ms", "30000"),
+            ("topic.metadata.propagation.max.ms", "3000"),
+            ("socket.nagle.disable", "true"),
+        ];
+        let native =
+            self.native.iter().map(|(property, value)| (property.as_str(), value.as_str()));
+        let mut config = ClientConfig::new();
+        for (property, value) in
+            common.iter().chain(defaults).copied().chain(native).chain(fixed.iter().copied())
+        {
+            config.set(property, value);
+        }
+        config
+    }
+
+    pub fn common(&self) -> ClientConfig {
+        self.client(&[], &[])
+    }
+
+    pub fn producer(&self, batch_bytes: usize) -> ClientConfig {
+        let defaults = [
+            ("partitioner", "murmur2_random"),
+            // Otherwise a burst of messages with no key lands in one partition, for one instance.
+            ("sticky.partitioning.linger.ms", "0"),
+            ("linger.ms", "1"),
+            ("batch.size", &batch_bytes.to_string()),
+            // Sizes are checked before this point, and a dead letter is larger than its message.
+            ("message.max.bytes", "1000000000"),
+        ];
+        self.client(&defaults, &FIXED_FOR_PRODUCERS)
+    }
+
+    pub fn consumer(&self, group: &str) -> ClientConfig {
+        let poll_interval = self.session_timeout.max(Duration::from_secs(30));
+        let defaults = [
+            ("group.id", &*self.names.plain(group)),
+            ("session.timeout.ms", &self.session_timeout.as_millis().to_string()),
+            ("max.poll.interval.ms", &poll_interval.as_millis().to_string()),
+            ("heartbeat.interval.ms", "500"),
+            ("fetch.wait.max.ms", "100"),
+            ("fetch.error.backoff.ms", "100"),
+            // Each partition has its own queue, so this limit is for one.
+            ("queued.max.messages.kbytes", "2048"),
+            ("queued.min.messages", "10000"),
+            ("fetch.max.bytes", "16777216"),
+            ("fetch.queue.backoff.ms", "5"),
+        ];
+        self.client(&defaults, &FIXED_FOR_CONSUMERS)
+    }
+}

@@ -1,0 +1,159 @@
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferrybus_core::{Error, ErrorKind, Message, Result};
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::KafkaError;
+use rdkafka::producer::{
+    BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
+};
+use rdkafka::{ClientConfig, ClientContext};
+use tokio::sync::Notify;
+
+use crate::client::{Detached, Logging, failed, lock};
+use crate::wire::{self, Trailer};
+
+pub(crate) struct Record<'a> {
+    topic: &'a str,
+    partition: Option<i32>,
+    message: &'a Message,
+    trailer: Trailer,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(topic: &'a str, partition: Option<i32>, message: &'a Message) -> Self {
+        Self { topic, partition, message, trailer: Vec::new() }
+    }
+
+    pub fn with_trailer(self, trailer: Trailer) -> Self {
+        Self { trailer, ..self }
+    }
+}
+
+/// The delivery reports of one batch.
+struct Reports {
+    missing: AtomicUsize,
+    failures: Mutex<Vec<(usize, Error)>>,
+    complete: Notify,
+}
+
+impl Reports {
+    fn add(&self, index: usize, failure: Option<Error>) {
+        if let Some(error) = failure {
+            lock(&self.failures).push((index, error));
+        }
+        if self.missing.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.complete.notify_one();
+        }
+    }
+}
+
+struct Reporting(Logging);
+
+impl ClientContext for Reporting {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
+        self.0.log(level, facility, text);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.0.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reporting {
+    type DeliveryOpaque = Box<(Arc<Reports>, usize)>;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, opaque: Self::DeliveryOpaque) {
+        opaque.0.add(opaque.1, result.as_ref().err().map(|(cause, _)| failed(cause.clone())));
+    }
+}
+
+type Client = Arc<Detached<ThreadedProducer<Reporting>>>;
+
+pub(crate) struct Producer {
+    config: ClientConfig,
+    logging: Logging,
+    client: Mutex<Client>,
+}
+
+fn create(config: &ClientConfig, logging: &Logging) -> Result<Client> {
+    Ok(Detached::new(config.create_with_context(Reporting(logging.clone())).map_err(failed)?))
+}
+
+impl Producer {
+    pub fn new(config: ClientConfig) -> Result<Self> {
+        let logging = Logging::default();
+        Ok(Self { client: Mutex::new(create(&config, &logging)?), config, logging })
+    }
+
+    pub fn last_error(&self) -> Option<Error> {
+        lock(&self.logging.last_error).clone()
+    }
+
+    /// An idempotent producer that has lost track of its sequence refuses all further work.
+    fn working_client(&self) -> Result<Client> {
+        let mut client = lock(&self.client);
+        if let Some((_, reason)) = client.client().fatal_error() {
+            tracing::warn!(reason, "replacing the Kafka producer");
+            *client = create(&self.config, &self.logging)?;
+        }
+        Ok(client.clone())
+    }
+
+    /// Queues the records at once and in order. The future gives their results.
+    pub fn send<'a, I>(&self, records: I) -> impl Future<Output = Vec<Result<()>>> + Send + use<I>
+    where
+        I: ExactSizeIterator<Item = Record<'a>>,
+    {
+        let count = records.len();
+        let reports = Arc::new(Reports {
+            missing: count.into(),
+            failures: Mutex::default(),
+            complete: Notify::new(),
+        });
+        let client = self.working_client();
+        let mut failed_keys = HashSet::new();
+        for (index, Record { topic, partition, message, trailer }) in records.enumerate() {
+            let queued = match &client {
+                Err(error) => Err(error.clone()),
+                Ok(_)
+                    if !failed_keys.is_empty()
+                        && message.key().is_some_and(|key| failed_keys.contains(key)) =>
+                {
+                    Err(Error::new(
+                        ErrorKind::EarlierSendFailed,
+                        "an earlier message with this key was not sent",
+                    ))
+                }
+                Ok(client) => {
+                    let record = BaseRecord {
+                        topic,
+                        partition,
+                        key: message.key().map(|key| &key[..]),
+                        payload: message.payload().map(|payload| &payload[..]),
+                        timestamp: None,
+                        headers: Some(wire::write_headers(message, &trailer)),
+                        delivery_opaque: Box::new((reports.clone(), index)),
+                    };
+                    client.send(record).map_err(|(cause, _)| failed(cause))
+                }
+            };
+            if let Err(error) = queued {
+                failed_keys.extend(message.key());
+                reports.add(index, Some(error));
+            }
+        }
+        async move {
+            if count > 0 {
+                reports.complete.notified().await;
+            }
+            drop(client);
+            let mut results = vec![Ok(()); count];
+            for (index, error) in lock(&reports.failures).drain(..) {
+                results[index] = Err(error);
+            }
+            results
+        }
+    }
+}

@@ -1,0 +1,240 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrybus_core::adapter::{
+    Burial, Delivery, Demand, Lease, LeaseState, Receipt, Retry, Subscribe, Subscription,
+    async_trait, ladder,
+};
+use ferrybus_core::{FailureRecord, Result};
+use rdkafka::Message as _;
+
+use crate::Kafka;
+use crate::client::lock;
+use crate::group::{Assignment, Feed, Group, Partition};
+use crate::producer::Record;
+use crate::topology::GroupTopics;
+use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
+
+/// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
+/// event looks like an empty queue. So an idle reader looks again this often.
+const IDLE_POLL: Duration = Duration::from_millis(50);
+/// How many finished records one partition may skip before the others get their turn.
+const SKIPS_PER_TURN: usize = 4096;
+
+pub(crate) struct Instance {
+    kafka: Kafka,
+    topics: Vec<GroupTopics>,
+    group: Arc<Group>,
+}
+
+/// A receipt's source is the assignment's generation, then the partition's place in it.
+fn source(generation: u32, place: usize) -> u64 {
+    u64::from(generation) << 32 | place as u64
+}
+
+fn partition_of(assignment: &mut Assignment, receipt: Receipt) -> Option<&mut Partition> {
+    let is_current = receipt.source() >> 32 == u64::from(assignment.generation);
+    assignment.partitions.get_mut(receipt.source() as u32 as usize).filter(|_| is_current)
+}
+
+impl Instance {
+    pub fn join(kafka: Kafka, request: Subscribe) -> Result<Self> {
+        let (mut topics, mut feeds) = (Vec::new(), HashMap::new());
+        for (place, topic) in request.topics.iter().enumerate() {
+            let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
+            let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
+            feeds.insert(names.source.clone(), Feed { topic: place, is_ladder: false });
+            feeds.insert(returns.clone(), Feed { topic: place, is_ladder: !topic.is_ordered() });
+            topics.push(names);
+        }
+        let group = Group::join(&kafka.config.consumer(&request.group), feeds, request.monitor)?;
+        Ok(Self { kafka, topics, group })
+    }
+
+    /// Takes what has been fetched. Gives when to look again.
+    fn gather(&self, demand: &mut Demand, deliveries: &mut Vec<Delivery>) -> Instant {
+        let now = Instant::now();
+        let mut again = now + IDLE_POLL;
+        let mut assignment = lock(&self.group.assignment);
+        let Some(held) = assignment.as_mut().filter(|held| held.lease.state() == LeaseState::Held)
+        else {
+            return again;
+        };
+        let count = held.partitions.len();
+        for _ in 0..count {
+            if !demand.is_open() {
+                break;
+            }
+            held.turn = (held.turn + 1) % count;
+            let (partition, source) =
+                (&mut held.partitions[held.turn], source(held.generation, held.turn));
+            while demand.is_open() {
+                match self.next(partition, source, &held.lease, now) {
+                    Ok(delivery) => {
+                        demand.take(&delivery.message);
+                        deliveries.push(delivery);
+                        held.outstanding += 1;
+                    }
+                    Err(until) => {
+                        again = again.min(until.unwrap_or(again));
+                        break;
+                    }
+                }
+            }
+        }
+        again
+    }
+
+    /// The partition's next delivery, or else when it is known to have one.
+    fn next(
+        &self,
+        partition: &mut Partition,
+        source: u64,
+        lease: &Lease,
+        now: Instant,
+    ) -> Result<Delivery, Option<Instant>> {
+        if let Some((delivery, _)) = partition.waiting.take_if(|(_, until)| *until <= now) {
+            return Ok(delivery);
+        } else if let Some((_, until)) = partition.waiting {
+            return Err(Some(until));
+        }
+        for _ in 0..SKIPS_PER_TURN {
+            let record = partition.queue.poll(Duration::ZERO).ok_or(None)?.map_err(|cause| {
+                self.group.report(cause);
+                None
+            })?;
+            let offset = record.offset() as u64;
+            if !partition.offsets.deliver(offset) {
+                partition.changed = true;
+                continue;
+            }
+            let deliver = |message| {
+                Delivery::new(
+                    Receipt::new(source, offset),
+                    lease.clone(),
+                    partition.feed.topic,
+                    message,
+                )
+            };
+            if !partition.feed.is_ladder {
+                return Ok(deliver(wire::read(&record)));
+            }
+            let (message, [failure, leaves_at]) = wire::read_with_trailer(&record, RETRY_TRAILER);
+            let mut delivery = deliver(message);
+            delivery.failure =
+                failure.and_then(|json| FailureRecord::decode(&json).ok()).map(Box::new);
+            let wait =
+                ladder::remaining(partition.number as usize, wire::parse(leaves_at).unwrap_or(0));
+            if wait.is_zero() {
+                return Ok(delivery);
+            }
+            let until = Instant::now() + wait;
+            partition.waiting = Some((delivery, until));
+            return Err(Some(until));
+        }
+        Err(Some(now))
+    }
+
+    fn settle(&self, receipts: impl Iterator<Item = Receipt>, finished: bool) {
+        let mut assignment = lock(&self.group.assignment);
+        let Some(held) = assignment.as_mut() else { return };
+        for receipt in receipts {
+            if let Some(partition) = partition_of(held, receipt) {
+                partition.changed |= finished && partition.offsets.finish(receipt.position());
+                held.outstanding = held.outstanding.saturating_sub(1);
+            }
+        }
+        if held.outstanding == 0 {
+            self.group.settled.notify_all();
+        }
+    }
+
+    /// Sends a copy of each delivery that is still ours, and finishes those whose copies are stored.
+    /// `copy` is also given the delivery's partition.
+    async fn copy<'a, T>(
+        &self,
+        batch: &'a [T],
+        receipt: fn(&T) -> Receipt,
+        copy: impl Fn(&'a T, i32) -> Record<'a>,
+    ) -> Vec<Result<()>> {
+        let ours: Vec<(usize, i32)> = {
+            let mut assignment = lock(&self.group.assignment);
+            let locate = |(index, item)| {
+                Some((index, partition_of(assignment.as_mut()?, receipt(item))?.number))
+            };
+            batch.iter().enumerate().filter_map(locate).collect()
+        };
+        let records: Vec<Record<'_>> =
+            ours.iter().map(|&(index, partition)| copy(&batch[index], partition)).collect();
+        let sent = self.kafka.producer.send(records.into_iter()).await;
+        let stored = ours.iter().zip(&sent).filter(|(_, result)| result.is_ok());
+        self.settle(stored.map(|((index, _), _)| receipt(&batch[*index])), true);
+        let mut results = vec![Ok(()); batch.len()];
+        for ((index, _), result) in ours.into_iter().zip(sent) {
+            results[index] = result;
+        }
+        results
+    }
+}
+
+#[async_trait]
+impl Subscription for Instance {
+    async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
+        let mut deliveries = Vec::with_capacity(demand.messages.min(1024));
+        loop {
+            let again = self.gather(&mut demand, &mut deliveries);
+            if !deliveries.is_empty() {
+                return Ok(deliveries);
+            }
+            let _ = tokio::time::timeout_at(again.into(), self.group.readable.notified()).await;
+        }
+    }
+
+    async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
+        self.settle(batch.iter().copied(), true);
+        vec![Ok(()); batch.len()]
+    }
+
+    async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
+        let receipt = |retry: &Retry| retry.receipt;
+        self.copy(batch, receipt, |retry, _| {
+            let (rung, leaves_at) = ladder::place(retry.delay);
+            let trailer = wire::trailer(
+                RETRY_TRAILER,
+                [Some(retry.failure.encode(usize::MAX)), wire::text(leaves_at)],
+            );
+            Record::new(&self.topics[retry.topic].retry, Some(rung as i32), &retry.message)
+                .with_trailer(trailer)
+        })
+        .await
+    }
+
+    async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
+        let receipt = |burial: &Burial| burial.receipt;
+        self.copy(batch, receipt, |Burial { topic, letter, .. }, partition| {
+            let values = [
+                Some(letter.failure().encode(usize::MAX)),
+                wire::text(letter.id()),
+                wire::text(partition),
+            ];
+            Record::new(&self.topics[*topic].dead, Some(0), letter.message())
+                .with_trailer(wire::trailer(DEAD_TRAILER, values))
+        })
+        .await
+    }
+
+    async fn release(&self, batch: &[Receipt]) {
+        self.settle(batch.iter().copied(), false);
+    }
+
+    async fn close(&self) {
+        self.group.leave().await;
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        drop(self.group.leave());
+    }
+}

@@ -1,0 +1,227 @@
+//! A broker inside the process, for tests. It works under tokio's paused clock, and keeps nothing
+//! once its last bus is dropped.
+//!
+//! `memory://` is a broker of its own. Every `memory://NAME` with the same name is the same one.
+
+mod queue;
+mod subscription;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use ferrybus_core::adapter::{
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resolution, Sender,
+    Subscribe, Subscription, async_trait, errors,
+};
+use ferrybus_core::{DeadLetter, Message, Result, Topic};
+use tokio::sync::Notify;
+
+use crate::queue::Queue;
+
+static NAMED: Mutex<BTreeMap<String, Weak<Broker>>> = Mutex::new(BTreeMap::new());
+
+struct Stored {
+    ordered: bool,
+    groups: HashMap<String, Queue>,
+}
+
+#[derive(Default)]
+struct Broker {
+    topics: Mutex<HashMap<String, Stored>>,
+    changed: Notify,
+    numbers: AtomicU64,
+}
+
+impl Broker {
+    fn topics(&self) -> MutexGuard<'_, HashMap<String, Stored>> {
+        self.topics.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+/// The in-memory adapter. Clones share one broker.
+#[derive(Clone)]
+pub struct Memory {
+    broker: Arc<Broker>,
+    names: Names,
+    provision: Provision,
+}
+
+impl Memory {
+    /// Opens the broker that a `memory://` URL names.
+    pub fn open(url: &str) -> Result<Self> {
+        let url = BrokerUrl::parse_for(&["memory"], url)?;
+        url.finish()?;
+        let mut named = NAMED.lock().unwrap_or_else(PoisonError::into_inner);
+        named.retain(|_, broker| broker.strong_count() > 0);
+        let broker = named.get(url.address()).and_then(Weak::upgrade).unwrap_or_default();
+        if !url.address().is_empty() {
+            named.insert(url.address().to_owned(), Arc::downgrade(&broker));
+        }
+        Ok(Self { broker, names: url.names(), provision: url.provision() })
+    }
+
+    fn with_queue<T>(
+        &self,
+        topic: &str,
+        group: &str,
+        change: impl FnOnce(&mut Queue) -> T,
+    ) -> Result<T> {
+        let mut topics = self.broker.topics();
+        let queue = topics
+            .get_mut(&self.names.plain(topic))
+            .and_then(|stored| stored.groups.get_mut(group));
+        queue.map(change).ok_or_else(|| errors::missing_group(topic, group))
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl Adapter for Memory {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::new("memory");
+        capabilities.durable = false;
+        capabilities.max_message_bytes = 16 << 20;
+        capabilities
+    }
+
+    fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        let (name, mut topics) = (self.names.plain(topic.name()), self.broker.topics());
+        match topics.get(&name) {
+            Some(stored) if stored.ordered != topic.is_ordered() => {
+                return Err(errors::order_mismatch(topic));
+            }
+            Some(_) => {}
+            None if mode != Provision::Create => return Err(errors::missing_topic(topic.name())),
+            None => drop(
+                topics.insert(name, Stored { ordered: topic.is_ordered(), groups: HashMap::new() }),
+            ),
+        }
+        Ok(())
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        if mode == Provision::Create
+            && let Some(stored) = self.broker.topics().get_mut(&self.names.plain(topic.name()))
+        {
+            stored.groups.entry(group.to_owned()).or_insert_with(|| Queue::new(stored.ordered));
+        }
+        self.with_queue(topic.name(), group, |_| ())
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        if let Some(stored) = self.broker.topics().get_mut(&self.names.plain(topic.name())) {
+            stored.groups.remove(group);
+        }
+        self.broker.changed.notify_waiters();
+        Ok(())
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        self.broker.topics().remove(&self.names.plain(topic.name()));
+        Ok(())
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        Ok(Box::new(TopicSender { memory: self.clone(), topic: topic.clone() }))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        Ok(Box::new(subscription::Instance::new(self.clone(), request)))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        self.with_queue(topic, group, |_| ())?;
+        let (topic, group, unread) =
+            (topic.to_owned(), group.to_owned(), 0..self.broker.next_number());
+        Ok(Box::new(Scan { memory: self.clone(), topic, group, unread, page: HashMap::new() }))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct TopicSender {
+    memory: Memory,
+    topic: Topic,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let Self { memory: Memory { broker, names, .. }, topic } = self;
+        let result = match broker.topics().get_mut(&names.plain(topic.name())) {
+            None => Err(errors::missing_topic(topic.name())),
+            Some(stored) if stored.groups.is_empty() && !topic.allows_no_group() => {
+                Err(errors::no_group(topic.name()))
+            }
+            Some(stored) => {
+                for queue in stored.groups.values_mut() {
+                    batch
+                        .iter()
+                        .for_each(|message| queue.push(broker.next_number(), message.clone()));
+                }
+                Ok(())
+            }
+        };
+        broker.changed.notify_waiters();
+        vec![result; batch.len()]
+    }
+}
+
+struct Scan {
+    memory: Memory,
+    topic: String,
+    group: String,
+    unread: std::ops::Range<u64>,
+    /// The number of each dead letter in the latest page.
+    page: HashMap<String, u64>,
+}
+
+#[async_trait]
+impl DeadLetterScan for Scan {
+    async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
+        self.page.clear();
+        self.memory.with_queue(&self.topic, &self.group, |queue| {
+            let read = queue.dead.range(self.unread.clone()).take(max).map(|(number, letter)| {
+                self.unread.start = number + 1;
+                self.page.insert(letter.id().to_owned(), *number);
+                letter.clone()
+            });
+            read.collect()
+        })
+    }
+
+    async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>> {
+        let resolve = |Resolution { id, replay, .. }: &Resolution| {
+            self.memory.with_queue(&self.topic, &self.group, |queue| {
+                self.page
+                    .get(id)
+                    .and_then(|number| queue.dead.remove(number))
+                    .ok_or_else(|| errors::taken(id))?;
+                if let Some(message) = replay {
+                    queue.push(self.memory.broker.next_number(), message.clone());
+                }
+                Ok(())
+            })?
+        };
+        let results = batch.iter().map(resolve).collect();
+        self.memory.broker.changed.notify_waiters();
+        results
+    }
+}

@@ -1,0 +1,189 @@
+//! RabbitMQ 4, through `lapin`: `amqp://USER:PASSWORD@HOST:PORT/VHOST`, or `amqps://`.
+//!
+//! It uses quorum queues and publisher confirms, and needs no plugin. `docs/brokers.md` lists the
+//! options, and the exchanges and queues.
+
+mod acks;
+mod dead_letters;
+mod link;
+mod subscription;
+mod topology;
+mod trials;
+mod wire;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Delays, Names, Provision, Sender, Subscribe,
+    Subscription, async_trait, errors, ladder,
+};
+use ferrybus_core::{Message, Result, Topic};
+use lapin::types::ShortString;
+
+use crate::link::{Link, Publication};
+use crate::topology::Layout;
+
+/// The RabbitMQ adapter. Clones share its publishing connection.
+#[derive(Clone)]
+pub struct RabbitMq {
+    link: Arc<Link>,
+    names: Names,
+    provision: Provision,
+    max_message_bytes: usize,
+    consumer_timeout: Duration,
+}
+
+/// Describes a connection to RabbitMQ.
+#[derive(Clone)]
+#[must_use]
+pub struct RabbitMqBuilder {
+    url: String,
+    client_properties: Vec<(String, String)>,
+}
+
+impl RabbitMq {
+    /// Starts to describe a connection, for settings that a URL cannot hold.
+    pub fn builder(url: &str) -> RabbitMqBuilder {
+        RabbitMqBuilder { url: url.to_owned(), client_properties: Vec::new() }
+    }
+
+    /// Connects, and fails within a few seconds if the broker does not answer.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::builder(url).connect().await
+    }
+}
+
+impl RabbitMqBuilder {
+    /// Sets a property that the broker shows with each connection, such as `connection_name`.
+    pub fn client_property(mut self, name: &str, value: &str) -> Self {
+        self.client_properties.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Connects, and fails within a few seconds if the broker does not answer.
+    pub async fn connect(self) -> Result<RabbitMq> {
+        let mut url = BrokerUrl::parse_for(&["amqp", "amqps"], &self.url)?;
+        let seconds = Duration::from_secs;
+        let heartbeat =
+            url.take_duration("heartbeat", seconds(1)..=seconds(3600))?.unwrap_or(seconds(5));
+        let consumer_timeout =
+            url.take_duration("consumer_timeout", seconds(2)..=seconds(365 * 24 * 3600))?;
+        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(16 << 20);
+        if !(1024..=512 << 20).contains(&max_message_bytes) {
+            return Err(errors::bad_url(
+                "option `max_message_bytes` must be from 1024 to 536870912",
+            ));
+        }
+        url.finish()?;
+        let rabbit = RabbitMq {
+            link: Arc::new(Link::new(&url, heartbeat, self.client_properties)?),
+            names: url.names(),
+            provision: url.provision(),
+            max_message_bytes,
+            consumer_timeout: consumer_timeout.unwrap_or(seconds(30 * 60)),
+        };
+        rabbit.ping().await?;
+        Ok(rabbit)
+    }
+}
+
+impl fmt::Debug for RabbitMq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RabbitMq").field("server", &self.link.server()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for RabbitMqBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RabbitMqBuilder").finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl Adapter for RabbitMq {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::new("rabbitmq");
+        capabilities.max_message_bytes = self.max_message_bytes;
+        capabilities.sends_in_flight = 4;
+        capabilities.delays = Delays::UpTo(ladder::TOP.min(self.consumer_timeout / 4));
+        capabilities.counts_deliveries = true;
+        capabilities.max_hold = Some(self.consumer_timeout);
+        capabilities
+    }
+
+    fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        topology::provision_topic(self, topic, mode).await
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        topology::provision_group(self, topic, group, mode).await
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        topology::delete_group(self, topic, group).await
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        topology::delete_topic(self, topic).await
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        let (layout, exchange) =
+            (topology::layout(self, topic).await?, self.names.plain(topic.name()).into());
+        Ok(Box::new(TopicSender {
+            link: self.link.clone(),
+            topic: topic.clone(),
+            exchange,
+            layout,
+        }))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        Ok(Box::new(subscription::Instance::join(self, request).await?))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        Ok(Box::new(dead_letters::Scan::begin(self, topic, group).await?))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.link.channel().await.map(drop)
+    }
+
+    async fn close(&self) {
+        self.link.close().await;
+    }
+}
+
+struct TopicSender {
+    link: Arc<Link>,
+    topic: Topic,
+    exchange: ShortString,
+    layout: Layout,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let publications = batch.iter().map(|message| Publication {
+            exchange: self.exchange.clone(),
+            routing_key: self.layout.routing_key(message).into(),
+            body: message.body(),
+            properties: wire::write(message, Vec::new()),
+        });
+        let unroutable = |_: &str| {
+            if self.topic.allows_no_group() {
+                Ok(())
+            } else {
+                Err(errors::no_group(self.topic.name()))
+            }
+        };
+        self.link.publish(publications.collect(), unroutable).await
+    }
+}

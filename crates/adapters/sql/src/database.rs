@@ -1,0 +1,90 @@
+//! What the adapter needs from a database. Each method is one transaction.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait};
+use ferrybus_core::{Headers, Message, Result};
+
+/// One group's copy of one topic.
+#[derive(Clone, Copy)]
+pub(crate) struct Queue {
+    pub id: i64,
+    pub ordered: bool,
+}
+
+/// The columns that hold a message.
+pub(crate) struct Columns {
+    pub key: Option<Vec<u8>>,
+    pub headers: Vec<u8>,
+    pub payload: Option<Vec<u8>>,
+}
+
+impl Columns {
+    pub fn into_message(self) -> Message {
+        // Damaged headers must not block the queue, or be lost: they arrive as one opaque header.
+        let headers = Headers::from_packed(self.headers.clone())
+            .unwrap_or_else(|_| Headers::from_iter([("damaged-headers", Some(&self.headers[..]))]));
+        Message::from_parts(self.key.map(Bytes::from), headers, self.payload.map(Bytes::from))
+    }
+}
+
+pub(crate) struct Claimed {
+    pub id: i64,
+    pub columns: Columns,
+    pub failure: Option<String>,
+    pub redeliveries: u32,
+}
+
+pub(crate) struct Buried {
+    pub number: i64,
+    pub id: String,
+    pub columns: Columns,
+    pub failure: String,
+}
+
+/// `owner` is an id that `join` gave. A message that it no longer owns is left alone.
+#[async_trait]
+pub(crate) trait Database: Send + Sync {
+    fn system(&self) -> &'static str;
+
+    /// `None` if there is no such topic.
+    async fn is_ordered(&self, topic: &str) -> Result<Option<bool>>;
+    async fn create_topic(&self, topic: &str, ordered: bool) -> Result<()>;
+    async fn delete_topic(&self, topic: &str) -> Result<()>;
+    async fn find_queue(&self, topic: &str, group: &str) -> Result<Option<Queue>>;
+    async fn create_queue(&self, topic: &str, group: &str) -> Result<()>;
+    async fn delete_queue(&self, topic: &str, group: &str) -> Result<()>;
+
+    /// Copies the batch into each of the topic's queues. Gives whether there was any.
+    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool>;
+
+    async fn join(&self, group: &str, lease: Duration) -> Result<i64>;
+    /// Gives `false` if the lease had run out. It also frees the messages of instances whose has.
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool>;
+    /// Whether messages are held by an instance of the group that has been silent since `owner` joined.
+    async fn has_silent_peer(&self, owner: i64) -> Result<bool>;
+    async fn leave(&self, owner: i64) -> Result<()>;
+
+    /// Takes the oldest due messages. On an ordered queue, it skips keys that another instance has.
+    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>>;
+    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()>;
+    async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()>;
+    async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()>;
+    /// Counts one more trial, and gives how many there were before.
+    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32>;
+    async fn end_trial(&self, owner: i64, id: i64) -> Result<()>;
+
+    async fn last_dead_letter(&self, queue: Queue) -> Result<i64>;
+    async fn dead_letters(
+        &self,
+        queue: Queue,
+        numbers: RangeInclusive<i64>,
+        max: usize,
+    ) -> Result<Vec<Buried>>;
+    /// Gives, for each, whether it was still there.
+    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>>;
+
+    async fn close(&self);
+}

@@ -1,0 +1,147 @@
+//! A durable queue in a SQL database, which several processes can share.
+//!
+//! `sqlite://FILE` needs the `sqlite` feature. The option `lease` (default `10s`) is how long a
+//! dead instance keeps its messages.
+#![cfg(feature = "sqlite")]
+
+mod database;
+mod scan;
+mod sqlite;
+mod subscription;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Sender, Subscribe,
+    Subscription, async_trait, errors,
+};
+use ferrybus_core::{Message, Result, Topic};
+use tokio::sync::Notify;
+
+use crate::database::{Database, Queue};
+
+/// The SQL adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct Sql {
+    database: Arc<dyn Database>,
+    /// Wakes this process's consumers, which would otherwise wait for their next poll.
+    changed: Arc<Notify>,
+    names: Names,
+    provision: Provision,
+    lease: Duration,
+}
+
+impl Sql {
+    /// Opens the database, and creates or upgrades its tables unless the URL says `provision=false`.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["sqlite"], url)?;
+        let lease =
+            url.take_duration("lease", Duration::from_secs(1)..=Duration::from_secs(3600))?;
+        url.finish()?;
+        Ok(Self {
+            database: Arc::new(sqlite::Sqlite::open(&url).await?),
+            changed: Arc::default(),
+            names: url.names(),
+            provision: url.provision(),
+            lease: lease.unwrap_or(Duration::from_secs(10)),
+        })
+    }
+
+    async fn queue(&self, topic: &str, group: &str) -> Result<Queue> {
+        self.database
+            .find_queue(&self.names.plain(topic), group)
+            .await?
+            .ok_or_else(|| errors::missing_group(topic, group))
+    }
+}
+
+impl fmt::Debug for Sql {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sql").field("system", &self.database.system()).finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl Adapter for Sql {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::new(self.database.system());
+        capabilities.max_message_bytes = 16 << 20;
+        capabilities.max_batch_bytes = 4 << 20;
+        capabilities.counts_deliveries = true;
+        capabilities.lease = Some(self.lease);
+        capabilities
+    }
+
+    fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        let name = self.names.plain(topic.name());
+        let mut ordered = self.database.is_ordered(&name).await?;
+        if ordered.is_none() && mode == Provision::Create {
+            self.database.create_topic(&name, topic.is_ordered()).await?;
+            ordered = self.database.is_ordered(&name).await?;
+        }
+        match ordered {
+            None => Err(errors::missing_topic(topic.name())),
+            Some(ordered) if ordered != topic.is_ordered() => Err(errors::order_mismatch(topic)),
+            Some(_) => Ok(()),
+        }
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        if mode == Provision::Create {
+            self.database.create_queue(&self.names.plain(topic.name()), group).await?;
+        }
+        self.queue(topic.name(), group).await.map(drop)
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        self.database.delete_queue(&self.names.plain(topic.name()), group).await
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        self.database.delete_topic(&self.names.plain(topic.name())).await
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        Ok(Box::new(TopicSender { sql: self.clone(), topic: topic.clone() }))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        Ok(Box::new(scan::Scan::begin(self.clone(), topic, group).await?))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.database.is_ordered("").await.map(drop)
+    }
+
+    async fn close(&self) {
+        self.database.close().await;
+    }
+}
+
+struct TopicSender {
+    sql: Sql,
+    topic: Topic,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let Self { sql, topic } = self;
+        let result = match sql.database.publish(&sql.names.plain(topic.name()), batch).await {
+            Ok(false) if !topic.allows_no_group() => Err(errors::no_group(topic.name())),
+            stored => stored.map(drop),
+        };
+        sql.changed.notify_waiters();
+        vec![result; batch.len()]
+    }
+}

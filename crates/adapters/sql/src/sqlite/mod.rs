@@ -1,0 +1,121 @@
+//! Opening a SQLite file, and its schema.
+
+mod queries;
+
+use std::time::Duration;
+
+use ferrybus_core::adapter::{BrokerUrl, Provision, errors};
+use ferrybus_core::{Error, ErrorKind, Result};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{ConnectOptions, SqliteConnection, SqlitePool, Transaction};
+use tokio::time::{Instant, sleep};
+
+/// Each takes the schema from the version before to its own. A released one never changes.
+const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const BUSY_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub(crate) struct Sqlite {
+    /// One connection, since SQLite has one writer and a fair queue beats its busy loop.
+    writer: SqlitePool,
+    readers: SqlitePool,
+}
+
+impl Sqlite {
+    pub async fn open(url: &BrokerUrl) -> Result<Self> {
+        let path = percent_encoding::percent_decode_str(url.address())
+            .decode_utf8()
+            .map_err(errors::bad_url)?;
+        if path.is_empty() || path == ":memory:" {
+            return Err(errors::bad_url(
+                "name a file, as in `sqlite://bus.db`, or use `memory://`",
+            ));
+        }
+        let options = SqliteConnectOptions::new()
+            .filename(&*path)
+            .create_if_missing(url.provision() == Provision::Create)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            .busy_timeout(BUSY_TIMEOUT)
+            .disable_statement_logging();
+        let pool = |size| SqlitePoolOptions::new().max_connections(size).test_before_acquire(false);
+        let sqlite = Self {
+            writer: pool(1).connect_lazy_with(options.clone()),
+            readers: pool(4).connect_lazy_with(options),
+        };
+        // Processes that open a new file together collide on the switch to WAL, which does not wait.
+        let deadline = Instant::now() + BUSY_TIMEOUT;
+        loop {
+            match sqlite.migrate(url.provision()).await {
+                Ok(()) => return Ok(sqlite),
+                Err(error) if error.is_temporary() && Instant::now() < deadline => {
+                    sleep(Duration::from_millis(20)).await
+                }
+                Err(error) => return Err(error.context(format_args!("cannot open {path:?}"))),
+            }
+        }
+    }
+
+    async fn migrate(&self, mode: Provision) -> Result<()> {
+        if schema_version(&mut *self.readers.acquire().await.map_err(failed)?).await?
+            == MIGRATIONS.len()
+        {
+            return Ok(());
+        } else if mode != Provision::Create {
+            let text = "the ferrybus tables are missing or out of date; connect once without `provision=false`";
+            return Err(Error::new(ErrorKind::NotFound, text));
+        }
+        let mut tx = self.begin().await?;
+        let versions = "CREATE TABLE IF NOT EXISTS ferrybus_schema (part TEXT PRIMARY KEY, version INTEGER NOT NULL) STRICT";
+        for migration in [versions].iter().chain(&MIGRATIONS[schema_version(&mut tx).await?..]) {
+            sqlx::raw_sql(*migration).execute(&mut *tx).await.map_err(failed)?;
+        }
+        let record = sqlx::query("REPLACE INTO ferrybus_schema VALUES ('broker', ?)")
+            .bind(MIGRATIONS.len() as i64);
+        record.execute(&mut *tx).await.map_err(failed)?;
+        tx.commit().await.map_err(failed)
+    }
+
+    /// Takes the write lock at once: a transaction that upgrades to it can fail without waiting.
+    async fn begin(&self) -> Result<Transaction<'static, sqlx::Sqlite>> {
+        self.writer.begin_with("BEGIN IMMEDIATE").await.map_err(failed)
+    }
+}
+
+async fn schema_version(connection: &mut SqliteConnection) -> Result<usize> {
+    let table = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'ferrybus_schema'");
+    if table.fetch_optional(&mut *connection).await.map_err(failed)?.is_none() {
+        return Ok(0);
+    }
+    let version =
+        sqlx::query_scalar::<_, u32>("SELECT version FROM ferrybus_schema WHERE part = 'broker'");
+    match version.fetch_optional(connection).await.map_err(failed)?.unwrap_or(0) as usize {
+        newer if newer > MIGRATIONS.len() => {
+            let text = format!(
+                "its schema is version {newer}, and this ferrybus knows {}; upgrade it",
+                MIGRATIONS.len()
+            );
+            Err(Error::new(ErrorKind::Format, text))
+        }
+        version => Ok(version),
+    }
+}
+
+fn failed(cause: sqlx::Error) -> Error {
+    let code = cause.as_database_error().and_then(|error| error.code()?.parse::<u32>().ok());
+    let kind = match (&cause, code.map(|extended| extended & 0xff)) {
+        // Busy, locked, I/O error, disk full, lock protocol.
+        (sqlx::Error::PoolTimedOut | sqlx::Error::Io(_), _) | (_, Some(5 | 6 | 10 | 13 | 15)) => {
+            ErrorKind::Unavailable
+        }
+        (sqlx::Error::PoolClosed, _) => ErrorKind::Closed,
+        // Permission, read-only.
+        (_, Some(3 | 8)) => ErrorKind::Denied,
+        // Corrupt, not a database.
+        (_, Some(11 | 26)) => ErrorKind::Format,
+        _ => ErrorKind::Other,
+    };
+    let text = cause
+        .as_database_error()
+        .map_or_else(|| cause.to_string(), |error| error.message().to_owned());
+    Error::new(kind, format!("SQLite: {text}"))
+}

@@ -1,0 +1,347 @@
+use std::ops::RangeInclusive;
+use std::time::{Duration, SystemTime};
+
+use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, unix_millis};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use sqlx::query::Query;
+use sqlx::sqlite::{SqliteArguments, SqliteRow};
+use sqlx::{QueryBuilder, Row, SqliteConnection, query, query_as, query_scalar};
+
+use super::{Sqlite, failed};
+use crate::database::{Buried, Claimed, Columns, Database, Queue};
+
+/// The ids and sizes of what instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
+const CLAIMABLE: &str = "
+    SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
+    WHERE queue = ?2 AND owner IS NULL AND due_at <= ?3 AND NOT (?4 AND EXISTS (
+        SELECT 1 FROM ferrybus_messages INDEXED BY ferrybus_messages_owned
+        WHERE queue = ?2 AND key = free.key AND owner IS NOT NULL AND owner <> ?1))
+    ORDER BY due_at, id LIMIT ?5";
+
+fn in_time(from_now: Duration) -> i64 {
+    unix_millis(SystemTime::now() + from_now) as i64
+}
+
+fn now() -> i64 {
+    in_time(Duration::ZERO)
+}
+
+/// SQLite has no arrays, and `json_each` takes a list of any length in one prepared statement.
+fn json_list(ids: impl Iterator<Item = i64>) -> String {
+    format!("{:?}", ids.collect::<Vec<_>>())
+}
+
+fn json(record: &FailureRecord) -> String {
+    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
+}
+
+fn columns(row: &SqliteRow) -> sqlx::Result<Columns> {
+    Ok(Columns {
+        key: row.try_get("key")?,
+        headers: row.try_get("headers")?,
+        payload: row.try_get("payload")?,
+    })
+}
+
+async fn insert(
+    connection: &mut SqliteConnection,
+    queue: Queue,
+    messages: &[&Message],
+) -> Result<()> {
+    let due_at = if queue.ordered { 0 } else { now() };
+    let mut rest = messages;
+    // Sizes that are powers of two need only a few prepared statements.
+    while let Some(chunk) =
+        rest.len().checked_ilog2().and_then(|log| rest.split_off(..1 << log.min(8)))
+    {
+        let mut insert = QueryBuilder::new(
+            "INSERT INTO ferrybus_messages (queue, due_at, key, headers, payload) ",
+        );
+        insert.push_values(chunk, |mut row, message| {
+            row.push_bind(queue.id).push_bind(due_at).push_bind(message.key().map(|key| &key[..]));
+            row.push_bind(message.headers().as_packed())
+                .push_bind(message.payload().map(|payload| &payload[..]));
+        });
+        insert.build().execute(&mut *connection).await.map_err(failed)?;
+    }
+    Ok(())
+}
+
+/// Frees the messages of instances whose leases have run out.
+async fn reap(connection: &mut SqliteConnection) -> Result<()> {
+    let expired =
+        query_scalar::<_, i64>("DELETE FROM ferrybus_instances WHERE expires_at < ? RETURNING id")
+            .bind(now());
+    for owner in expired.fetch_all(&mut *connection).await.map_err(failed)? {
+        free(owner, true).execute(&mut *connection).await.map_err(failed)?;
+    }
+    Ok(())
+}
+
+fn free(owner: i64, died: bool) -> Query<'static, sqlx::Sqlite, SqliteArguments> {
+    let sql = "UPDATE ferrybus_messages INDEXED BY ferrybus_messages_owned
+               SET owner = NULL, redeliveries = redeliveries + ? WHERE owner IS NOT NULL AND owner = ?";
+    query(sql).bind(died).bind(owner)
+}
+
+impl Sqlite {
+    async fn write(&self, statement: Query<'_, sqlx::Sqlite, SqliteArguments>) -> Result<()> {
+        statement.execute(&self.writer).await.map(drop).map_err(failed)
+    }
+
+    async fn write_all(
+        &self,
+        statements: Vec<Query<'_, sqlx::Sqlite, SqliteArguments>>,
+    ) -> Result<()> {
+        let mut tx = self.begin().await?;
+        for statement in statements {
+            statement.execute(&mut *tx).await.map_err(failed)?;
+        }
+        tx.commit().await.map_err(failed)
+    }
+}
+
+#[async_trait]
+impl Database for Sqlite {
+    fn system(&self) -> &'static str {
+        "sqlite"
+    }
+
+    async fn is_ordered(&self, topic: &str) -> Result<Option<bool>> {
+        let ordered =
+            query_scalar("SELECT ordered FROM ferrybus_topics WHERE name = ?").bind(topic);
+        ordered.fetch_optional(&self.readers).await.map_err(failed)
+    }
+
+    async fn create_topic(&self, topic: &str, ordered: bool) -> Result<()> {
+        self.write(
+            query("INSERT OR IGNORE INTO ferrybus_topics VALUES (?, ?)").bind(topic).bind(ordered),
+        )
+        .await
+    }
+
+    async fn delete_topic(&self, topic: &str) -> Result<()> {
+        self.write(query("DELETE FROM ferrybus_topics WHERE name = ?").bind(topic)).await
+    }
+
+    async fn find_queue(&self, topic: &str, group: &str) -> Result<Option<Queue>> {
+        let sql = "SELECT id, ordered FROM ferrybus_queues JOIN ferrybus_topics ON name = topic WHERE topic = ? AND group_name = ?";
+        let found = query_as(sql)
+            .bind(topic)
+            .bind(group)
+            .fetch_optional(&self.readers)
+            .await
+            .map_err(failed)?;
+        Ok(found.map(|(id, ordered)| Queue { id, ordered }))
+    }
+
+    async fn create_queue(&self, topic: &str, group: &str) -> Result<()> {
+        self.write(
+            query("INSERT OR IGNORE INTO ferrybus_queues (topic, group_name) VALUES (?, ?)")
+                .bind(topic)
+                .bind(group),
+        )
+        .await
+    }
+
+    async fn delete_queue(&self, topic: &str, group: &str) -> Result<()> {
+        self.write(
+            query("DELETE FROM ferrybus_queues WHERE topic = ? AND group_name = ?")
+                .bind(topic)
+                .bind(group),
+        )
+        .await
+    }
+
+    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        let sql = "SELECT id, ordered FROM ferrybus_queues JOIN ferrybus_topics ON name = topic WHERE topic = ?";
+        let queues: Vec<(i64, bool)> =
+            query_as(sql).bind(topic).fetch_all(&mut *tx).await.map_err(failed)?;
+        for &(id, ordered) in &queues {
+            insert(&mut tx, Queue { id, ordered }, &Vec::from_iter(batch)).await?;
+        }
+        tx.commit().await.map_err(failed)?;
+        Ok(!queues.is_empty())
+    }
+
+    async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
+        let mut tx = self.begin().await?;
+        reap(&mut tx).await?;
+        let sql = "INSERT INTO ferrybus_instances (group_name, joined_at, renewed_at, expires_at) VALUES (?1, ?2, ?2, ?3)";
+        let joined = query(sql)
+            .bind(group)
+            .bind(now())
+            .bind(in_time(lease))
+            .execute(&mut *tx)
+            .await
+            .map_err(failed)?;
+        tx.commit().await.map_err(failed)?;
+        Ok(joined.last_insert_rowid())
+    }
+
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool> {
+        let mut tx = self.begin().await?;
+        let renew =
+            query("UPDATE ferrybus_instances SET renewed_at = ?, expires_at = ? WHERE id = ?");
+        let renewed = renew
+            .bind(now())
+            .bind(in_time(lease))
+            .bind(owner)
+            .execute(&mut *tx)
+            .await
+            .map_err(failed)?;
+        reap(&mut tx).await?;
+        tx.commit().await.map_err(failed)?;
+        Ok(renewed.rows_affected() > 0)
+    }
+
+    async fn has_silent_peer(&self, owner: i64) -> Result<bool> {
+        let sql = "SELECT EXISTS (
+            SELECT 1 FROM ferrybus_instances AS me JOIN ferrybus_instances AS peer USING (group_name)
+            WHERE me.id = ? AND peer.renewed_at < me.joined_at AND peer.id IN (
+                SELECT owner FROM ferrybus_messages INDEXED BY ferrybus_messages_owned WHERE owner IS NOT NULL))";
+        query_scalar(sql).bind(owner).fetch_one(&self.readers).await.map_err(failed)
+    }
+
+    async fn leave(&self, owner: i64) -> Result<()> {
+        self.write_all(vec![
+            free(owner, false),
+            query("DELETE FROM ferrybus_instances WHERE id = ?").bind(owner),
+        ])
+        .await
+    }
+
+    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
+        let claimable = |limit: usize| {
+            query_as::<_, (i64, i64)>(CLAIMABLE)
+                .bind(owner)
+                .bind(queue.id)
+                .bind(now())
+                .bind(queue.ordered)
+                .bind(limit as i64)
+        };
+        // An idle consumer never takes the write lock.
+        if claimable(1).fetch_optional(&self.readers).await.map_err(failed)?.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut tx = self.begin().await?;
+        let alive = query("SELECT 1 FROM ferrybus_instances WHERE id = ?").bind(owner);
+        if alive.fetch_optional(&mut *tx).await.map_err(failed)?.is_none() {
+            return Err(Error::new(ErrorKind::Unavailable, "the lease ran out"));
+        }
+        let mut room = demand.bytes as i64;
+        let candidates = claimable(demand.messages).fetch_all(&mut *tx).await.map_err(failed)?;
+        let ids = candidates.into_iter().map_while(|(id, size)| {
+            let fits = room > 0;
+            room -= size;
+            fits.then_some(id)
+        });
+        let sql =
+            "UPDATE ferrybus_messages SET owner = ? WHERE id IN (SELECT value FROM json_each(?))
+                   RETURNING id, key, headers, payload, failure, redeliveries";
+        let take = query(sql).bind(owner).bind(json_list(ids)).try_map(|row: SqliteRow| {
+            let (id, failure, redeliveries) =
+                (row.try_get("id")?, row.try_get("failure")?, row.try_get("redeliveries")?);
+            Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
+        });
+        let mut claimed = take.fetch_all(&mut *tx).await.map_err(failed)?;
+        tx.commit().await.map_err(failed)?;
+        claimed.sort_by_key(|row| row.id);
+        Ok(claimed)
+    }
+
+    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()> {
+        let sql = "DELETE FROM ferrybus_messages WHERE id IN (SELECT value FROM json_each(?)) AND owner = ?";
+        self.write(query(sql).bind(json_list(ids.iter().copied())).bind(owner)).await
+    }
+
+    async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
+        let statement = |retry: &Retry| {
+            query("UPDATE ferrybus_messages SET owner = NULL, redeliveries = 0, due_at = ?, failure = ? WHERE id = ? AND owner = ?")
+                .bind(in_time(retry.delay) + 1)
+                .bind(json(&retry.failure))
+                .bind(retry.receipt.position() as i64)
+                .bind(owner)
+        };
+        self.write_all(batch.iter().map(statement).collect()).await
+    }
+
+    async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
+        let statements = |Burial { receipt, letter, .. }: &Burial| {
+            let id = receipt.position() as i64;
+            let copy = "INSERT INTO ferrybus_dead_letters (id, failure, queue, key, headers, payload)
+                        SELECT ?, ?, queue, key, headers, payload FROM ferrybus_messages WHERE id = ? AND owner = ?";
+            [
+                query(copy).bind(letter.id()).bind(json(letter.failure())).bind(id).bind(owner),
+                query("DELETE FROM ferrybus_messages WHERE id = ? AND owner = ?")
+                    .bind(id)
+                    .bind(owner),
+            ]
+        };
+        self.write_all(batch.iter().flat_map(statements).collect()).await
+    }
+
+    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {
+        let sql = "UPDATE ferrybus_messages SET trials = trials + 1 WHERE id = ? AND owner = ? RETURNING trials - 1";
+        // Reading every row lets the statement commit before the trial starts.
+        let before: Vec<u32> =
+            query_scalar(sql).bind(id).bind(owner).fetch_all(&self.writer).await.map_err(failed)?;
+        Ok(before.first().copied().unwrap_or(0))
+    }
+
+    async fn end_trial(&self, owner: i64, id: i64) -> Result<()> {
+        self.write(
+            query("UPDATE ferrybus_messages SET trials = 0 WHERE id = ? AND owner = ?")
+                .bind(id)
+                .bind(owner),
+        )
+        .await
+    }
+
+    async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {
+        let last = query_scalar(
+            "SELECT coalesce(max(number), 0) FROM ferrybus_dead_letters WHERE queue = ?",
+        )
+        .bind(queue.id);
+        last.fetch_one(&self.readers).await.map_err(failed)
+    }
+
+    async fn dead_letters(
+        &self,
+        queue: Queue,
+        numbers: RangeInclusive<i64>,
+        max: usize,
+    ) -> Result<Vec<Buried>> {
+        let sql = "SELECT * FROM ferrybus_dead_letters WHERE queue = ? AND number BETWEEN ? AND ? ORDER BY number LIMIT ?";
+        let page =
+            query(sql).bind(queue.id).bind(numbers.start()).bind(numbers.end()).bind(max as i64);
+        let read = |row: SqliteRow| {
+            let (number, id, failure) =
+                (row.try_get("number")?, row.try_get("id")?, row.try_get("failure")?);
+            Ok(Buried { number, id, columns: columns(&row)?, failure })
+        };
+        page.try_map(read).fetch_all(&self.readers).await.map_err(failed)
+    }
+
+    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>> {
+        let mut tx = self.begin().await?;
+        let (mut found, mut replays) = (Vec::new(), Vec::new());
+        for Resolution { id, replay, .. } in batch {
+            let remove = query("DELETE FROM ferrybus_dead_letters WHERE id = ? AND queue = ?")
+                .bind(id)
+                .bind(queue.id);
+            let was_there = remove.execute(&mut *tx).await.map_err(failed)?.rows_affected() > 0;
+            replays.extend(replay.as_ref().filter(|_| was_there));
+            found.push(was_there);
+        }
+        insert(&mut tx, queue, &replays).await?;
+        tx.commit().await.map_err(failed)?;
+        Ok(found)
+    }
+
+    async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+}

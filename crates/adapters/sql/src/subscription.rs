@@ -1,0 +1,144 @@
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use ferrybus_core::adapter::{
+    Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
+    errors,
+};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use tokio::time::timeout;
+
+use crate::Sql;
+use crate::database::{Claimed, Queue};
+
+const FIRST_POLL: Duration = Duration::from_millis(5);
+const SLOWEST_POLL: Duration = Duration::from_millis(100);
+
+/// If it is dropped without `close`, its lease runs out.
+pub(crate) struct Instance {
+    sql: Sql,
+    request: Subscribe,
+    queues: Vec<Queue>,
+    owner: i64,
+    lease: Lease,
+    ready: AtomicBool,
+    /// Topics take turns at being first, so that a busy one starves no other.
+    turn: AtomicUsize,
+}
+
+impl Instance {
+    pub async fn join(sql: Sql, request: Subscribe) -> Result<Self> {
+        let mut queues = Vec::new();
+        for topic in &request.topics {
+            queues.push(sql.queue(topic.name(), &request.group).await?);
+        }
+        let owner = sql.database.join(&sql.names.plain(&request.group), sql.lease).await?;
+        let (lease, ready, turn) =
+            (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
+        let instance = Self { sql, request, queues, owner, lease, ready, turn };
+        instance.check_ready().await?;
+        Ok(instance)
+    }
+
+    /// A peer that holds messages may be dead, and then the group only looks idle.
+    async fn check_ready(&self) -> Result<()> {
+        if !self.ready.load(Ordering::Relaxed)
+            && !self.sql.database.has_silent_peer(self.owner).await?
+        {
+            self.ready.store(true, Ordering::Relaxed);
+            self.request.monitor.signal(Signal::Ready);
+        }
+        Ok(())
+    }
+
+    fn deliver(&self, topic: usize, row: Claimed) -> Delivery {
+        let receipt = Receipt::new(topic as u64, row.id as u64);
+        let mut delivery =
+            Delivery::new(receipt, self.lease.clone(), topic, row.columns.into_message());
+        delivery.failure =
+            row.failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
+        delivery.redeliveries = row.redeliveries;
+        delivery
+    }
+}
+
+#[async_trait]
+impl Subscription for Instance {
+    async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
+        let mut poll = FIRST_POLL;
+        loop {
+            let changed = self.sql.changed.notified();
+            let mut deliveries = Vec::new();
+            let turn = self.turn.fetch_add(1, Ordering::Relaxed) % self.queues.len();
+            for topic in (turn..self.queues.len()).chain(0..turn) {
+                if !demand.is_open() {
+                    break;
+                }
+                for row in self.sql.database.claim(self.owner, self.queues[topic], demand).await? {
+                    let delivery = self.deliver(topic, row);
+                    demand.take(&delivery.message);
+                    deliveries.push(delivery);
+                }
+            }
+            if !deliveries.is_empty() {
+                return Ok(deliveries);
+            }
+            let _ = timeout(poll, changed).await;
+            poll = (poll * 2).min(SLOWEST_POLL);
+        }
+    }
+
+    async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
+        let ids: Vec<i64> = batch.iter().map(|receipt| receipt.position() as i64).collect();
+        vec![self.sql.database.acknowledge(self.owner, &ids).await; batch.len()]
+    }
+
+    async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
+        vec![self.sql.database.retry(self.owner, batch).await; batch.len()]
+    }
+
+    async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
+        vec![self.sql.database.bury(self.owner, batch).await; batch.len()]
+    }
+
+    async fn extend(&self, _unfinished: &[Receipt]) -> Result<()> {
+        let fail = |error: Error| {
+            self.lease.lose();
+            self.request.monitor.signal(Signal::Failed(error.clone()));
+            Err(error)
+        };
+        if !self.sql.database.renew(self.owner, self.sql.lease).await? {
+            return fail(Error::new(ErrorKind::Unavailable, "the lease ran out"));
+        }
+        for (topic, queue) in self.request.topics.iter().zip(&self.queues) {
+            let current = self
+                .sql
+                .database
+                .find_queue(&self.sql.names.plain(topic.name()), &self.request.group)
+                .await?;
+            if current.is_none_or(|current| current.id != queue.id) {
+                return fail(errors::group_deleted(topic.name()));
+            }
+        }
+        self.check_ready().await
+    }
+
+    async fn begin_trial(
+        &self,
+        delivery: Receipt,
+        _topic: usize,
+        _message: &Message,
+    ) -> Result<u32> {
+        self.sql.database.begin_trial(self.owner, delivery.position() as i64).await
+    }
+
+    async fn end_trial(&self, delivery: Receipt) -> Result<()> {
+        self.sql.database.end_trial(self.owner, delivery.position() as i64).await
+    }
+
+    async fn close(&self) {
+        // If this fails, the lease runs out instead.
+        let _ = self.sql.database.leave(self.owner).await;
+        self.sql.changed.notify_waiters();
+    }
+}

@@ -1,0 +1,53 @@
+//! Errors that read the same on every broker.
+
+use crate::{Error, ErrorKind, Topic};
+
+/// The topic does not exist, and may not be created.
+pub fn missing_topic(topic: &str) -> Error {
+    let advice = "create it with `ferrybus provision`, or drop `provision=false` from the URL";
+    Error::new(ErrorKind::NotFound, format!("topic `{topic}` does not exist; {advice}"))
+}
+
+/// The group does not exist on this topic, and may not be created.
+pub fn missing_group(topic: &str, group: &str) -> Error {
+    let advice = "check both names, or create it with `ferrybus provision`";
+    Error::new(
+        ErrorKind::NotFound,
+        format!("group `{group}` does not exist on topic `{topic}`; {advice}"),
+    )
+}
+
+/// The topic exists with the ordering that `declared` does not have.
+pub fn order_mismatch(declared: &Topic) -> Error {
+    let (is, used) =
+        if declared.is_ordered() { ("unordered", "ordered") } else { ("ordered", "unordered") };
+    Error::new(
+        ErrorKind::OrderMismatch,
+        format!("topic `{declared}` is {is}, but is used here as {used}"),
+    )
+}
+
+/// No group would get the message.
+pub fn no_group(topic: &str) -> Error {
+    let advice = "start a consumer or run `ferrybus provision` first";
+    Error::new(
+        ErrorKind::NoGroup,
+        format!("topic `{topic}` has no group, so the message would vanish; {advice}"),
+    )
+}
+
+/// Someone else has replayed, discarded or claimed the dead letter.
+pub fn taken(id: &str) -> Error {
+    Error::new(ErrorKind::Conflict, format!("dead letter {id} was taken by someone else"))
+}
+
+/// The group was deleted under a running consumer. This is temporary: subscribing again creates
+/// it, or says that it is missing.
+pub fn group_deleted(topic: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("the group was deleted from topic `{topic}`"))
+}
+
+/// The URL cannot be used. `problem` must not repeat the URL, which may hold credentials.
+pub fn bad_url(problem: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, format!("bad broker URL: {problem}"))
+}

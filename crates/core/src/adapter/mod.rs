@@ -1,0 +1,126 @@
+//! What an adapter implements, and the helpers that adapters share. Applications need none of it.
+//!
+//! An adapter moves batches of messages to and from one broker. Retries, key order, batching,
+//! shutdown and telemetry belong to the runtime. The runtime also repeats a call that failed with
+//! a [temporary](crate::Error::is_temporary) error, and puts a deadline on it. So any future here
+//! may be dropped: that must leave the adapter usable, and lose no message.
+
+mod capabilities;
+mod dead_letters;
+pub mod errors;
+pub mod ladder;
+mod lease;
+mod names;
+mod offsets;
+mod subscription;
+mod url;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use async_trait::async_trait;
+pub use capabilities::{Acknowledgement, Capabilities, Delays};
+pub use dead_letters::{DeadLetterScan, Resolution};
+pub use lease::{Lease, LeaseState, Monitor, Signal};
+pub use names::{Names, check_name};
+pub use offsets::OffsetTracker;
+pub use subscription::{Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription};
+
+pub use self::url::BrokerUrl;
+use crate::{Message, Result, Topic};
+
+/// What to do about a resource that is missing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Provision {
+    /// Create it.
+    Create,
+    /// Fail with [`errors::missing_topic`] or [`errors::missing_group`].
+    Verify,
+}
+
+/// A connection to one broker. Calls may overlap. Names have been checked before any call.
+#[async_trait]
+pub trait Adapter: Send + Sync + 'static {
+    /// What the broker can do. The answer never changes.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Whether publishers and consumers create what is missing: [`BrokerUrl::provision`].
+    fn provision(&self) -> Provision {
+        Provision::Create
+    }
+
+    /// Makes sure that the topic exists with this ordering. Idempotent, also between processes.
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()>;
+
+    /// Makes sure that the group gets what is published to a provisioned topic from now on, and
+    /// has somewhere to keep retries and dead letters. Idempotent, also between processes.
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()>;
+
+    /// Deletes the group's messages, retries and dead letters. A missing group is no error.
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()>;
+
+    /// Deletes a topic whose groups have been deleted. A missing topic is no error.
+    async fn delete_topic(&self, topic: &Topic) -> Result<()>;
+
+    /// Opens the way to a provisioned topic. It is used for the life of the bus, across outages.
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>>;
+
+    /// Joins a provisioned group as one instance.
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>>;
+
+    /// Starts a scan of a group's dead letters. The topic's ordering is whatever it was created with.
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>>;
+
+    /// Makes one round trip to the broker, reconnecting first if need be.
+    async fn ping(&self) -> Result<()>;
+
+    /// Closes the connections. Dropping the adapter does that too, and never blocks.
+    async fn close(&self) {}
+}
+
+/// Publishes to one topic.
+#[async_trait]
+pub trait Sender: Send + Sync {
+    /// The topic's own limit on [`Message::size`], if it is below the broker's.
+    fn max_message_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// Sends a batch, with one result for each message. `Ok` means durably stored.
+    ///
+    /// Up to [`Capabilities::sends_in_flight`] calls overlap. On an ordered topic they never share
+    /// a key. Within a batch a key's messages must be stored in order, and none after one that
+    /// failed; see [`Capabilities::keeps_batch_order`].
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>>;
+}
+
+/// Milliseconds since 1970, as stored formats keep time.
+pub fn unix_millis(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+/// A hash that never changes between releases, for placing keys: 64-bit FNV-1a, then MurmurHash3's
+/// finaliser.
+pub fn stable_hash<'a>(bytes: impl IntoIterator<Item = &'a u8>) -> u64 {
+    let mut hash = bytes.into_iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    for factor in [0xff51_afd7_ed55_8ccd, 0xc4ce_b9fe_1a85_ec53] {
+        hash = (hash ^ (hash >> 33)).wrapping_mul(factor);
+    }
+    hash ^ (hash >> 33)
+}
+
+/// Recognises a message when it is delivered again, even if it has no id.
+pub fn fingerprint(message: &Message) -> u64 {
+    let key = message.key().map_or(&[][..], |key| key);
+    stable_hash(key.iter().chain(message.headers().as_packed()).chain(message.body()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn keys_keep_their_place_between_releases() {
+        assert_eq!(super::stable_hash(b"order-1"), 0x491b_422e_3af0_d9a5);
+    }
+}

@@ -1,0 +1,90 @@
+use crate::{Error, ErrorKind, Result};
+
+const MAX_NAME: usize = 64;
+const SEPARATOR: &str = "--";
+
+/// Checks the name of a topic, group or namespace. `what` says which, for the error.
+pub fn check_name(what: &str, name: &str) -> Result<()> {
+    let plain = |c: char| c.is_ascii_alphanumeric();
+    let problem = if name.is_empty() || name.len() > MAX_NAME {
+        format!("must have 1 to {MAX_NAME} characters")
+    } else if !name.chars().all(|c| plain(c) || "._-".contains(c)) {
+        "may hold only ASCII letters, digits, `.`, `_` and `-`".to_owned()
+    } else if !name.starts_with(plain) || !name.ends_with(plain) {
+        "must start and end with a letter or digit".to_owned()
+    } else if name.contains(SEPARATOR) {
+        format!("may not hold `{SEPARATOR}`, which separates the parts of resource names")
+    } else {
+        return Ok(());
+    };
+    let shown: String = name.chars().take(MAX_NAME + 1).collect();
+    Err(Error::new(ErrorKind::Config, format!("the {what} name {shown:?} {problem}")))
+}
+
+/// Makes the names of broker resources, by joining parts with `--`.
+///
+/// No part holds `--`, and a name has one or three parts after its namespace. So two different
+/// things never share a name, with or without a namespace.
+#[derive(Clone, Debug, Default)]
+pub struct Names {
+    prefix: String,
+}
+
+impl Names {
+    /// Names that all start with this namespace.
+    pub fn in_namespace(namespace: &str) -> Result<Self> {
+        check_name("namespace", namespace)?;
+        Ok(Self { prefix: format!("{namespace}{SEPARATOR}") })
+    }
+
+    /// The name of a topic or a group by itself.
+    pub fn plain(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// The name of something that one group keeps for one topic, such as its dead letters.
+    pub fn of_group(&self, topic: &str, group: &str, role: &str) -> String {
+        [&self.plain(topic), group, role].join(SEPARATOR)
+    }
+
+    /// The name of an empty resource that records a fact about a topic by existing.
+    pub fn marker(&self, topic: &str, fact: &str) -> String {
+        // No group's name starts with `_`.
+        self.of_group(topic, "_is", fact)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn names_that_could_be_confused_are_refused() {
+        for name in ["", "a--b", "-a", "a-", "_is", "a b", "é", "a\n", &"x".repeat(65)] {
+            assert!(check_name("topic", name).is_err(), "{name:?}");
+        }
+        assert!(check_name("topic", "Orders.v2_eu-west").is_ok());
+    }
+
+    #[test]
+    fn different_things_never_share_a_name() {
+        let parts = ["a", "a-a", "a.a", "dead"];
+        let mut seen = HashSet::new();
+        for names in parts
+            .map(|part| Names::in_namespace(part).unwrap())
+            .into_iter()
+            .chain([Names::default()])
+        {
+            for topic in parts {
+                assert!(
+                    seen.insert(names.plain(topic)) && seen.insert(names.marker(topic, "dead"))
+                );
+                assert!(
+                    parts.iter().all(|group| seen.insert(names.of_group(topic, group, "dead")))
+                );
+            }
+        }
+    }
+}

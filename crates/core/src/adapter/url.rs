@@ -1,0 +1,166 @@
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::errors::bad_url;
+use super::{Names, Provision};
+use crate::Result;
+
+/// A broker's URL: `SCHEME://ADDRESS?OPTIONS`. An adapter takes the options that it knows, and
+/// then calls [`finish`](Self::finish). Errors and `Debug` never show the address.
+#[derive(Clone)]
+pub struct BrokerUrl {
+    scheme: String,
+    address: String,
+    options: Vec<(String, String)>,
+    known: Vec<&'static str>,
+    names: Names,
+    provision: Provision,
+}
+
+impl BrokerUrl {
+    /// Reads a URL, with the options that every broker has: `namespace` and `provision`.
+    pub fn parse(url: &str) -> Result<Self> {
+        let (scheme, rest) = url
+            .trim()
+            .split_once("://")
+            .filter(|(scheme, _)| {
+                !scheme.is_empty() && scheme.chars().all(|c| c.is_ascii_alphanumeric())
+            })
+            .ok_or_else(|| {
+                bad_url(
+                    "it must start with a scheme, as in `sqlite://bus.db` or `kafka://host:9092`",
+                )
+            })?;
+        let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let mut url = Self {
+            scheme: scheme.to_ascii_lowercase(),
+            address: address.to_owned(),
+            options: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
+            known: Vec::new(),
+            names: Names::default(),
+            provision: Provision::Create,
+        };
+        if let Some(namespace) = url.take::<String>("namespace")? {
+            url.names = Names::in_namespace(&namespace)?;
+        }
+        if url.take("provision")? == Some(false) {
+            url.provision = Provision::Verify;
+        }
+        Ok(url)
+    }
+
+    /// Reads a URL that must have one of these schemes.
+    pub fn parse_for(schemes: &[&str], url: &str) -> Result<Self> {
+        let url = Self::parse(url)?;
+        if !schemes.contains(&url.scheme()) {
+            return Err(bad_url(format_args!("the scheme must be {}", schemes.join(" or "))));
+        }
+        Ok(url)
+    }
+
+    /// The scheme, in lower case.
+    pub fn scheme(&self) -> &str {
+        &self.scheme
+    }
+
+    /// What stands between `://` and `?`, as written. It may hold credentials.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Resource names under the URL's `namespace`.
+    pub fn names(&self) -> Names {
+        self.names.clone()
+    }
+
+    /// The URL's `provision` option.
+    pub fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    /// Takes an option out of the URL.
+    pub fn take<T: FromStr<Err: fmt::Display>>(&mut self, name: &'static str) -> Result<Option<T>> {
+        self.known.push(name);
+        let mut given = self.options.extract_if(.., |option| option.0 == name);
+        match (given.next(), given.next()) {
+            (None, _) => Ok(None),
+            (Some((_, value)), None) => value
+                .parse()
+                .map(Some)
+                .map_err(|cause| bad_url(format_args!("option `{name}`: {cause}"))),
+            _ => Err(bad_url(format_args!("option `{name}` is given twice"))),
+        }
+    }
+
+    /// Takes an option that is a time within `allowed`, written like `10s` or `5min`.
+    pub fn take_duration(
+        &mut self,
+        name: &'static str,
+        allowed: RangeInclusive<Duration>,
+    ) -> Result<Option<Duration>> {
+        match self.take::<humantime::Duration>(name)?.map(Duration::from) {
+            Some(time) if !allowed.contains(&time) => Err(bad_url(format_args!(
+                "option `{name}` must be from {:?} to {:?}",
+                allowed.start(),
+                allowed.end()
+            ))),
+            time => Ok(time),
+        }
+    }
+
+    /// Fails if an option is left that nobody took.
+    pub fn finish(&self) -> Result<()> {
+        let Some((name, _)) = self.options.first() else { return Ok(()) };
+        // A `?` in a password makes the rest of the password look like an option.
+        if self.options.iter().any(|(name, value)| name.contains('@') || value.contains('@')) {
+            return Err(bad_url("it has an unknown option; write a `?` in a password as %3F"));
+        }
+        Err(bad_url(format_args!(
+            "unknown option {name:?}; {} has: {}",
+            self.scheme,
+            self.known.join(", ")
+        )))
+    }
+}
+
+impl fmt::Debug for BrokerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://…", self.scheme)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn problem(url: &str) -> String {
+        BrokerUrl::parse(url).and_then(|url| url.finish()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn common_options_are_read() {
+        let url = BrokerUrl::parse("KAFKA://a:1,b:2?namespace=test&provision=false").unwrap();
+        assert_eq!(
+            (url.scheme(), url.address(), url.provision()),
+            ("kafka", "a:1,b:2", Provision::Verify)
+        );
+        assert_eq!(url.names().plain("orders"), "test--orders");
+    }
+
+    #[test]
+    fn a_mistake_is_named() {
+        assert!(problem("localhost:9092").contains("scheme"));
+        assert!(problem("kafka://a?namspace=x").contains("\"namspace\""));
+        assert!(problem("kafka://a?provision=no").contains("`provision`"));
+        assert!(problem("kafka://a?namespace=a&namespace=b").contains("twice"));
+    }
+
+    #[test]
+    fn no_part_of_a_password_is_shown() {
+        for url in ["amqp://u:x?hunter2@host", "amqp://u:x?hunter2&a=b@host", "u:hunter2@host"] {
+            assert!(!problem(url).contains("hunter2"), "{url}");
+        }
+    }
+}

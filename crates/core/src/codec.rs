@@ -1,0 +1,52 @@
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::BoxError;
+
+/// Turns events of type `T` into payloads and back. An event names its codec with
+/// `#[event(codec = ...)]`.
+pub trait Codec<T> {
+    /// The payload's media type, sent as the `content-type` header.
+    const CONTENT_TYPE: &'static str;
+
+    /// Makes the payload.
+    fn encode(value: &T) -> Result<Bytes, BoxError>;
+
+    /// Reads a payload. An error dead-letters the message at once.
+    fn decode(payload: &Bytes) -> Result<T, BoxError>;
+}
+
+/// JSON through `serde`. This is the default codec.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Json;
+
+impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
+    const CONTENT_TYPE: &'static str = "application/json";
+
+    fn encode(value: &T) -> Result<Bytes, BoxError> {
+        Ok(serde_json::to_vec(value)?.into())
+    }
+
+    fn decode(payload: &Bytes) -> Result<T, BoxError> {
+        Ok(serde_json::from_slice(payload)?)
+    }
+}
+
+/// For an event that wraps its own bytes.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RawBytes;
+
+impl<T: AsRef<[u8]> + From<Bytes>> Codec<T> for RawBytes {
+    const CONTENT_TYPE: &'static str = "application/octet-stream";
+
+    fn encode(value: &T) -> Result<Bytes, BoxError> {
+        Ok(Bytes::copy_from_slice(value.as_ref()))
+    }
+
+    fn decode(payload: &Bytes) -> Result<T, BoxError> {
+        Ok(payload.clone().into())
+    }
+}

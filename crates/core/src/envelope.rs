@@ -1,0 +1,169 @@
+//! CloudEvents 1.0 attributes, as the headers of a [`Message`].
+//!
+//! The names are those of the Kafka binding. An adapter whose broker uses another prefix
+//! translates it both ways.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde_json::value::RawValue;
+
+use crate::{BoxError, Error, ErrorKind, Headers, Message, Result};
+
+/// What the name of every attribute starts with.
+pub const PREFIX: &str = "ce_";
+/// The header with the message id.
+pub const ID: &str = "ce_id";
+/// The header with the event type.
+pub const TYPE: &str = "ce_type";
+/// The header with the event's version, in decimal.
+pub const VERSION: &str = "ce_dataversion";
+/// The header with the payload's media type.
+pub const CONTENT_TYPE: &str = "content-type";
+
+pub(crate) const SOURCE: &str = "ce_source";
+pub(crate) const TIME: &str = "ce_time";
+pub(crate) const CORRELATION_ID: &str = "ce_correlationid";
+pub(crate) const CAUSATION_ID: &str = "ce_causationid";
+pub(crate) const TRACEPARENT: &str = "ce_traceparent";
+const TRACESTATE: &str = "ce_tracestate";
+const SPEC_VERSION: &str = "ce_specversion";
+/// CloudEvents requires a type, so a message published without one gets this.
+pub(crate) const UNTYPED: &str = "ferrybus.untyped";
+
+/// Adds the required attributes that are missing. Attributes come first, sorted by name.
+pub fn stamp(message: &mut Message, source: &str) {
+    let mut id = uuid::Uuid::encode_buffer();
+    let id = uuid::Uuid::now_v7().hyphenated().encode_lower(&mut id);
+    let time = format!("{:.3}", jiff::Timestamp::now());
+    let mut headers = Vec::with_capacity(12);
+    headers.extend(message.headers().iter());
+    for (name, value) in
+        [(ID, &*id), (SOURCE, source), (SPEC_VERSION, "1.0"), (TIME, &time), (TYPE, UNTYPED)]
+    {
+        if headers.iter().all(|header| header.0 != name) {
+            headers.push((name, Some(value.as_bytes())));
+        }
+    }
+    headers.sort_by_key(|(name, _)| {
+        name.strip_prefix(PREFIX).map_or((true, ""), |rest| (false, rest))
+    });
+    *message.headers_mut() = headers.into_iter().collect();
+}
+
+/// Tracing libraries use the name without the prefix, and CloudEvents the name with it.
+pub(crate) fn trace_field<'a>(headers: &'a Headers, attribute: &str) -> Option<&'a str> {
+    headers.get_str(&attribute[PREFIX.len()..]).or_else(|| headers.get_str(attribute))
+}
+
+pub(crate) fn inherit(headers: &mut Headers, cause: &Message) {
+    for (name, value) in [(CAUSATION_ID, cause.id()), (CORRELATION_ID, cause.correlation_id())] {
+        if let (None, Some(value)) = (headers.get(name), value) {
+            headers.append(name, Some(value.as_bytes()));
+        }
+    }
+    if trace_field(headers, TRACEPARENT).is_some() {
+        return;
+    }
+    for attribute in [TRACEPARENT, TRACESTATE] {
+        if let Some(value) = trace_field(cause.headers(), attribute) {
+            headers.set(attribute, Some(value.as_bytes()));
+            headers.set(&attribute[PREFIX.len()..], Some(value.as_bytes()));
+        }
+    }
+}
+
+/// Gives the binary-mode form of a structured-mode message, or `None` for any other message.
+pub fn unwrap_structured(message: &Message) -> Result<Option<Message>> {
+    const MARK: &[u8] = b"application/cloudevents";
+    let start = message.headers().get(CONTENT_TYPE).and_then(|value| value.get(..MARK.len()));
+    if !start.is_some_and(|start| start.eq_ignore_ascii_case(MARK)) {
+        return Ok(None);
+    }
+    read_structured(message).map(Some).map_err(|cause| {
+        Error::new(
+            ErrorKind::InvalidMessage,
+            format!("not a structured CloudEvent in JSON: {cause}"),
+        )
+    })
+}
+
+fn read_structured(message: &Message) -> Result<Message, BoxError> {
+    let text = |value: &RawValue| serde_json::from_str::<String>(value.get());
+    let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(message.body())?;
+    let content_type = match fields.remove("datacontenttype").filter(|value| value.get() != "null")
+    {
+        Some(value) => text(value)?,
+        None => "application/json".to_owned(),
+    };
+    let payload = match (fields.remove("data_base64"), fields.remove("data")) {
+        (Some(encoded), _) => Some(Bytes::from(BASE64_STANDARD.decode(text(encoded)?)?)),
+        (None, Some(data)) if content_type.contains("json") => {
+            Some(Bytes::from(data.get().to_owned()))
+        }
+        (None, Some(data)) => Some(Bytes::from(text(data)?)),
+        (None, None) => None,
+    };
+    let mut headers = Headers::new();
+    for (name, value) in fields.into_iter().filter(|(_, value)| value.get() != "null") {
+        let value = text(value).unwrap_or_else(|_| value.get().to_owned());
+        headers.append(&format!("{PREFIX}{name}"), Some(value.as_bytes()));
+    }
+    headers.append(CONTENT_TYPE, Some(content_type.as_bytes()));
+    for (name, value) in message.headers().iter() {
+        if name != CONTENT_TYPE && !name.starts_with(PREFIX) {
+            headers.append(name, value);
+        }
+    }
+    Ok(Message::from_parts(message.key().cloned(), headers, payload))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn structured(json: &'static str) -> Result<Option<Message>> {
+        unwrap_structured(
+            &Message::new(json)
+                .with_header(CONTENT_TYPE, "application/cloudevents+json; charset=utf-8"),
+        )
+    }
+
+    #[test]
+    fn stamping_keeps_a_given_id_and_the_order_of_other_headers() {
+        let mut message =
+            Message::new("x").with_header("z", "1").with_id("mine").with_header("a", "2");
+        stamp(&mut message, "/test");
+        let names: Vec<_> = message.headers().iter().map(|header| header.0).collect();
+        assert_eq!(names, [ID, SOURCE, SPEC_VERSION, TIME, TYPE, "z", "a"]);
+        assert_eq!((message.id(), message.event_type()), (Some("mine"), None));
+        assert!(message.time().is_some());
+    }
+
+    #[test]
+    fn structured_data_is_read_in_each_of_its_forms() {
+        let json = structured(r#"{"id":"1","type":"t","dataversion":2,"data":{"n": 1.10}}"#)
+            .unwrap()
+            .unwrap();
+        assert_eq!((json.id(), json.event_type()), (Some("1"), Some("t")));
+        assert_eq!(
+            (json.headers().get_str(VERSION), json.body()),
+            (Some("2"), &br#"{"n": 1.10}"#[..])
+        );
+        let binary = structured(r#"{"data_base64":"AP8="}"#).unwrap().unwrap();
+        assert_eq!(binary.body(), [0, 255]);
+        let text =
+            structured(r#"{"datacontenttype":"text/plain","data":"a\nb"}"#).unwrap().unwrap();
+        assert_eq!(text.body(), b"a\nb");
+    }
+
+    #[test]
+    fn structured_mode_is_flagged_and_never_guessed() {
+        assert_eq!(
+            unwrap_structured(&Message::new(r#"{"specversion":"1.0","data":1}"#)).unwrap(),
+            None
+        );
+        assert_eq!(structured("[").unwrap_err().kind(), ErrorKind::InvalidMessage);
+    }
+}

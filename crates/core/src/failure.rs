@@ -1,0 +1,299 @@
+use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::unix_millis;
+use crate::{Error, ErrorKind, Result};
+
+const FORMAT: u32 = 1;
+const REASON_BYTES: usize = 2048;
+const ATTEMPT_REASON_BYTES: usize = 200;
+const ATTEMPTS_KEPT: usize = 16;
+
+/// How an attempt failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// The handler returned an error that may pass.
+    Transient,
+    /// The handler returned an error that no retry can mend.
+    Permanent,
+    /// The message could not be read as the handler's event.
+    Undecodable,
+    /// The group has no handler for the event's type.
+    Unhandled,
+    /// The handler panicked.
+    Panic,
+    /// The handler ran past its timeout.
+    Timeout,
+    /// The process kept dying while it handled this message alone.
+    Crash,
+    /// The record is missing, or names a kind that this release does not know.
+    #[serde(other)]
+    Unknown,
+}
+
+impl FailureKind {
+    /// The name that records and metrics use.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Transient => "transient",
+            Self::Permanent => "permanent",
+            Self::Undecodable => "undecodable",
+            Self::Unhandled => "unhandled",
+            Self::Panic => "panic",
+            Self::Timeout => "timeout",
+            Self::Crash => "crash",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for FailureKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// One failed attempt in a [`FailureRecord`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FailedAttempt {
+    number: u32,
+    at_ms: u64,
+    duration_us: u64,
+    kind: FailureKind,
+    reason: String,
+}
+
+impl FailedAttempt {
+    /// Which attempt it was, from 1.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// When it failed.
+    pub fn failed_at(&self) -> SystemTime {
+        time_of(self.at_ms)
+    }
+
+    /// How long the handler ran.
+    pub fn duration(&self) -> Duration {
+        Duration::from_micros(self.duration_us)
+    }
+
+    /// How it failed.
+    pub fn kind(&self) -> FailureKind {
+        self.kind
+    }
+
+    /// The start of the error's text.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+}
+
+/// Why a message failed in one group. It travels with a retry, and ends up in the dead letter.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FailureRecord {
+    format: u32,
+    group: String,
+    topic: String,
+    kind: FailureKind,
+    reason: String,
+    attempts: u32,
+    first_failed_ms: u64,
+    last_failed_ms: u64,
+    history: Vec<FailedAttempt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    retry_ms: Option<u64>,
+}
+
+impl FailureRecord {
+    /// The most bytes that [`encode`](Self::encode) gives.
+    pub const MAX_BYTES: usize = 8192;
+
+    /// A record with no attempts yet.
+    pub fn new(topic: &str, group: &str) -> Self {
+        Self {
+            format: FORMAT,
+            group: group.to_owned(),
+            topic: topic.to_owned(),
+            kind: FailureKind::Unknown,
+            reason: String::new(),
+            attempts: 0,
+            first_failed_ms: 0,
+            last_failed_ms: 0,
+            history: Vec::new(),
+            retry_ms: None,
+        }
+    }
+
+    /// Adds an attempt that has just failed.
+    pub fn push(&mut self, kind: FailureKind, reason: &str, duration: Duration) {
+        let at_ms = unix_millis(SystemTime::now());
+        if self.attempts == 0 {
+            self.first_failed_ms = at_ms;
+        }
+        self.attempts = self.attempts.saturating_add(1);
+        (self.kind, self.reason) = (kind, shorten(reason, REASON_BYTES));
+        (self.last_failed_ms, self.retry_ms) = (at_ms, None);
+        if self.history.len() >= ATTEMPTS_KEPT {
+            self.history.remove(1);
+        }
+        self.history.push(FailedAttempt {
+            number: self.attempts,
+            at_ms,
+            duration_us: duration.as_micros().try_into().unwrap_or(u64::MAX),
+            kind,
+            reason: shorten(reason, ATTEMPT_REASON_BYTES),
+        });
+    }
+
+    /// The group that failed.
+    pub fn group(&self) -> &str {
+        &self.group
+    }
+
+    /// The topic that the message was published to.
+    pub fn topic(&self) -> &str {
+        &self.topic
+    }
+
+    /// How the last attempt failed.
+    pub fn kind(&self) -> FailureKind {
+        self.kind
+    }
+
+    /// The last error's text, cut at 2 KiB.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// How many attempts failed.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    /// When the first attempt failed.
+    pub fn first_failed_at(&self) -> SystemTime {
+        time_of(self.first_failed_ms)
+    }
+
+    /// When the last attempt failed.
+    pub fn last_failed_at(&self) -> SystemTime {
+        time_of(self.last_failed_ms)
+    }
+
+    /// The first attempt and up to 15 of the latest.
+    pub fn history(&self) -> &[FailedAttempt] {
+        &self.history
+    }
+
+    /// When the next attempt is due, while a retry waits in a broker with no exact delays.
+    pub fn retry_at(&self) -> Option<SystemTime> {
+        self.retry_ms.map(time_of)
+    }
+
+    /// Sets [`retry_at`](Self::retry_at), rounded up so that a retry is never early.
+    pub fn set_retry_at(&mut self, due: SystemTime) {
+        self.retry_ms = Some(unix_millis(due) + 1);
+    }
+
+    /// The stored form, in JSON. History and reason are cut until it fits in `room` bytes, or
+    /// until nothing is left to cut; what remains then is under 400 bytes.
+    pub fn encode(&self, room: usize) -> Vec<u8> {
+        let mut record = self.clone();
+        loop {
+            let json =
+                serde_json::to_vec(&record).expect("a record holds only numbers and strings");
+            if json.len() <= room.min(Self::MAX_BYTES) {
+                return json;
+            } else if record.history.len() > 2 {
+                record.history.remove(1);
+            } else if record.reason.len() > ATTEMPT_REASON_BYTES || record.history.pop().is_none() {
+                if record.reason.is_empty() {
+                    return json;
+                }
+                record.reason = shorten(&record.reason, record.reason.len() / 2);
+            }
+        }
+    }
+
+    /// Reads what [`encode`](Self::encode) gave.
+    pub fn decode(json: &[u8]) -> Result<Self> {
+        let unreadable =
+            |why| Error::new(ErrorKind::Format, format!("cannot read the failure record: {why}"));
+        let record: Self =
+            serde_json::from_slice(json).map_err(|cause| unreadable(cause.to_string()))?;
+        if record.format > FORMAT {
+            return Err(unreadable(format!("format {} needs a newer ferrybus", record.format)));
+        }
+        Ok(record)
+    }
+}
+
+fn time_of(millis: u64) -> SystemTime {
+    // A stored time can be anything, and date formatters stop at the year 9999.
+    const YEAR_9999: u64 = 253_370_764_800_000;
+    UNIX_EPOCH + Duration::from_millis(millis.min(YEAR_9999))
+}
+
+fn shorten(text: &str, max_bytes: usize) -> String {
+    match max_bytes.checked_sub('…'.len_utf8()) {
+        _ if text.len() <= max_bytes => text.to_owned(),
+        Some(kept) => format!("{}…", &text[..text.floor_char_boundary(kept)]),
+        None => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn failed(times: u32, reason: &str) -> FailureRecord {
+        let mut record = FailureRecord::new(&"t".repeat(64), &"g".repeat(64));
+        for _ in 0..times {
+            record.push(FailureKind::Transient, reason, Duration::from_millis(3));
+        }
+        record
+    }
+
+    #[test]
+    fn format_1_still_opens() {
+        let stored = include_str!("../fixtures/failure-record-1.json").trim();
+        let record = FailureRecord::decode(stored.as_bytes()).unwrap();
+        assert_eq!((record.topic(), record.group(), record.attempts()), ("orders", "payment", 2));
+        assert_eq!((record.kind(), record.reason()), (FailureKind::Permanent, "card declined"));
+        assert_eq!(record.history()[0].duration(), Duration::from_micros(1500));
+        assert_eq!(record.encode(usize::MAX), stored.as_bytes());
+    }
+
+    #[test]
+    fn a_record_fits_its_room_whatever_the_reason_and_the_attempts() {
+        for reason in ["é".repeat(100_000), "\u{1}".repeat(100_000)] {
+            for room in [400, 1024, usize::MAX] {
+                let json = failed(500, &reason).encode(room);
+                assert!(json.len() <= room.min(FailureRecord::MAX_BYTES));
+                assert_eq!(FailureRecord::decode(&json).unwrap().attempts(), 500);
+            }
+        }
+    }
+
+    #[test]
+    fn history_keeps_the_first_attempt_and_the_latest() {
+        let numbers: Vec<_> = failed(40, "x").history().iter().map(FailedAttempt::number).collect();
+        assert_eq!(numbers, [1].into_iter().chain(26..=40).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        let json = String::from_utf8(failed(1, "x").encode(4096))
+            .unwrap()
+            .replace("\"format\":1", "\"format\":2");
+        assert!(
+            FailureRecord::decode(json.as_bytes()).unwrap_err().to_string().contains("format 2")
+        );
+    }
+}

@@ -1,0 +1,24 @@
+//! The vocabulary of ferrybus: messages, events, topics, failures, and the traits that an adapter
+//! implements. It does no I/O. Applications depend on the `ferrybus` crate, which re-exports it.
+
+pub mod adapter;
+mod codec;
+mod dead_letter;
+pub mod envelope;
+mod error;
+mod event;
+mod failure;
+mod headers;
+mod message;
+mod retry;
+mod topic;
+
+pub use codec::{Codec, Json, RawBytes};
+pub use dead_letter::DeadLetter;
+pub use error::{BoxError, Error, ErrorKind, Result};
+pub use event::{DomainEvent, IntegrationEvent};
+pub use failure::{FailedAttempt, FailureKind, FailureRecord};
+pub use headers::Headers;
+pub use message::Message;
+pub use retry::RetryPolicy;
+pub use topic::{Order, Topic};

@@ -1,0 +1,122 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::time::Duration;
+
+use crate::adapter::check_name;
+use crate::{Error, ErrorKind, Result};
+
+/// Whether a topic keeps its messages in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Order {
+    /// Messages with the same key are handled one at a time, in the order of publishing.
+    PerKey,
+    /// Messages are handled in any order.
+    None,
+}
+
+/// Where messages are published. Declare each topic once, as a constant.
+///
+/// ```
+/// # use ferrybus_core::Topic;
+/// const ORDERS: Topic = Topic::ordered("orders").with_partitions(12);
+/// ```
+///
+/// A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. It starts and ends with a letter
+/// or digit, and never holds `--`. Names are checked on first use.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Topic {
+    name: Cow<'static, str>,
+    order: Order,
+    partitions: u16,
+    retention: Duration,
+    allows_no_group: bool,
+}
+
+impl Topic {
+    /// A topic that keeps order per key. Each of its messages needs a key.
+    pub const fn ordered(name: &'static str) -> Self {
+        Self::with_defaults(Cow::Borrowed(name), Order::PerKey)
+    }
+
+    /// A topic whose messages are handled in any order.
+    pub const fn unordered(name: &'static str) -> Self {
+        Self::with_defaults(Cow::Borrowed(name), Order::None)
+    }
+
+    /// A topic whose name is known only at run time.
+    pub fn new(name: impl Into<String>, order: Order) -> Self {
+        Self::with_defaults(Cow::Owned(name.into()), order)
+    }
+
+    const fn with_defaults(name: Cow<'static, str>, order: Order) -> Self {
+        let retention = Duration::from_secs(7 * 24 * 3600);
+        Self { name, order, partitions: 6, retention, allows_no_group: false }
+    }
+
+    /// Sets how many partitions the topic is created with: the most instances that can share it,
+    /// on a broker that has partitions. The default is 6. An existing topic keeps its own count.
+    #[must_use]
+    pub const fn with_partitions(mut self, partitions: u16) -> Self {
+        self.partitions = partitions;
+        self
+    }
+
+    /// Sets how long a log broker keeps messages, when it creates the topic. The default is 7
+    /// days. Other brokers keep a message until each group has handled it.
+    #[must_use]
+    pub const fn with_retention(mut self, retention: Duration) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// Lets a publish succeed when the topic has no group, although the message then vanishes.
+    #[must_use]
+    pub const fn allow_no_group(mut self) -> Self {
+        self.allows_no_group = true;
+        self
+    }
+
+    /// The topic's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether the topic keeps order per key.
+    pub const fn is_ordered(&self) -> bool {
+        matches!(self.order, Order::PerKey)
+    }
+
+    /// See [`with_partitions`](Self::with_partitions).
+    pub const fn partitions(&self) -> u16 {
+        self.partitions
+    }
+
+    /// See [`with_retention`](Self::with_retention).
+    pub const fn retention(&self) -> Duration {
+        self.retention
+    }
+
+    /// See [`allow_no_group`](Self::allow_no_group).
+    pub const fn allows_no_group(&self) -> bool {
+        self.allows_no_group
+    }
+
+    /// Checks the name and the settings.
+    pub fn validate(&self) -> Result<()> {
+        check_name("topic", &self.name)?;
+        if self.partitions == 0 {
+            return Err(Error::new(
+                ErrorKind::Config,
+                format!("topic `{self}` needs at least one partition"),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Topic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

@@ -1,0 +1,110 @@
+//! Write events and handlers once, and get the same guarantees on every message broker: nothing
+//! lost, order per key, retries with backoff, and dead letters that you can replay.
+//!
+//! ```
+//! use ferrybus::{Context, HandlerResult, IntegrationEvent, Topic};
+//! use serde::{Deserialize, Serialize};
+//!
+//! const ORDERS: Topic = Topic::ordered("orders");
+//!
+//! #[derive(Serialize, Deserialize, IntegrationEvent)]
+//! #[event(name = "order.placed", topic = ORDERS, key = order_id)]
+//! struct OrderPlaced {
+//!     order_id: String,
+//! }
+//!
+//! async fn reserve(order: OrderPlaced, _cx: Context) -> HandlerResult {
+//!     println!("reserving stock for {}", order.order_id);
+//!     Ok(())
+//! }
+//!
+//! # #[tokio::main]
+//! # async fn main() -> ferrybus::Result<()> {
+//! let bus = ferrybus::connect("memory://").await?;
+//! let inventory = bus.consumer("inventory").on(reserve).max_messages(1).start().await?;
+//! bus.publish(&OrderPlaced { order_id: "1001".into() }).await?;
+//! inventory.stopped().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Each broker is a feature: `sqlite`, `kafka` and `rabbitmq`. [`connect`] picks one by its URL.
+//!
+//! The compiler keeps domain events off the broker:
+//!
+//! ```compile_fail,E0277
+//! #[derive(ferrybus::DomainEvent)]
+//! struct StockCounted;
+//!
+//! fn announce(bus: &ferrybus::Bus) {
+//!     drop(bus.publish(&StockCounted));
+//! }
+//! ```
+//!
+//! It also asks for a key on an ordered topic:
+//!
+//! ```compile_fail,E0080
+//! const ORDERS: ferrybus::Topic = ferrybus::Topic::ordered("orders");
+//!
+//! #[derive(serde::Serialize, serde::Deserialize, ferrybus::IntegrationEvent)]
+//! #[event(name = "order.placed", topic = ORDERS)]
+//! struct OrderPlaced;
+//! ```
+
+pub use bytes::Bytes;
+pub use ferrybus_core::{
+    BoxError, Codec, DeadLetter, DomainEvent, Error, ErrorKind, FailedAttempt, FailureKind,
+    FailureRecord, Headers, IntegrationEvent, Json, Message, Order, RawBytes, Result, RetryPolicy,
+    Topic, adapter,
+};
+#[cfg(feature = "kafka")]
+pub use ferrybus_kafka::{Kafka, KafkaBuilder};
+pub use ferrybus_macros::{DomainEvent, IntegrationEvent};
+pub use ferrybus_memory::Memory;
+#[cfg(feature = "rabbitmq")]
+pub use ferrybus_rabbitmq::{RabbitMq, RabbitMqBuilder};
+pub use ferrybus_runtime::{
+    Batch, BatchResult, Bus, Consumer, Context, DeadLetters, Dispatcher, DomainHandler,
+    HandlerError, HandlerResult, Health, Incoming, Publish, ResultExt, RunningConsumer, Scan,
+    Unhandled, middleware,
+};
+#[cfg(feature = "sqlite")]
+pub use ferrybus_sql::Sql;
+
+/// Each scheme, and the feature that it needs.
+const SCHEMES: [(&str, &str); 4] =
+    [("sqlite", "sqlite"), ("kafka", "kafka"), ("amqp", "rabbitmq"), ("amqps", "rabbitmq")];
+
+/// Connects to the broker that a URL names.
+///
+/// | URL | Feature |
+/// |---|---|
+/// | `memory://` | none |
+/// | `sqlite://FILE` | `sqlite` |
+/// | `kafka://HOST:PORT[,...]` | `kafka` |
+/// | `amqp://USER:PASSWORD@HOST:PORT/VHOST`, `amqps://...` | `rabbitmq` |
+///
+/// Every URL takes `?namespace=NAME`, which prefixes every resource, and `?provision=false`, which
+/// makes a missing topic or group an error. An unreachable broker is an error within 10 s.
+pub async fn connect(url: &str) -> Result<Bus> {
+    match adapter::BrokerUrl::parse(url)?.scheme() {
+        "memory" => Memory::open(url).map(Bus::new),
+        #[cfg(feature = "sqlite")]
+        "sqlite" => Sql::connect(url).await.map(Bus::new),
+        #[cfg(feature = "kafka")]
+        "kafka" => Kafka::connect(url).await.map(Bus::new),
+        #[cfg(feature = "rabbitmq")]
+        "amqp" | "amqps" => RabbitMq::connect(url).await.map(Bus::new),
+        scheme => {
+            Err(adapter::errors::bad_url(match SCHEMES.iter().find(|known| known.0 == scheme) {
+                Some((_, feature)) => {
+                    format!("`{scheme}://` needs the `{feature}` feature, which this build lacks")
+                }
+                None => format!(
+                    "unknown scheme `{scheme}`; use memory, {}",
+                    SCHEMES.map(|known| known.0).join(", ")
+                ),
+            }))
+        }
+    }
+}

@@ -1,0 +1,157 @@
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use ferrybus_core::adapter::{Adapter, Capabilities, Provision, check_name};
+use ferrybus_core::{IntegrationEvent, Message, Result, Topic, envelope};
+
+use crate::health::ConsumerStatus;
+use crate::publish::Publisher;
+use crate::support::{lock, within};
+use crate::{Consumer, DeadLetters, Health, Publish, handler};
+
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A connection to a broker. Clones are cheap, and share it.
+#[derive(Clone)]
+pub struct Bus {
+    pub(crate) shared: Arc<Shared>,
+    source: Arc<str>,
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct Shared {
+    pub adapter: Arc<dyn Adapter>,
+    pub capabilities: Capabilities,
+    pub publisher: Publisher,
+    pub consumers: Mutex<Vec<Weak<ConsumerStatus>>>,
+    /// Keeps one consumer's suspect from being blamed for another's crash.
+    pub trial: tokio::sync::Mutex<()>,
+}
+
+impl Bus {
+    /// A bus on an adapter that you built yourself. `ferrybus::connect` does this from a URL.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime.
+    pub fn new(adapter: impl Adapter) -> Self {
+        let adapter: Arc<dyn Adapter> = Arc::new(adapter);
+        let shared = Shared {
+            capabilities: adapter.capabilities(),
+            publisher: Publisher::new(adapter.clone()),
+            adapter,
+            consumers: Mutex::default(),
+            trial: tokio::sync::Mutex::default(),
+        };
+        let program = std::env::current_exe().unwrap_or_default();
+        let program = program.file_stem().unwrap_or_default().to_string_lossy();
+        let source =
+            format!("/{}", program.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-"));
+        Self { shared: Arc::new(shared), source: source.into(), timeout: Duration::from_secs(30) }
+    }
+
+    /// Sets the CloudEvents `source` of what this handle publishes. The default is `/` and the
+    /// program's name.
+    #[must_use]
+    pub fn with_source(mut self, source: &str) -> Self {
+        self.source = source.into();
+        self
+    }
+
+    /// Sets how long this handle waits for a broker that makes no progress, up to a day. The
+    /// default is 30 s.
+    #[must_use]
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout.min(Duration::from_secs(24 * 3600));
+        self
+    }
+
+    /// Publishes an event. The future gives `Ok` once the broker has stored it.
+    ///
+    /// The call itself queues the event, so the order of calls is the order of publishing, and
+    /// dropping the future takes nothing back. Events that are queued together are sent together.
+    pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
+        Message::from_event(event)
+            .map_or_else(Publish::refused, |message| self.publish_message(E::TOPIC, message))
+    }
+
+    /// Publishes a message of your own making, in the same way as [`publish`](Self::publish).
+    pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
+        self.enqueue(topic, handler::caused_by_current(message))
+    }
+
+    pub(crate) fn enqueue(&self, topic: &Topic, mut message: Message) -> Publish {
+        envelope::stamp(&mut message, &self.source);
+        self.shared.publisher.enqueue(topic, message, self.timeout)
+    }
+
+    /// Starts to describe one instance of a group.
+    pub fn consumer(&self, group: &str) -> Consumer {
+        Consumer::new(self.clone(), group)
+    }
+
+    /// The dead letters of one group on one topic.
+    pub fn dead_letters(&self, topic: &str, group: &str) -> DeadLetters {
+        DeadLetters::new(self.clone(), topic, group)
+    }
+
+    /// Creates the topic and the group if they are missing, even with `provision=false`. The group
+    /// gets everything that is published from then on.
+    pub async fn provision(&self, topic: &Topic, group: &str) -> Result<()> {
+        self.prepare(topic, group, Provision::Create).await
+    }
+
+    pub(crate) async fn prepare(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        topic.validate()?;
+        check_name("group", group)?;
+        within(self.timeout, self.shared.adapter.provision_topic(topic, mode)).await?;
+        within(self.timeout, self.shared.adapter.provision_group(topic, group, mode)).await
+    }
+
+    /// Deletes a group from a topic, with its backlog, retries and dead letters.
+    pub async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        topic.validate()?;
+        check_name("group", group)?;
+        within(self.timeout, self.shared.adapter.delete_group(topic, group)).await
+    }
+
+    /// Deletes a topic, with its messages. Delete its groups first.
+    pub async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        topic.validate()?;
+        within(self.timeout, self.shared.adapter.delete_topic(topic)).await
+    }
+
+    /// Asks the broker for a sign of life, for up to 3 s, and looks at this bus's consumers.
+    pub async fn health(&self) -> Health {
+        let unreachable = within(PING_TIMEOUT, self.shared.adapter.ping()).await.err();
+        let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
+        let consumers = lock(&self.shared.consumers);
+        problems.extend(
+            consumers.iter().filter_map(Weak::upgrade).flat_map(|status| status.problems()),
+        );
+        Health { problems }
+    }
+
+    /// What the broker can do, and its limits.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.shared.capabilities
+    }
+
+    /// Sends what is queued, and disconnects. This closes every clone, so stop consumers first.
+    pub async fn close(&self) {
+        self.shared.publisher.close().await;
+        if tokio::time::timeout(PING_TIMEOUT, self.shared.adapter.close()).await.is_err() {
+            tracing::warn!("the broker did not confirm the disconnection");
+        }
+    }
+}
+
+impl fmt::Debug for Bus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let system = self.shared.capabilities.system;
+        f.debug_struct("Bus")
+            .field("system", &system)
+            .field("source", &self.source)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,243 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::{
+    BoxError, DeadLetter, Error, ErrorKind, IntegrationEvent, Message, Result, RetryPolicy, Topic,
+};
+use tower::{Layer, Service, ServiceExt};
+
+use super::engine::{Engine, Hook, Wrap};
+use super::ready::Batching;
+use super::routes::{Accepts, Route, Routes, decode_event, decode_raw};
+use super::settings::Settings;
+use super::{RunningConsumer, Unhandled};
+use crate::middleware::{Next, Request, Response};
+use crate::{Batch, BatchResult, Bus, Context, HandlerResult};
+
+/// One instance of a group, still to be started. `S` is the state that its handlers share.
+#[must_use = "a consumer does nothing until `run_until` or `start`"]
+pub struct Consumer<S = ()> {
+    state: Arc<S>,
+    plan: Plan,
+}
+
+pub(super) struct Plan {
+    pub bus: Bus,
+    pub group: String,
+    pub routes: Routes,
+    pub settings: Settings,
+    pub layers: Vec<Wrap>,
+    pub hooks: Vec<Hook>,
+    /// The first mistake in the description, which `start` reports.
+    pub valid: Result<()>,
+}
+
+impl Consumer {
+    pub(crate) fn new(bus: Bus, group: &str) -> Self {
+        let (routes, settings, layers, hooks) = Default::default();
+        Self {
+            state: Arc::new(()),
+            plan: Plan {
+                bus,
+                group: group.to_owned(),
+                routes,
+                settings,
+                layers,
+                hooks,
+                valid: Ok(()),
+            },
+        }
+    }
+}
+
+impl<S: Send + Sync + 'static> Consumer<S> {
+    /// Sets the state that the handlers added after this call get from [`Context::state`].
+    pub fn state<T: Send + Sync + 'static>(self, state: T) -> Consumer<T> {
+        Consumer { state: Arc::new(state), plan: self.plan }
+    }
+
+    /// Adds a handler for one version of one event, and subscribes to the event's topic.
+    ///
+    /// The handler's future is dropped if it times out, if the instance loses the message to
+    /// another, or if a shutdown runs out of time. A message can come more than once.
+    pub fn on<E, F, Fut>(self, handler: F) -> Self
+    where
+        E: IntegrationEvent,
+        F: Fn(E, Context<S>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        let route = Route::single(self.state.clone(), decode_event, handler);
+        self.route(E::TOPIC, Some((E::NAME, E::VERSION)), route)
+    }
+
+    /// Adds a handler for every message of a topic that no typed handler takes.
+    pub fn on_raw<F, Fut>(self, topic: &Topic, handler: F) -> Self
+    where
+        F: Fn(Message, Context<S>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        let route = Route::single(self.state.clone(), decode_raw, handler);
+        self.route(topic, None, route)
+    }
+
+    /// Adds a handler that is called once `size` events are ready, or the first has waited for
+    /// `wait`. Each event is retried or dead-lettered by its own result.
+    pub fn on_batch<E, F, Fut>(self, size: usize, wait: Duration, handler: F) -> Self
+    where
+        E: IntegrationEvent,
+        F: Fn(Batch<E, S>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = BatchResult> + Send + 'static,
+    {
+        let route =
+            Route::batch(self.state.clone(), decode_event, Batching { size, wait }, handler);
+        self.route(E::TOPIC, Some((E::NAME, E::VERSION)), route)
+    }
+
+    /// As [`on_batch`](Self::on_batch), for the messages that [`on_raw`](Self::on_raw) would take.
+    pub fn on_raw_batch<F, Fut>(
+        self,
+        topic: &Topic,
+        size: usize,
+        wait: Duration,
+        handler: F,
+    ) -> Self
+    where
+        F: Fn(Batch<Message, S>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = BatchResult> + Send + 'static,
+    {
+        let route = Route::batch(self.state.clone(), decode_raw, Batching { size, wait }, handler);
+        self.route(topic, None, route)
+    }
+
+    fn route(mut self, topic: &Topic, accepts: Accepts, route: Route) -> Self {
+        let plan = &mut self.plan;
+        plan.settings.largest_batch =
+            plan.settings.largest_batch.max(route.batching.map_or(1, |batch| batch.size));
+        plan.valid = plan.valid.clone().and(plan.routes.add(topic, accepts, route));
+        self
+    }
+
+    /// Calls `hook` for each dead letter once it is stored, as for an alert. Calls run one at a
+    /// time, for up to 10 s each. A crash can skip one, and a failure changes nothing.
+    pub fn on_dead_letter<F, Fut>(mut self, hook: F) -> Self
+    where
+        F: Fn(DeadLetter) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = ()> + Send + 'static,
+    {
+        self.plan.hooks.push(Box::new(move |letter| Box::pin(hook(letter))));
+        self
+    }
+
+    /// Wraps every handler in a `tower` layer. The first layer added is the outermost.
+    pub fn layer<L>(mut self, layer: L) -> Self
+    where
+        L: Layer<Next> + Send + Sync + 'static,
+        L::Service: Service<Request, Response = Response> + Clone + Send + Sync + 'static,
+        <L::Service as Service<Request>>::Error: Into<BoxError>,
+        <L::Service as Service<Request>>::Future: Send + 'static,
+    {
+        self.plan
+            .layers
+            .push(Box::new(move |next| Next::new(layer.layer(next).map_err(Into::into))));
+        self
+    }
+
+    /// Sets what happens to events of a type that has no handler. The default is to skip them.
+    pub fn unhandled(mut self, policy: Unhandled) -> Self {
+        self.plan.routes.unhandled = policy;
+        self
+    }
+
+    /// Sets how many handlers run at once. The default is 16.
+    pub fn concurrency(mut self, handlers: usize) -> Self {
+        self.plan.settings.concurrency = handlers;
+        self
+    }
+
+    /// Sets how many unfinished messages the instance may hold. The default is 1,024, or twice the
+    /// concurrency or the largest batch if that is more.
+    pub fn prefetch(mut self, messages: usize) -> Self {
+        self.plan.settings.prefetch = Some(messages);
+        self
+    }
+
+    /// Sets how many bytes of unfinished messages stop the fetching. The default is 32 MiB.
+    pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
+        self.plan.settings.prefetch_bytes = bytes;
+        self
+    }
+
+    /// Sets how failures are retried.
+    pub fn retry(mut self, policy: RetryPolicy) -> Self {
+        self.plan.settings.retry = policy;
+        self
+    }
+
+    /// Sets how long one call may take before it is cancelled and counts as a failed attempt. The
+    /// default is 5 min.
+    pub fn handler_timeout(mut self, timeout: Duration) -> Self {
+        self.plan.settings.handler_timeout = timeout;
+        self
+    }
+
+    /// Sets how long a stop waits for running handlers. The default is 20 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.plan.settings.shutdown_timeout = timeout;
+        self
+    }
+
+    /// Stops by itself once this many messages have been handled or dead-lettered.
+    pub fn max_messages(mut self, count: usize) -> Self {
+        self.plan.settings.max_messages = Some(count);
+        self
+    }
+
+    /// Consumes until `shutdown` completes, and then stops cleanly.
+    ///
+    /// It fails if the consumer cannot start, or later for a reason that waiting cannot mend. It
+    /// rides out broker outages. Dropping the future starts a clean stop in the background.
+    pub async fn run_until(self, shutdown: impl Future) -> Result<()> {
+        let running = self.start().await?;
+        tokio::select! {
+            _ = shutdown => {}
+            () = running.stopped() => {}
+        }
+        running.stop().await
+    }
+
+    /// Provisions the group, subscribes, and consumes in the background. Whatever is published
+    /// after this returns reaches the group.
+    pub async fn start(self) -> Result<RunningConsumer> {
+        let doing = format!("cannot start group `{}`", self.plan.group.escape_debug());
+        let starting = async {
+            self.plan.check()?;
+            RunningConsumer::start(Engine::new(self.plan)).await
+        };
+        starting.await.map_err(|error| error.context(doing))
+    }
+}
+
+impl Plan {
+    fn check(&self) -> Result<()> {
+        self.valid.clone()?;
+        if self.routes.routes.is_empty() {
+            return Err(Error::new(ErrorKind::Config, "it has no handler; add one with `on`"));
+        }
+        self.settings.check(
+            self.bus.capabilities(),
+            self.routes.routes.iter().filter_map(|route| route.batching),
+        )
+    }
+}
+
+impl<S> fmt::Debug for Consumer<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Plan { group, routes, settings, .. } = &self.plan;
+        f.debug_struct("Consumer")
+            .field("group", group)
+            .field("topics", &routes.topics)
+            .field("settings", settings)
+            .finish()
+    }
+}

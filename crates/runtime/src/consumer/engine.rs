@@ -1,0 +1,127 @@
+//! What a consumer's tasks share, and how they wake each other.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferrybus_core::DeadLetter;
+use futures_util::TryFutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::{Notify, Semaphore};
+
+use super::board::{Board, Need};
+use super::builder::Plan;
+use super::routes::Routes;
+use super::settings::Settings;
+use crate::handler::Origin;
+use crate::health::ConsumerStatus;
+use crate::middleware::Next;
+use crate::support::lock;
+use crate::telemetry::GroupMetrics;
+use crate::{Bus, HandlerError};
+
+pub(super) type Wrap = Box<dyn FnOnce(Next) -> Next + Send + Sync>;
+pub(super) type Hook = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, ()> + Send + Sync>;
+
+pub(super) struct Engine {
+    pub bus: Bus,
+    pub group: String,
+    pub origins: Vec<Arc<Origin>>,
+    pub routes: Arc<Routes>,
+    /// The routes inside their layers, if there are any.
+    pub layered: Option<Next>,
+    pub hooks: Vec<Hook>,
+    pub settings: Settings,
+    pub status: Arc<ConsumerStatus>,
+    /// Tells running handlers to look at their leases, and at `cancelling`.
+    pub interruption: Notify,
+    pub cancelling: AtomicBool,
+    /// The board, and how many tasks wait for each need.
+    state: Mutex<(Board, [usize; Need::ALL.len()])>,
+    wakeups: [Semaphore; Need::ALL.len()],
+}
+
+impl Engine {
+    pub fn new(plan: Plan) -> Arc<Self> {
+        let Plan { bus, group, routes, settings, layers, hooks, .. } = plan;
+        let routes = Arc::new(routes);
+        let layered = (!layers.is_empty()).then(|| {
+            let routes = routes.clone();
+            let handlers = tower::service_fn(move |request| {
+                routes.call(request).map_err(HandlerError::into_boxed)
+            });
+            layers.into_iter().rev().fold(Next::new(handlers), |next, wrap| wrap(next))
+        });
+        let origins = routes.topics.iter().enumerate().map(|(index, topic)| {
+            let metrics = GroupMetrics::new(bus.capabilities().system, topic.name(), &group);
+            Arc::new(Origin {
+                bus: bus.clone(),
+                group: group.clone(),
+                topic: topic.clone(),
+                index,
+                metrics,
+            })
+        });
+        let status = Arc::new(ConsumerStatus::new(&group));
+        let mut consumers = lock(&bus.shared.consumers);
+        consumers.retain(|status| status.strong_count() > 0);
+        consumers.push(Arc::downgrade(&status));
+        drop(consumers);
+        let board = Board::new(
+            &settings,
+            bus.capabilities().delays,
+            routes.routes.iter().map(|route| route.batching),
+        );
+        Arc::new(Self {
+            origins: origins.collect(),
+            interruption: Notify::new(),
+            cancelling: AtomicBool::new(false),
+            state: Mutex::new((board, Default::default())),
+            wakeups: Need::ALL.map(|_| Semaphore::new(0)),
+            bus,
+            group,
+            routes,
+            layered,
+            hooks,
+            settings,
+            status,
+        })
+    }
+
+    /// Changes the board, and wakes one task for each need that it now meets.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
+        let mut state = lock(&self.state);
+        let (board, parked) = &mut *state;
+        let result = change(board);
+        let woken = Need::ALL.map(|need| {
+            let wake = parked[need as usize] > 0 && board.meets(need);
+            parked[need as usize] -= usize::from(wake);
+            wake
+        });
+        drop(state);
+        for (wakeup, _) in self.wakeups.iter().zip(woken).filter(|(_, wake)| *wake) {
+            wakeup.add_permits(1);
+        }
+        result
+    }
+
+    /// Waits until the board meets a need. If the future is dropped, a later wait wakes once for nothing.
+    pub async fn until(&self, need: Need) {
+        loop {
+            {
+                let mut state = lock(&self.state);
+                if state.0.meets(need) {
+                    return;
+                }
+                state.1[need as usize] += 1;
+            }
+            if let Ok(permit) = self.wakeups[need as usize].acquire().await {
+                permit.forget();
+            }
+        }
+    }
+
+    pub fn cancel_handlers(&self) {
+        self.cancelling.store(true, Ordering::SeqCst);
+        self.interruption.notify_waiters();
+    }
+}

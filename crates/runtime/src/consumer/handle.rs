@@ -1,0 +1,80 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::{Error, ErrorKind, Result};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::engine::Engine;
+use super::session::{Session, supervise};
+
+/// A consumer at work. Dropping it starts a clean stop in the background.
+#[must_use = "the consumer stops when this is dropped"]
+pub struct RunningConsumer {
+    engine: Arc<Engine>,
+    task: JoinHandle<Result<()>>,
+    stop: DropGuard,
+    stopped: CancellationToken,
+}
+
+impl RunningConsumer {
+    pub(super) async fn start(engine: Arc<Engine>) -> Result<Self> {
+        let session = Session::open(&engine).await?;
+        let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
+        let (supervising, mark_stopped) =
+            (supervise(session, stop.clone()), stopped.clone().drop_guard());
+        let task = tokio::spawn(async move {
+            let _on_exit = mark_stopped;
+            supervising.await
+        });
+        Ok(Self { engine, task, stop: stop.drop_guard(), stopped })
+    }
+
+    /// Waits until the instance has joined its group, or has stopped. Cancel-safe.
+    pub async fn ready(&self) {
+        self.stopped.run_until_cancelled(self.engine.status.ready()).await;
+    }
+
+    /// Waits until the consumer has had nothing to do for `quiet`, or has stopped. The time counts
+    /// while it is ready, holds no message, and no retry that it scheduled is pending. Cancel-safe.
+    pub async fn idle_for(&self, quiet: Duration) {
+        let waiting = async {
+            loop {
+                let since = self
+                    .engine
+                    .update(|board| board.idle_since())
+                    .filter(|_| self.engine.status.is_ready());
+                if since.is_some_and(|since| {
+                    Instant::now().checked_duration_since(since) >= Some(quiet)
+                }) {
+                    return;
+                }
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        self.stopped.run_until_cancelled(waiting).await;
+    }
+
+    /// Waits until the consumer stops by itself: after an error that waiting cannot mend, or at
+    /// its `max_messages`. [`stop`](Self::stop) then gives the result. Cancel-safe.
+    pub async fn stopped(&self) {
+        self.stopped.cancelled().await;
+    }
+
+    /// Stops fetching, lets running handlers finish within the shutdown timeout, reports their
+    /// results, and gives the other messages back. If this future is dropped, the stop goes on.
+    pub async fn stop(self) -> Result<()> {
+        drop(self.stop);
+        self.task
+            .await
+            .map_err(|cause| Error::new(ErrorKind::Other, format!("the consumer died: {cause}")))?
+    }
+}
+
+impl fmt::Debug for RunningConsumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RunningConsumer").field("group", &self.engine.group).finish_non_exhaustive()
+    }
+}

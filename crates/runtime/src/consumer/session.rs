@@ -1,0 +1,280 @@
+//! The life of a subscription: open it, fetch, wind it down, and open the next.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{Delivery, Monitor, Signal, Subscribe, Subscription};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::board::{Arrival, Need};
+use super::engine::Engine;
+use super::routes::Destination;
+use super::{courier, worker};
+use crate::handler::Received;
+use crate::health::RECEIVING;
+use crate::support::{Pause, within};
+
+/// How long each step after the handlers may take: reporting results, closing, and calling hooks.
+const WIND_DOWN_STEP: Duration = Duration::from_secs(4);
+/// A subscription that lasted this long was no failed attempt to reconnect.
+const SETTLED: Duration = Duration::from_secs(10);
+
+pub(super) struct Session {
+    engine: Arc<Engine>,
+    subscription: Arc<dyn Subscription>,
+    failures: mpsc::Receiver<Error>,
+}
+
+enum Ending {
+    Stop,
+    /// A message has been held for nearly as long as the broker allows.
+    Renew,
+    Failed(Error),
+}
+
+/// Runs one session after another, until `stop` or an error that waiting cannot mend.
+pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result<()> {
+    let engine = first.engine.clone();
+    let (alerts, letters) = mpsc::channel(1024);
+    let mut alerting = JoinSet::new();
+    let for_hooks = engine.clone();
+    alerting.spawn(async move { courier::alert(&for_hooks, letters).await });
+
+    let mut pause = Pause::default();
+    let mut opened = Some(Ok(first));
+    let result = loop {
+        let started = Instant::now();
+        let ending = match opened {
+            Some(Ok(session)) => session.run(&stop, alerts.clone()).await,
+            Some(Err(error)) => Ending::Failed(error),
+            None => Ending::Stop,
+        };
+        match ending {
+            Ending::Stop => break Ok(()),
+            Ending::Renew => {}
+            Ending::Failed(error) => {
+                engine.status.report(RECEIVING, Some(&error));
+                if !error.is_temporary() {
+                    break Err(error.context(format_args!("group `{}` stopped", engine.group)));
+                }
+                if started.elapsed() > SETTLED {
+                    pause = Pause::default();
+                }
+                stop.run_until_cancelled(pause.wait()).await;
+            }
+        }
+        engine.status.resubscribing();
+        opened = stop.run_until_cancelled(Session::open(&engine)).await;
+    };
+    drop(alerts);
+    let _ = timeout(WIND_DOWN_STEP, alerting.join_next()).await;
+    result
+}
+
+impl Session {
+    pub async fn open(engine: &Arc<Engine>) -> Result<Self> {
+        let (bus, topics) = (&engine.bus, &engine.routes.topics);
+        if bus.shared.publisher.is_closed() {
+            return Err(Error::new(ErrorKind::Closed, "the bus is closed"));
+        }
+        for topic in topics {
+            bus.prepare(topic, &engine.group, bus.shared.adapter.provision()).await?;
+        }
+        let (fail, failures) = mpsc::channel(1);
+        let listener = Arc::downgrade(engine);
+        let monitor = Monitor::new(move |signal| {
+            // A subscription that has been replaced may still be winding down.
+            let Some(engine) = listener.upgrade().filter(|_| !fail.is_closed()) else { return };
+            match signal {
+                Signal::Ready => {
+                    if !engine.status.is_ready() {
+                        engine.update(|board| board.touch(Instant::now()));
+                    }
+                    engine.status.report(RECEIVING, None);
+                }
+                Signal::Outage(error) => engine.status.report(RECEIVING, Some(&error)),
+                // Only the first failure matters.
+                Signal::Failed(error) => drop(fail.try_send(error)),
+                _ => {
+                    engine.update(|board| board.sweep());
+                    engine.interruption.notify_waiters();
+                }
+            }
+        });
+        let request = Subscribe::new(
+            engine.group.clone(),
+            topics.clone(),
+            engine.settings.prefetch(),
+            monitor,
+        );
+        let subscription = within(bus.timeout, bus.shared.adapter.subscribe(request)).await?.into();
+        Ok(Self { engine: engine.clone(), subscription, failures })
+    }
+
+    async fn run(self, stop: &CancellationToken, alerts: mpsc::Sender<DeadLetter>) -> Ending {
+        let Self { engine, subscription, mut failures } = self;
+        engine.cancelling.store(false, Ordering::SeqCst);
+        let mut tasks = JoinSet::new();
+        for _ in 0..engine.settings.concurrency {
+            tasks.spawn(worker::work(engine.clone(), subscription.clone()));
+        }
+        let (shared, reporting) = (engine.clone(), subscription.clone());
+        tasks.spawn(async move {
+            tokio::join!(courier::report(&shared, &*reporting, alerts), keep_time(&shared));
+        });
+        let mut broken = Box::pin(async {
+            tokio::select! {
+                Some(error) = failures.recv() => error,
+                error = keep_leases(&engine, &*subscription) => error,
+                Some(Err(cause)) = tasks.join_next() => {
+                    Error::new(ErrorKind::Unavailable, format!("a consumer task died: {cause}"))
+                }
+            }
+        });
+
+        let mut ending = tokio::select! {
+            biased;
+            () = stop.cancelled() => Ending::Stop,
+            () = engine.until(Need::QuotaReached) => Ending::Stop,
+            error = &mut broken => Ending::Failed(error),
+            error = fetch(&engine, &*subscription) => Ending::Failed(error),
+            () = hold_runs_out(&engine) => Ending::Renew,
+        };
+        engine.update(|board| board.drain());
+        if let Ending::Failed(error) = &ending {
+            engine.status.report(RECEIVING, Some(error));
+        } else {
+            let out_of_time = async {
+                if matches!(ending, Ending::Renew) {
+                    stop.cancelled().await;
+                }
+                sleep(engine.settings.shutdown_timeout).await;
+            };
+            tokio::select! {
+                () = engine.until(Need::NoneRunning) => {}
+                () = out_of_time => {}
+                error = &mut broken => if matches!(ending, Ending::Renew) { ending = Ending::Failed(error) },
+            }
+        }
+        engine.cancel_handlers();
+        let reported = async {
+            engine.until(Need::NoneRunning).await;
+            engine.until(Need::AllReported).await;
+        };
+        if timeout(WIND_DOWN_STEP, reported).await.is_err() {
+            tracing::warn!(
+                group = engine.group,
+                "some results did not reach the broker; those messages will come again"
+            );
+        }
+        drop(broken);
+        tasks.abort_all();
+        let unfinished = engine.update(|board| board.to_give_back());
+        let closing = async {
+            subscription.release(&unfinished).await;
+            subscription.close().await;
+        };
+        if timeout(WIND_DOWN_STEP, closing).await.is_err() {
+            tracing::warn!(
+                group = engine.group,
+                "the broker did not confirm the end of the subscription"
+            );
+        }
+        // A handler that blocks its thread cannot be cancelled. It must not outlive its place on the
+        // board, but it must not hold up a stop either.
+        if stop.run_until_cancelled(tasks.shutdown()).await.is_some() {
+            engine.update(|board| board.reset());
+        }
+        ending
+    }
+}
+
+async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
+    loop {
+        engine.until(Need::Room).await;
+        let Some(demand) = engine.update(|board| board.demand()) else { continue };
+        let deliveries = match subscription.receive(demand).await {
+            Ok(deliveries) => deliveries,
+            Err(error) => return error,
+        };
+        let now = Instant::now();
+        let arrivals: Vec<Arrival> =
+            deliveries.into_iter().map(|delivery| route(engine, delivery, now)).collect();
+        if !arrivals.is_empty() {
+            engine.update(|board| {
+                board.touch(now);
+                arrivals.into_iter().for_each(|arrival| board.admit(arrival));
+            });
+        }
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+fn route(engine: &Engine, delivery: Delivery, now: Instant) -> Arrival {
+    let Delivery { receipt, lease, topic, message, failure, redeliveries, received_at, .. } =
+        delivery;
+    let origin = engine.origins[topic].clone();
+    let (destination, unwrapped) = engine.routes.find(topic, &message);
+    origin.metrics.consumed.increment(1);
+    if matches!(destination, Destination::Skip) {
+        origin.metrics.skipped.increment(1);
+    }
+    let received = Arc::new(Received { origin, lease, original: message, unwrapped });
+    Arrival {
+        receipt,
+        received,
+        destination,
+        failure,
+        redeliveries,
+        since: received_at.map_or(now, Into::into),
+    }
+}
+
+/// Wakes waiting retries and partial batches.
+async fn keep_time(engine: &Engine) {
+    loop {
+        match engine.update(|board| board.tick(Instant::now())) {
+            Some(alarm) => {
+                drop(tokio::time::timeout_at(alarm, engine.until(Need::EarlierAlarm)).await)
+            }
+            None => engine.until(Need::EarlierAlarm).await,
+        }
+    }
+}
+
+/// Renews leases, and ends when they have run out.
+async fn keep_leases(engine: &Engine, subscription: &dyn Subscription) -> Error {
+    let Some(lease) = engine.bus.capabilities().lease else { return pending().await };
+    let mut expires = Instant::now() + lease;
+    let mut last_error = None;
+    loop {
+        sleep_until(expires.min(Instant::now() + lease / 4)).await;
+        let asked = Instant::now();
+        if asked >= expires {
+            let error = last_error
+                .unwrap_or_else(|| Error::new(ErrorKind::Timeout, "the process was paused"));
+            return error.context("the lease ran out");
+        }
+        let unfinished = engine.update(|board| board.unfinished());
+        last_error = within(expires - asked, subscription.extend(&unfinished)).await.err();
+        engine.status.report("renew its lease", last_error.as_ref());
+        if last_error.is_none() {
+            expires = asked + lease;
+        }
+    }
+}
+
+async fn hold_runs_out(engine: &Engine) {
+    let Some(longest) = engine.settings.longest_hold(engine.bus.capabilities()) else {
+        return pending().await;
+    };
+    while engine.update(|board| board.oldest()).is_none_or(|oldest| oldest.elapsed() < longest) {
+        sleep(longest / 32).await;
+    }
+}

@@ -1,0 +1,86 @@
+use std::time::Duration;
+
+use ferrybus_core::adapter::Capabilities;
+use ferrybus_core::{Error, ErrorKind, Result, RetryPolicy};
+
+use super::ready::Batching;
+
+const MAX_WINDOW: usize = 65_535;
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub concurrency: usize,
+    pub prefetch: Option<usize>,
+    pub prefetch_bytes: usize,
+    pub largest_batch: usize,
+    pub retry: RetryPolicy,
+    pub handler_timeout: Duration,
+    pub shutdown_timeout: Duration,
+    pub max_messages: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            concurrency: 16,
+            prefetch: None,
+            prefetch_bytes: 32 << 20,
+            largest_batch: 1,
+            retry: RetryPolicy::new(),
+            handler_timeout: Duration::from_secs(300),
+            shutdown_timeout: Duration::from_secs(20),
+            max_messages: None,
+        }
+    }
+}
+
+impl Settings {
+    pub fn prefetch(&self) -> usize {
+        let ample = self.concurrency.max(self.largest_batch).saturating_mul(2);
+        self.prefetch.unwrap_or(ample.clamp(1024, MAX_WINDOW))
+    }
+
+    /// How long a message may be held before the consumer gives everything back. The handlers that
+    /// are running then must still end before the broker's ceiling.
+    pub fn longest_hold(&self, broker: &Capabilities) -> Option<Duration> {
+        broker.max_hold.map(|ceiling| ceiling.mul_f64(0.9).saturating_sub(self.handler_timeout))
+    }
+
+    pub fn check(
+        &self,
+        broker: &Capabilities,
+        batches: impl Iterator<Item = Batching>,
+    ) -> Result<()> {
+        let refuse = |problem: String| Err(Error::new(ErrorKind::Config, problem));
+        self.retry.validate()?;
+        for (name, value) in [("concurrency", self.concurrency), ("prefetch", self.prefetch())] {
+            if !(1..=MAX_WINDOW).contains(&value) {
+                return refuse(format!("{name} must be from 1 to {MAX_WINDOW}, not {value}"));
+            }
+        }
+        if self.prefetch_bytes == 0 || self.handler_timeout.is_zero() {
+            return refuse("prefetch_bytes and handler_timeout must be more than zero".to_owned());
+        }
+        if let Some(ceiling) = broker.max_hold.filter(|ceiling| self.handler_timeout > *ceiling / 2)
+        {
+            return refuse(format!(
+                "handler_timeout must be at most {:?}: {} takes a message back after {ceiling:?}",
+                ceiling / 2,
+                broker.system,
+            ));
+        }
+        let longest_wait =
+            self.longest_hold(broker).unwrap_or(Duration::MAX).min(Duration::from_secs(3600)) / 2;
+        for Batching { size, wait } in batches {
+            if !(1..=self.prefetch()).contains(&size) {
+                return refuse(format!(
+                    "a batch's size must be from 1 to the prefetch of {}",
+                    self.prefetch()
+                ));
+            } else if wait > longest_wait {
+                return refuse(format!("a batch may wait for at most {longest_wait:?}"));
+            }
+        }
+        Ok(())
+    }
+}

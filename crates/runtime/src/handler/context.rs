@@ -1,0 +1,139 @@
+use std::fmt;
+use std::sync::Arc;
+
+use ferrybus_core::adapter::Lease;
+use ferrybus_core::{IntegrationEvent, Message, Topic};
+
+use crate::telemetry::GroupMetrics;
+use crate::{Bus, Publish};
+
+tokio::task_local! {
+    /// The message that this task is handling, unless it is handling a batch.
+    pub(crate) static CURRENT: Option<Incoming>;
+}
+
+pub(crate) fn caused_by_current(message: Message) -> Message {
+    match CURRENT.try_with(Clone::clone) {
+        Ok(Some(current)) => message.caused_by(current.message()),
+        _ => message,
+    }
+}
+
+/// One topic of one consumer.
+pub(crate) struct Origin {
+    pub bus: Bus,
+    pub group: String,
+    pub topic: Topic,
+    /// The topic's place in the subscription.
+    pub index: usize,
+    pub metrics: GroupMetrics,
+}
+
+pub(crate) struct Received {
+    pub origin: Arc<Origin>,
+    pub lease: Lease,
+    pub original: Message,
+    /// The binary-mode form of a structured CloudEvent.
+    pub unwrapped: Option<Box<Message>>,
+}
+
+/// One attempt at a message.
+#[derive(Clone)]
+pub struct Incoming {
+    pub(crate) received: Arc<Received>,
+    pub(crate) attempt: u32,
+}
+
+impl Incoming {
+    /// The message, with its id, key and headers.
+    pub fn message(&self) -> &Message {
+        self.received.unwrapped.as_deref().unwrap_or(&self.received.original)
+    }
+
+    /// The topic that it was published to.
+    pub fn topic(&self) -> &Topic {
+        &self.received.origin.topic
+    }
+
+    /// The group that is handling it.
+    pub fn group(&self) -> &str {
+        &self.received.origin.group
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming")
+            .field("topic", &self.topic().name())
+            .field("group", &self.group())
+            .field("id", &self.message().id())
+            .field("attempt", &self.attempt)
+            .finish()
+    }
+}
+
+/// What a handler has beside its event: the consumer's state, the message, and a way to publish.
+pub struct Context<S = ()> {
+    state: Arc<S>,
+    incoming: Incoming,
+}
+
+impl<S> Context<S> {
+    pub(crate) fn new(state: Arc<S>, incoming: Incoming) -> Self {
+        Self { state, incoming }
+    }
+
+    /// What was given to [`Consumer::state`](crate::Consumer::state).
+    pub fn state(&self) -> &S {
+        &self.state
+    }
+
+    /// The message, with its id, key and headers.
+    pub fn message(&self) -> &Message {
+        self.incoming.message()
+    }
+
+    /// The topic that it was published to.
+    pub fn topic(&self) -> &Topic {
+        self.incoming.topic()
+    }
+
+    /// The group that is handling it.
+    pub fn group(&self) -> &str {
+        self.incoming.group()
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.incoming.attempt
+    }
+
+    /// Publishes an event as [`Bus::publish`] does, marked as caused by this message. That holds
+    /// in a task that the handler spawned, too.
+    pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
+        Message::from_event(event)
+            .map_or_else(Publish::refused, |message| self.publish_message(E::TOPIC, message))
+    }
+
+    /// Publishes a message of your own making, marked as caused by this one.
+    pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
+        self.incoming.received.origin.bus.enqueue(topic, message.caused_by(self.message()))
+    }
+}
+
+impl<S> Clone for Context<S> {
+    fn clone(&self) -> Self {
+        Self::new(self.state.clone(), self.incoming.clone())
+    }
+}
+
+impl<S> fmt::Debug for Context<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Context").field(&self.incoming).finish()
+    }
+}

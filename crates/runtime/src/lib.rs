@@ -1,0 +1,21 @@
+//! The policy of ferrybus, written once for every broker: publish batching, the consumer engine,
+//! retries and dead letters. Applications depend on the `ferrybus` crate, which re-exports it.
+
+mod bus;
+mod consumer;
+mod dead_letters;
+mod domain;
+mod handler;
+mod health;
+pub mod middleware;
+mod publish;
+mod support;
+mod telemetry;
+
+pub use bus::Bus;
+pub use consumer::{Consumer, RunningConsumer, Unhandled};
+pub use dead_letters::{DeadLetters, Scan};
+pub use domain::{Dispatcher, DomainHandler};
+pub use handler::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming, ResultExt};
+pub use health::Health;
+pub use publish::Publish;

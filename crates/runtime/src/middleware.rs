@@ -1,0 +1,49 @@
+//! The types that a `tower` layer around handlers sees. See [`Consumer::layer`](crate::Consumer::layer).
+//!
+//! A handler's failure is the service's error: [`HandlerError::from`](crate::HandlerError) reads
+//! it, and [`into_boxed`](crate::HandlerError::into_boxed) makes one. Any other error is retried.
+
+use ferrybus_core::BoxError;
+use tower::util::BoxCloneSyncService;
+
+use crate::{HandlerResult, Incoming};
+
+/// The service that a layer wraps: the handlers, inside any layers that were added later.
+pub type Next = BoxCloneSyncService<Request, Response, BoxError>;
+
+/// One call to a handler.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) route: usize,
+    pub(crate) messages: Messages,
+}
+
+/// Most calls have one message, and need no allocation for it.
+#[derive(Clone, Debug)]
+pub(crate) enum Messages {
+    One(Incoming),
+    Many(Vec<Incoming>),
+}
+
+impl Request {
+    /// The messages of this call: one, unless it is to a batch handler.
+    pub fn messages(&self) -> &[Incoming] {
+        match &self.messages {
+            Messages::One(message) => std::slice::from_ref(message),
+            Messages::Many(messages) => messages,
+        }
+    }
+}
+
+/// The result of a call that did not fail as a whole. The default says that every message succeeded.
+#[derive(Clone, Debug, Default)]
+pub struct Response {
+    pub(crate) each: Option<Vec<HandlerResult>>,
+}
+
+impl Response {
+    /// A batch handler's result for each message.
+    pub fn batch_results(&self) -> Option<&[HandlerResult]> {
+        self.each.as_deref()
+    }
+}

@@ -1,0 +1,199 @@
+//! The task that sends one topic's messages.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ferrybus_core::adapter::{Adapter, Capabilities, Sender};
+use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::queue::{Batch, SendQueue};
+use super::{Caller, publishing_to, too_large};
+use crate::support::{Pause, each_within, within};
+use crate::telemetry::{SendMetrics, send_span};
+
+pub(super) struct Lane {
+    adapter: Arc<dyn Adapter>,
+    capabilities: Capabilities,
+    topic: Topic,
+    queued_bytes: Arc<AtomicUsize>,
+    metrics: SendMetrics,
+}
+
+impl Caller {
+    /// A long queue is no reason to time out, as long as it moves.
+    fn deadline(&self, last_progress: Instant) -> Instant {
+        self.since.max(last_progress) + self.timeout
+    }
+}
+
+impl Lane {
+    pub fn new(adapter: Arc<dyn Adapter>, topic: Topic, queued_bytes: Arc<AtomicUsize>) -> Self {
+        let capabilities = adapter.capabilities();
+        let metrics = SendMetrics::new(capabilities.system, topic.name());
+        Self { adapter, capabilities, topic, queued_bytes, metrics }
+    }
+
+    /// Runs until the bus is closed or dropped, and every message has its result.
+    pub async fn run(self, mut arrivals: UnboundedReceiver<(Message, Caller)>) {
+        let mut queue = SendQueue::new(self.topic.is_ordered(), self.capabilities.clone());
+        let mut sends = FuturesUnordered::new();
+        let mut sender: Option<Arc<dyn Sender>> = None;
+        let mut last_progress = Instant::now();
+        let mut arrived = Vec::new();
+        let mut open = true;
+        while open || !sends.is_empty() {
+            let finished: Option<(Batch<Caller>, Vec<Result<()>>)> = tokio::select! {
+                Some(finished) = sends.next() => Some(finished),
+                count = arrivals.recv_many(&mut arrived, usize::MAX), if open => {
+                    open = count > 0;
+                    None
+                }
+            };
+            // Whatever was published before a failure is known must count as queued behind it.
+            arrived.extend(std::iter::from_fn(|| arrivals.try_recv().ok()).take(1 << 20));
+            for (message, caller) in arrived.drain(..) {
+                queue.push(message, caller);
+            }
+            if let Some((batch, results)) = finished {
+                if results.iter().any(Result::is_ok) {
+                    last_progress = Instant::now();
+                } else if matches!(&results[0], Err(error) if error.kind() == ErrorKind::NotFound) {
+                    sender = None;
+                }
+                queue.finish(&batch, &results);
+                for ((message, caller), result) in
+                    batch.messages.into_iter().zip(batch.callers).zip(results)
+                {
+                    self.answer(&message, caller, result);
+                }
+            }
+            let Some(first) = queue.front() else { continue };
+            let opened = match &sender {
+                Some(sender) => Ok(sender.clone()),
+                None => self.open(first.deadline(last_progress)).await,
+            };
+            sender = opened.clone().ok();
+            let now = Instant::now();
+            let check = |message: &Message, caller: &Caller| {
+                let limit = opened
+                    .as_ref()
+                    .map_err(Error::clone)?
+                    .max_message_bytes()
+                    .unwrap_or(usize::MAX);
+                if message.size() > limit {
+                    Err(too_large("the message is", message.size(), limit))
+                } else if caller.deadline(last_progress) <= now {
+                    let text =
+                        format!("not sent: the broker stored nothing for {:?}", caller.timeout);
+                    Err(Error::new(ErrorKind::Timeout, text))
+                } else {
+                    Ok(())
+                }
+            };
+            let refuse =
+                |message: Message, caller, error| self.answer(&message, caller, Err(error));
+            while sends.len() < self.capabilities.sends_in_flight
+                && let Some(batch) = queue.next_batch(check, refuse)
+                && let Some(sender) = &sender
+            {
+                let span =
+                    send_span(self.capabilities.system, self.topic.name(), batch.messages.len());
+                sends.push(send(sender.clone(), batch, last_progress).instrument(span));
+            }
+        }
+    }
+
+    async fn open(&self, deadline: Instant) -> Result<Arc<dyn Sender>> {
+        let mut pause = Pause::default();
+        loop {
+            let opening = async {
+                self.adapter.provision_topic(&self.topic, self.adapter.provision()).await?;
+                self.adapter.sender(&self.topic).await
+            };
+            let result = within(deadline - Instant::now(), opening).await;
+            let next_try = Instant::now() + pause.next();
+            match result {
+                Err(error) if error.is_temporary() && next_try < deadline => {
+                    tokio::time::sleep_until(next_try).await
+                }
+                result => return result.map(Arc::from),
+            }
+        }
+    }
+
+    fn answer(&self, message: &Message, caller: Caller, result: Result<()>) {
+        self.queued_bytes.fetch_sub(message.size(), Ordering::Relaxed);
+        match &result {
+            Ok(()) => self.metrics.sent.increment(1),
+            Err(error) => self.metrics.failed(error),
+        }
+        if let Err(Err(error)) =
+            caller.reply.send(result.map_err(|error| publishing_to(&self.topic, error)))
+        {
+            tracing::warn!(%error, "a publish that nobody awaits has failed");
+        }
+    }
+}
+
+/// Sends a batch, and repeats what fails for a passing reason until the deadline.
+async fn send(
+    sender: Arc<dyn Sender>,
+    batch: Batch<Caller>,
+    last_progress: Instant,
+) -> (Batch<Caller>, Vec<Result<()>>) {
+    let deadline = batch
+        .callers
+        .iter()
+        .map(|caller| caller.deadline(last_progress))
+        .min()
+        .unwrap_or(last_progress);
+    let attempt = async |messages: &[Message]| {
+        each_within(deadline - Instant::now(), messages.len(), sender.send(messages)).await
+    };
+    let mut results = attempt(&batch.messages).await;
+    let mut pause = Pause::default();
+    loop {
+        // A message that the adapter held back is tried again only along with what held it back.
+        let mut retried_keys = foldhash::HashSet::default();
+        let again: Vec<usize> = (0..results.len())
+            .filter(|&index| match &results[index] {
+                Err(error) if error.kind() == ErrorKind::EarlierSendFailed => {
+                    retried_keys.contains(&batch.messages[index].key())
+                }
+                Err(error) if error.is_temporary() => {
+                    retried_keys.insert(batch.messages[index].key());
+                    true
+                }
+                _ => false,
+            })
+            .collect();
+        if again.is_empty() {
+            break;
+        }
+        let next_try = Instant::now() + pause.next();
+        if next_try >= deadline {
+            for index in again {
+                let unknown = |cause| {
+                    Error::new(
+                        ErrorKind::Timeout,
+                        format!("timed out, and the outcome is unknown: {cause}"),
+                    )
+                };
+                results[index] = results[index].clone().map_err(unknown);
+            }
+            break;
+        }
+        tokio::time::sleep_until(next_try).await;
+        let messages: Vec<Message> =
+            again.iter().map(|&index| batch.messages[index].clone()).collect();
+        for (index, result) in again.into_iter().zip(attempt(&messages).await) {
+            results[index] = result;
+        }
+    }
+    (batch, results)
+}

@@ -1,0 +1,52 @@
+//! Deadlines, pauses between tries, and locks.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use ferrybus_core::{Error, ErrorKind, Result};
+
+/// Gives a broker call a deadline.
+pub(crate) async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| Err(no_answer(limit)))
+}
+
+/// Gives a broker call on `count` entries a deadline, and makes sure of one result for each.
+pub(crate) async fn each_within(
+    limit: Duration,
+    count: usize,
+    call: impl Future<Output = Vec<Result<()>>>,
+) -> Vec<Result<()>> {
+    let error = match tokio::time::timeout(limit, call).await {
+        Ok(results) if results.len() == count => return results,
+        Ok(results) => Error::new(
+            ErrorKind::Other,
+            format!("the adapter gave {} results for {count} entries", results.len()),
+        ),
+        Err(_) => no_answer(limit),
+    };
+    vec![Err(error); count]
+}
+
+fn no_answer(limit: Duration) -> Error {
+    Error::new(ErrorKind::Timeout, format!("the broker did not answer within {limit:.1?}"))
+}
+
+/// The pause before asking a broker again, which doubles from 50 ms to 2 s.
+#[derive(Default)]
+pub(crate) struct Pause(Duration);
+
+impl Pause {
+    pub fn next(&mut self) -> Duration {
+        self.0 = (self.0 * 2).clamp(Duration::from_millis(50), Duration::from_secs(2));
+        self.0
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.next()).await;
+    }
+}
+
+/// No user code runs under these locks, and shutdown must work even after a bug of ours.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
