@@ -1,22 +1,32 @@
 //! Reading a group's dead letters, and taking them out.
 //!
-//! A queue cannot be browsed. A scan takes each dead letter without acknowledging it, which is also
-//! its claim, and the ones that are left go back to their places when the scan ends.
+//! A queue cannot be browsed, and messages that go back to it may change places. So a scan takes
+//! them all without acknowledging any, which is also its claim, and sorts them by their ids, which
+//! rise with time. One scan runs at a time. What is left goes back when it ends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait, errors, fingerprint};
-use ferrybus_core::{DeadLetter, FailureRecord, Order, Result, Topic};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Order, Result, Topic};
+use futures_util::StreamExt;
 use futures_util::future::try_join_all;
-use lapin::Channel;
-use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
+use futures_util::stream::SelectAll;
+use lapin::options::{BasicAckOptions, BasicNackOptions};
+use lapin::{Channel, Consumer};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::RabbitMq;
 use crate::link::{Link, Publication, failed};
+use crate::spool::Spool;
 use crate::topology::{self, GroupQueues};
 use crate::wire::{self, DEAD_LETTER, FAILURE};
+
+/// How long to wait for another scan to end.
+const TURN_WAIT: Duration = Duration::from_secs(15);
+const SILENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Scan {
     link: Arc<Link>,
@@ -24,11 +34,13 @@ pub(crate) struct Scan {
     group: String,
     queues: GroupQueues,
     channel: Channel,
-    unread: u32,
-    /// How many have been read and not removed.
-    held: u32,
-    /// The delivery tags of the latest page. A write that was repeated leaves one id twice.
+    consumers: SelectAll<Consumer>,
+    spool: Spool,
+    /// By id: the place in the spool, and the delivery tags. A write that was repeated leaves two.
+    unread: BTreeMap<String, (Range<u64>, Vec<u64>)>,
     page: HashMap<String, Vec<u64>>,
+    /// How many have been taken and not removed.
+    held: u32,
 }
 
 impl Scan {
@@ -37,29 +49,94 @@ impl Scan {
         let layout = topology::find_layout(rabbit, &Topic::new(topic, Order::PerKey))
             .await?
             .ok_or_else(missing)?;
-        let queues = GroupQueues::new(&rabbit.names, topic, group, layout);
-        let channel = rabbit.link.channel().await?;
-        let unread = topology::depth(&channel, &queues.dead).await?.ok_or_else(missing)?;
-        let (link, topic, group) = (rabbit.link.clone(), topic.to_owned(), group.to_owned());
-        Ok(Self { link, topic, group, queues, channel, unread, held: 0, page: HashMap::new() })
+        let deadline = Instant::now() + TURN_WAIT;
+        while Instant::now() < deadline {
+            let mut scan = Self {
+                link: rabbit.link.clone(),
+                topic: topic.to_owned(),
+                group: group.to_owned(),
+                queues: GroupQueues::new(&rabbit.names, topic, group, layout),
+                channel: rabbit.link.channel().await?,
+                consumers: SelectAll::new(),
+                spool: Spool::new()?,
+                unread: BTreeMap::new(),
+                page: HashMap::new(),
+                held: 0,
+            };
+            if scan.take_all().await? {
+                return Ok(scan);
+            }
+            // Two that began together both give way, and must not come back together.
+            let _ = scan.channel.close(200, "gave way".into()).await;
+            sleep(Duration::from_millis(fastrand::u64(20..300))).await;
+        }
+        Err(Error::new(
+            ErrorKind::Conflict,
+            "someone else is reading these dead letters; try again when they are done",
+        ))
+    }
+
+    async fn look(&self) -> Result<lapin::Queue> {
+        topology::look(&self.channel, &self.queues.dead)
+            .await?
+            .ok_or_else(|| errors::missing_group(&self.topic, &self.group))
+    }
+
+    /// Gives `false` if another scan is in the way.
+    async fn take_all(&mut self) -> Result<bool> {
+        let before = self.look().await?;
+        if before.consumer_count() > 0 {
+            return Ok(false);
+        }
+        self.channel.basic_qos(u16::MAX, Default::default()).await.map_err(failed)?;
+        while self.held < before.message_count() {
+            if self.held.is_multiple_of(u16::MAX.into()) {
+                let queue = self.queues.dead.as_str().into();
+                let consumer = self.channel.basic_consume(
+                    queue,
+                    "".into(),
+                    Default::default(),
+                    Default::default(),
+                );
+                self.consumers.push(consumer.await.map_err(failed)?);
+                if self.held == 0 && self.look().await?.consumer_count() > 1 {
+                    return Ok(false);
+                }
+            }
+            let Ok(Some(delivery)) = timeout(SILENCE, self.consumers.next()).await else {
+                return Ok(false);
+            };
+            let lapin::message::Delivery { delivery_tag, properties, data, .. } =
+                delivery.map_err(failed)?;
+            let message = wire::read(&properties, data);
+            let id = wire::own_text(&properties, DEAD_LETTER)
+                .map_or_else(|| format!("{:016x}", fingerprint(&message)), str::to_owned);
+            let place = self
+                .spool
+                .push(&message, wire::own(&properties, FAILURE).unwrap_or_default())
+                .await?;
+            self.unread.entry(id).or_insert((place, Vec::new())).1.push(delivery_tag);
+            self.held += 1;
+        }
+        Ok(true)
     }
 
     async fn give_back(&self) -> Result<()> {
-        if self.held > 0 {
-            self.channel
-                .basic_nack(0, BasicNackOptions { multiple: true, requeue: true })
-                .await
-                .map_err(failed)?;
+        // The broker answers a cancellation only after the acknowledgements before it have taken effect.
+        for consumer in self.consumers.iter() {
+            self.channel.basic_cancel(consumer.tag(), Default::default()).await.map_err(failed)?;
         }
+        self.channel
+            .basic_nack(0, BasicNackOptions { multiple: true, requeue: true })
+            .await
+            .map_err(failed)?;
         // Nothing confirms that, but the next scan must not count the queue before they are back.
-        for _ in 0..100 {
-            if topology::depth(&self.channel, &self.queues.dead)
-                .await?
-                .is_none_or(|depth| depth >= self.held + self.unread)
-            {
+        for _ in 0..250 {
+            let now = self.look().await?;
+            if now.message_count() >= self.held || now.consumer_count() > 0 {
                 break;
             }
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            sleep(Duration::from_millis(20)).await;
         }
         self.channel.close(200, "scanned".into()).await.map_err(failed)
     }
@@ -68,30 +145,21 @@ impl Scan {
 #[async_trait]
 impl DeadLetterScan for Scan {
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        let mut letters = Vec::new();
+        let page: Vec<_> = std::iter::from_fn(|| self.unread.pop_first()).take(max).collect();
+        let stored =
+            self.spool.read(page.iter().map(|(_, (place, _))| place.clone()).collect()).await?;
         self.page.clear();
-        while self.unread > 0 && letters.len() < max {
-            let getting = self
-                .channel
-                .basic_get(self.queues.dead.as_str().into(), BasicGetOptions::default());
-            let Some(found) = getting.await.map_err(failed)? else {
-                self.unread = 0;
-                break;
-            };
-            (self.unread, self.held) = (self.unread - 1, self.held + 1);
-            let lapin::message::Delivery { delivery_tag, properties, data, .. } = found.delivery;
-            let message = wire::read(&properties, data);
-            let id = wire::own_text(&properties, DEAD_LETTER)
-                .map_or_else(|| format!("{:016x}", fingerprint(&message)), str::to_owned);
-            let tags = self.page.entry(id.clone()).or_default();
-            tags.push(delivery_tag);
-            if tags.len() == 1 {
-                let failure =
-                    FailureRecord::decode(wire::own(&properties, FAILURE).unwrap_or_default());
-                letters.push(DeadLetter::restore(id, message, failure, &self.topic, &self.group));
-            }
-        }
-        Ok(letters)
+        let restore = |((id, (_, tags)), (message, failure)): ((String, _), (_, Vec<u8>))| {
+            self.page.insert(id.clone(), tags);
+            DeadLetter::restore(
+                id,
+                message,
+                FailureRecord::decode(&failure),
+                &self.topic,
+                &self.group,
+            )
+        };
+        Ok(page.into_iter().zip(stored).map(restore).collect())
     }
 
     async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>> {

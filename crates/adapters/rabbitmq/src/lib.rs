@@ -6,12 +6,14 @@
 mod acks;
 mod dead_letters;
 mod link;
+mod spool;
 mod subscription;
 mod topology;
 mod trials;
 mod wire;
 
 use std::fmt;
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +27,8 @@ use lapin::types::ShortString;
 use crate::link::{Link, Publication};
 use crate::topology::Layout;
 
+const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
+
 /// The RabbitMQ adapter. Clones share its publishing connection.
 #[derive(Clone)]
 pub struct RabbitMq {
@@ -33,6 +37,9 @@ pub struct RabbitMq {
     provision: Provision,
     max_message_bytes: usize,
     consumer_timeout: Duration,
+    /// The broker puts returned messages behind those returned before. An instance that took only some
+    /// of them and then left would reorder a key. So every instance takes this many, whatever its prefetch.
+    ordered_prefetch: NonZeroU16,
 }
 
 /// Describes a connection to RabbitMQ.
@@ -76,12 +83,14 @@ impl RabbitMqBuilder {
                 "option `max_message_bytes` must be from 1024 to 536870912",
             ));
         }
+        let ordered_prefetch = url.take("ordered_prefetch")?.unwrap_or(ORDERED_PREFETCH);
         url.finish()?;
         let rabbit = RabbitMq {
             link: Arc::new(Link::new(&url, heartbeat, self.client_properties)?),
             names: url.names(),
             provision: url.provision(),
             max_message_bytes,
+            ordered_prefetch,
             consumer_timeout: consumer_timeout.unwrap_or(seconds(30 * 60)),
         };
         rabbit.ping().await?;

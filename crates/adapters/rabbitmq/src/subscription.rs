@@ -74,14 +74,9 @@ impl Instance {
         for (topic, group) in queues.iter().enumerate() {
             for (queue, priority) in group.shards.iter().zip(priorities()) {
                 let priority = request.topics[topic].is_ordered().then_some(priority);
-                opening.push(Feed::open(
-                    &connection,
-                    queue,
-                    topic,
-                    None,
-                    request.prefetch,
-                    priority,
-                ));
+                let prefetch =
+                    priority.map_or(request.prefetch, |_| rabbit.ordered_prefetch.get().into());
+                opening.push(Feed::open(&connection, queue, topic, None, prefetch, priority));
             }
             for (rung, queue) in group.rungs.iter().enumerate() {
                 opening.push(Feed::open(

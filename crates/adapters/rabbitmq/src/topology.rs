@@ -100,11 +100,10 @@ async fn has_exchange(rabbit: &RabbitMq, name: &str) -> Result<bool> {
     .is_some())
 }
 
-/// How many messages wait in the queue, or `None` if there is no such queue.
-pub(crate) async fn depth(channel: &Channel, queue: &str) -> Result<Option<u32>> {
+/// The queue's counts, or `None` if there is no such queue.
+pub(crate) async fn look(channel: &Channel, queue: &str) -> Result<Option<lapin::Queue>> {
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    Ok(found(channel.queue_declare(queue.into(), passive, FieldTable::default()).await)?
-        .map(|queue| queue.message_count()))
+    found(channel.queue_declare(queue.into(), passive, FieldTable::default()).await)
 }
 
 /// The layout that the topic was created with, or `None` if there is no such topic.
@@ -179,7 +178,7 @@ pub(crate) async fn provision_group(
     let channel = rabbit.link.channel().await?;
     if mode != Provision::Create {
         for queue in queues.all() {
-            depth(&channel, queue)
+            look(&channel, queue)
                 .await?
                 .ok_or_else(|| errors::missing_group(topic.name(), group))?;
         }

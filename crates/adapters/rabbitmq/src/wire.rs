@@ -80,7 +80,7 @@ pub(crate) fn write(message: &Message, extra: Vec<(&str, Vec<u8>)>) -> Result<Ba
         };
         match wire_name {
             Some(name) => {
-                drop(table.entry(name).or_insert_with(|| value.map_or(AMQPValue::Void, bytes)))
+                _ = table.entry(name).or_insert_with(|| value.map_or(AMQPValue::Void, bytes))
             }
             None => is_exact = false,
         }

@@ -1,0 +1,111 @@
+//! Stopping is clean.
+
+use super::order::stall;
+use super::prelude::*;
+
+cases!("stopping":
+    a_stop_lets_a_handler_publish_and_finish,
+    an_interrupted_handler_uses_no_attempt,
+    a_stop_repeats_nothing_that_finished_behind_a_waiting_message,
+    dropping_a_consumer_stops_it,
+    stopping_at_any_moment_loses_and_hides_nothing,
+);
+
+async fn a_stop_lets_a_handler_publish_and_finish(t: Fixture) -> Result<()> {
+    let (started, effects) = (t.probe(), t.probe());
+    let handler = async |_, cx: Context<Probe>| {
+        cx.state().note(&cx);
+        sleep(millis(500)).await;
+        Ok(cx.publish_message(&ORDERS, keyed("a", "effect")).await?)
+    };
+    let _sink =
+        t.group(&ORDERS, "sink").await?.on_raw(&ORDERS, effects.accepting()).start().await?;
+    let consumer = t.group(&JOBS, GROUP).await?.state(started.clone()).on_raw(&JOBS, handler);
+    t.publish(&JOBS, &[Message::new("cause")]).await?;
+    consumer.run_until(started.count(1)).await?;
+    effects.text("effect").await?;
+    t.finish(t.bus.consumer(GROUP).on_raw(&JOBS, started.accepting()).start().await?).await?;
+    ensure_eq!(started.texts(), ["cause"]);
+    Ok(())
+}
+
+async fn an_interrupted_handler_uses_no_attempt(t: Fixture) -> Result<()> {
+    let (started, done, messages) = (t.probe(), t.probe(), numbered(20, 1));
+    let hang = async |_, cx: Context<Probe>| {
+        cx.state().note(&cx);
+        std::future::pending().await
+    };
+    let consumer = t
+        .group(&JOBS, GROUP)
+        .await?
+        .retry(QUICK.attempts(1))
+        .concurrency(2)
+        .shutdown_timeout(millis(100));
+    t.publish(&JOBS, &messages).await?;
+    t.within(
+        "the stop",
+        consumer.state(started.clone()).on_raw(&JOBS, hang).run_until(started.count(2)),
+    )
+    .await??;
+    let _running = t.bus.consumer(GROUP).on_raw(&JOBS, done.accepting()).start().await?;
+    ensure!(
+        done.distinct(messages.len()).await?.iter().all(|call| call.attempt == 1),
+        "an attempt was used"
+    );
+    ensure_eq!(t.dead_letters(&JOBS, GROUP, 0).await?.len(), 0);
+    Ok(())
+}
+
+async fn a_stop_repeats_nothing_that_finished_behind_a_waiting_message(t: Fixture) -> Result<()> {
+    let (topic, before, after) = (ORDERS.with_partitions(1), t.probe(), t.probe());
+    let consumer = t.group(&topic, GROUP).await?.on_raw(&topic, before.deciding(stall));
+    t.publish(
+        &topic,
+        &[vec![keyed("a", "stuck")], numbered(5, 4), vec![keyed("a", "behind")], numbered(1, 1)]
+            .concat(),
+    )
+    .await?;
+    consumer.run_until(before.count(22)).await?;
+    let running = t.bus.consumer(GROUP).on_raw(&topic, after.accepting()).start().await?;
+    after.text("behind").await?;
+    t.finish(running).await?;
+    ensure_eq!(after.texts(), ["stuck", "behind"]);
+    Ok(())
+}
+
+async fn dropping_a_consumer_stops_it(t: Fixture) -> Result<()> {
+    let (state, probe) = (Arc::new(()), t.probe());
+    let running = t
+        .group(&JOBS, GROUP)
+        .await?
+        .state(state.clone())
+        .on_raw(&JOBS, async |_, _| Ok(()))
+        .start()
+        .await?;
+    t.within("the consumer to join", running.ready()).await?;
+    drop(running);
+    t.eventually("its state to be freed", async || {
+        Ok((Arc::strong_count(&state) == 1).then_some(()))
+    })
+    .await?;
+    t.publish(&JOBS, &numbered(10, 1)).await?;
+    let _running = t.bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?;
+    probe.distinct(10).await.map(drop)
+}
+
+async fn stopping_at_any_moment_loses_and_hides_nothing(t: Fixture) -> Result<()> {
+    let (probe, messages) = (t.probe(), numbered(4, 16));
+    drop(t.group(&ORDERS, GROUP).await?);
+    for (round, part) in (0..).zip(messages.chunks(8)) {
+        let running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+        let stopping = async {
+            sleep(millis(round * round * 4)).await;
+            t.within("the stop", running.stop()).await?.map_err(Into::into)
+        };
+        tokio::try_join!(async { t.publish(&ORDERS, part).await }, stopping)?;
+    }
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+    t.finish(running).await?;
+    probe.check_key_order()?;
+    probe.check_once_each(&messages)
+}

@@ -1,0 +1,210 @@
+//! A consumer in a process of its own, which a case can kill or freeze.
+//!
+//! The test binary starts itself again with a script in its environment. The child prints a line
+//! when it is ready, when a handler starts and when one ends.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use ferrybus::{Bus, Context, HandlerError, Message};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::process::Command;
+use tokio::task::JoinHandle;
+
+use crate::fixture::{GROUP, connect};
+use crate::intercept::Passive;
+use crate::{Fixture, JOBS, ORDERS, Probe, Sighting, Target};
+
+const SCRIPT: &str = "FERRYBUS_CONTRACT_CHILD";
+
+/// What the child's handler does. The texts name messages.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Script {
+    pub ordered: bool,
+    pub work_ms: u64,
+    /// Its handler never ends.
+    pub hangs: Option<String>,
+    /// It fails, and asks for a retry after `RETRY_DELAY`.
+    pub fails: Option<String>,
+    /// Its handler kills the process.
+    pub crashes: Option<String>,
+}
+
+pub(crate) const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+/// Says so if it is dropped before the handler ends.
+struct Running<R: Fn(&str, u32, &str)>(R, u32, Option<String>);
+
+impl<R: Fn(&str, u32, &str)> Drop for Running<R> {
+    fn drop(&mut self) {
+        if let Some(text) = &self.2 {
+            (self.0)("cancelled", self.1, text);
+        }
+    }
+}
+
+async fn consume(
+    bus: Bus,
+    script: Script,
+    report: impl Fn(&str, u32, &str) + Clone + Send + Sync + 'static,
+) -> Result<()> {
+    let topic = if script.ordered { ORDERS } else { JOBS };
+    let say = report.clone();
+    let handler = move |message: Message, cx: Context| {
+        let (script, say, text) =
+            (script.clone(), say.clone(), Some(Sighting::new(&message, 0).text));
+        async move {
+            let name = text.as_deref().unwrap_or_default();
+            say("started", cx.attempt(), name);
+            let mut running = Running(say.clone(), cx.attempt(), text.clone());
+            if text == script.crashes {
+                std::process::exit(70);
+            } else if text == script.hangs {
+                std::future::pending::<()>().await;
+            }
+            tokio::time::sleep(Duration::from_millis(script.work_ms)).await;
+            running.2 = None;
+            if text == script.fails {
+                return Err(HandlerError::retry_after(RETRY_DELAY, "as scripted"));
+            }
+            say("done", cx.attempt(), name);
+            Ok(())
+        }
+    };
+    let timeout =
+        bus.capabilities().max_hold.map_or(Duration::from_secs(300), |ceiling| ceiling / 4);
+    let consumer =
+        bus.consumer(GROUP).handler_timeout(timeout).on_raw(&topic, handler).start().await?;
+    consumer.ready().await;
+    report("ready", 0, "");
+    consumer.stopped().await;
+    Ok(consumer.stop().await?)
+}
+
+/// If this process is a child, gives the name of its target.
+pub(crate) fn role() -> Option<(String, String, Script)> {
+    serde_json::from_str(&std::env::var(SCRIPT).ok()?).ok()
+}
+
+pub(crate) async fn serve(target: &Target, url: String, script: Script) -> Result<()> {
+    let bus = connect(target, url, Arc::new(Passive)).await?;
+    tokio::select! {
+        result = consume(bus, script, |event, attempt, text| println!("{event} {attempt} {text}")) => result,
+        // The parent is gone.
+        _ = async { tokio::io::stdin().read_u8().await } => std::process::exit(1),
+    }
+}
+
+/// What children have reported.
+#[derive(Clone)]
+pub(crate) struct Reports {
+    pub ready: Probe,
+    pub started: Probe,
+    pub done: Probe,
+    pub cancelled: Probe,
+}
+
+impl Reports {
+    pub fn new(t: &Fixture) -> Self {
+        Self { ready: t.probe(), started: t.probe(), done: t.probe(), cancelled: t.probe() }
+    }
+
+    fn add(&self, event: &str, attempt: u32, text: &str) {
+        let probe = match event {
+            "ready" => &self.ready,
+            "started" => &self.started,
+            "done" => &self.done,
+            _ => &self.cancelled,
+        };
+        probe.push(Sighting::new(&Message::new(text.to_owned()), attempt));
+    }
+}
+
+pub(crate) enum Child {
+    Process(tokio::process::Child, JoinHandle<()>),
+    /// A broker that lives in this process outlives only a runtime that is dropped under its consumer.
+    Runtime(Option<tokio::runtime::Runtime>),
+}
+
+impl Child {
+    pub async fn start(
+        t: &Fixture,
+        options: &str,
+        script: Script,
+        reports: &Reports,
+    ) -> Result<Self> {
+        let reports = reports.clone();
+        if !t.bus.capabilities().durable {
+            let runtime = tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()?;
+            runtime.spawn(consume(
+                t.connect(options).await?,
+                script,
+                move |event, attempt, text| reports.add(event, attempt, text),
+            ));
+            return Ok(Self::Runtime(Some(runtime)));
+        }
+        let mut process = Command::new(std::env::current_exe()?)
+            .env(SCRIPT, serde_json::to_string(&(&t.target.name, t.url(options), script))?)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let mut lines = BufReader::new(process.stdout.take().context("no output")?).lines();
+        let reading = tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                if let [event, attempt, text] = line.splitn(3, ' ').collect::<Vec<_>>()[..] {
+                    reports.add(event, attempt.parse().unwrap_or(0), text);
+                }
+            }
+        });
+        Ok(Self::Process(process, reading))
+    }
+
+    pub async fn signal(&self, name: &str) -> Result<()> {
+        let Self::Process(process, _) = self else { anyhow::bail!("it is no process") };
+        let id = process.id().context("it has ended")?.to_string();
+        ensure!(
+            Command::new("kill").args(["-s", name, &id]).status().await?.success(),
+            "cannot send {name}"
+        );
+        Ok(())
+    }
+
+    /// Waits until the process has ended by itself, and everything it printed has been read.
+    pub async fn ended(&mut self) {
+        if let Self::Process(_, reading) = self
+            && !reading.is_finished()
+        {
+            let _ = reading.await;
+        }
+    }
+
+    /// SIGKILL.
+    pub async fn kill(mut self) -> Result<()> {
+        match &mut self {
+            Self::Process(process, _) => process.kill().await?,
+            Self::Runtime(runtime) => {
+                let runtime = runtime.take();
+                tokio::task::spawn_blocking(move || drop(runtime)).await?;
+            }
+        }
+        self.ended().await;
+        Ok(())
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if let Self::Runtime(runtime) = self
+            && let Some(runtime) = runtime.take()
+        {
+            runtime.shutdown_background();
+        }
+    }
+}

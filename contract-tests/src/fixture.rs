@@ -1,0 +1,201 @@
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use ferrybus::adapter::Adapter;
+use ferrybus::{Bus, Consumer, DeadLetter, Message, RetryPolicy, RunningConsumer, Topic};
+use futures_util::future::try_join_all;
+use tokio::time::{sleep, timeout};
+
+use crate::intercept::{Intercepted, Interceptor, Passive};
+use crate::{Probe, Target};
+
+/// The ordered topic of most cases.
+pub const ORDERS: Topic = Topic::ordered("orders").with_partitions(4);
+/// The unordered topic of most cases.
+pub const JOBS: Topic = Topic::unordered("jobs").with_partitions(2);
+
+/// Three attempts, with little time in between.
+pub(crate) const QUICK: RetryPolicy =
+    RetryPolicy::new().attempts(3).backoff(Duration::from_millis(20));
+/// The group of most cases.
+pub(crate) const GROUP: &str = "workers";
+
+pub(crate) fn keyed(key: &str, text: &str) -> Message {
+    Message::new(text.to_owned()).with_key(key.to_owned())
+}
+
+/// `each` messages for each of `keys` keys, interleaved. Their texts are `KEY:N`.
+pub(crate) fn numbered(keys: usize, each: usize) -> Vec<Message> {
+    (0..each)
+        .flat_map(|n| (0..keys).map(move |key| keyed(&format!("k{key}"), &format!("k{key}:{n}"))))
+        .collect()
+}
+
+/// Why a case does not apply. A case returns it as its error.
+#[derive(Debug)]
+pub(crate) struct Unsupported(pub &'static str);
+
+impl std::fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+/// One case's namespace on the broker. What it provisions is deleted afterwards.
+#[derive(Clone)]
+pub struct Fixture {
+    pub(crate) target: Arc<Target>,
+    namespace: String,
+    pub(crate) bus: Bus,
+    created: Arc<Mutex<HashSet<(Topic, String)>>>,
+}
+
+pub(crate) fn with_options(url: &str, options: &str) -> String {
+    format!("{url}{}{options}", if url.contains('?') { '&' } else { '?' })
+}
+
+pub(crate) async fn connect(
+    target: &Target,
+    url: String,
+    interceptor: Arc<dyn Interceptor>,
+) -> Result<Bus> {
+    Ok(Bus::new(Intercepted((target.open)(url).await?, interceptor)))
+}
+
+impl Fixture {
+    pub(crate) async fn new(target: Arc<Target>) -> Result<Self> {
+        let namespace = format!("t{:08x}", fastrand::u32(..));
+        let bus = connect(
+            &target,
+            with_options(&target.url, &format!("namespace={namespace}")),
+            Arc::new(Passive),
+        )
+        .await?;
+        Ok(Self { target, namespace, bus, created: Arc::default() })
+    }
+
+    /// The case's bus.
+    pub fn bus(&self) -> &Bus {
+        &self.bus
+    }
+
+    /// The prefix of the case's resources.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The broker's URL, with the case's namespace and these options.
+    pub fn url(&self, options: &str) -> String {
+        self.url_through(&self.target.url, options)
+    }
+
+    pub(crate) fn url_through(&self, base: &str, options: &str) -> String {
+        with_options(base, &format!("namespace={}&{options}", self.namespace))
+    }
+
+    /// Another bus on the same namespace, with these URL options.
+    pub async fn connect(&self, options: &str) -> Result<Bus> {
+        connect(&self.target, self.url(options), Arc::new(Passive)).await
+    }
+
+    pub(crate) async fn connect_hasty(&self) -> Result<Bus> {
+        self.connect(&self.target.hasty_options).await
+    }
+
+    pub(crate) async fn intercepted(&self, interceptor: Arc<dyn Interceptor>) -> Result<Bus> {
+        connect(&self.target, self.url(""), interceptor).await
+    }
+
+    pub(crate) async fn adapter(&self) -> Result<Arc<dyn Adapter>> {
+        Ok((self.target.open)(self.url("")).await?)
+    }
+
+    /// An empty probe.
+    pub fn probe(&self) -> Probe {
+        Probe::new(self.target.patience)
+    }
+
+    /// Has a group deleted afterwards, although the fixture did not provision it.
+    pub fn adopt(&self, topic: &Topic, group: &str) {
+        self.created
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert((topic.clone(), group.to_owned()));
+    }
+
+    /// Provisions a group, and begins a consumer for it that makes three quick attempts.
+    pub async fn group(&self, topic: &Topic, group: &str) -> Result<Consumer> {
+        self.adopt(topic, group);
+        self.bus.provision(topic, group).await?;
+        Ok(self.bus.consumer(group).retry(QUICK))
+    }
+
+    /// Publishes in order, and waits for every result.
+    pub async fn publish(&self, topic: &Topic, messages: &[Message]) -> Result<()> {
+        try_join_all(
+            messages.iter().map(|message| self.bus.publish_message(topic, message.clone())),
+        )
+        .await?;
+        Ok(())
+    }
+
+    /// Waits for something, with the target's patience.
+    pub async fn within<T>(&self, what: &str, waiting: impl Future<Output = T>) -> Result<T> {
+        timeout(self.target.patience, waiting).await.with_context(|| format!("waiting for {what}"))
+    }
+
+    /// Asks again and again until `check` gives something.
+    pub async fn eventually<T>(
+        &self,
+        what: &str,
+        mut check: impl AsyncFnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let asking = async {
+            loop {
+                if let Some(found) = check().await? {
+                    return Ok(found);
+                }
+                sleep(Duration::from_millis(50)).await;
+            }
+        };
+        self.within(what, asking).await?
+    }
+
+    /// Waits until a group has at least this many dead letters.
+    pub async fn dead_letters(
+        &self,
+        topic: &Topic,
+        group: &str,
+        count: usize,
+    ) -> Result<Vec<DeadLetter>> {
+        let queue = self.bus.dead_letters(topic.name(), group);
+        self.eventually("dead letters", async || {
+            Ok(Some(queue.list().await?).filter(|letters| letters.len() >= count))
+        })
+        .await
+    }
+
+    /// Stops a consumer once it has nothing more to do, so that anything unwanted has had time to come.
+    pub async fn finish(&self, consumer: RunningConsumer) -> Result<()> {
+        self.within("the consumer to fall idle", consumer.idle_for(Duration::from_millis(700)))
+            .await?;
+        Ok(consumer.stop().await?)
+    }
+
+    pub(crate) async fn clean_up(&self) -> Result<()> {
+        let created =
+            std::mem::take(&mut *self.created.lock().unwrap_or_else(PoisonError::into_inner));
+        for (topic, group) in &created {
+            self.bus.delete_group(topic, group).await?;
+        }
+        for topic in created.iter().map(|(topic, _)| topic).collect::<HashSet<_>>() {
+            self.bus.delete_topic(topic).await?;
+        }
+        self.bus.close().await;
+        Ok(())
+    }
+}

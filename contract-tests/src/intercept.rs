@@ -1,0 +1,132 @@
+//! An adapter around another, to inject a fault, to watch, or to plant a bug.
+
+use std::sync::Arc;
+
+use ferrybus::adapter::{
+    Adapter, Burial, Capabilities, DeadLetterScan, Delivery, Demand, Provision, Receipt, Retry,
+    Sender, Subscribe, Subscription, async_trait,
+};
+use ferrybus::{Message, Result, Topic};
+
+/// Each method passes the call on, unless it is overridden.
+#[async_trait]
+pub(crate) trait Interceptor: Send + Sync + 'static {
+    async fn send(&self, inner: &dyn Sender, batch: &[Message]) -> Vec<Result<()>> {
+        inner.send(batch).await
+    }
+
+    async fn receive(&self, inner: &dyn Subscription, demand: Demand) -> Result<Vec<Delivery>> {
+        inner.receive(demand).await
+    }
+
+    async fn retry(&self, inner: &dyn Subscription, batch: &[Retry]) -> Vec<Result<()>> {
+        inner.retry(batch).await
+    }
+
+    async fn bury(&self, inner: &dyn Subscription, batch: &[Burial]) -> Vec<Result<()>> {
+        inner.bury(batch).await
+    }
+}
+
+pub(crate) struct Passive;
+
+impl Interceptor for Passive {}
+
+pub(crate) struct Intercepted<T>(pub T, pub Arc<dyn Interceptor>);
+
+#[async_trait]
+impl Adapter for Intercepted<Arc<dyn Adapter>> {
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn provision(&self) -> Provision {
+        self.0.provision()
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        self.0.provision_topic(topic, mode).await
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        self.0.provision_group(topic, group, mode).await
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        self.0.delete_group(topic, group).await
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        self.0.delete_topic(topic).await
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        Ok(Box::new(Intercepted(self.0.sender(topic).await?, self.1.clone())))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        Ok(Box::new(Intercepted(self.0.subscribe(request).await?, self.1.clone())))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        self.0.dead_letters(topic, group).await
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.0.ping().await
+    }
+
+    async fn close(&self) {
+        self.0.close().await;
+    }
+}
+
+#[async_trait]
+impl Sender for Intercepted<Box<dyn Sender>> {
+    fn max_message_bytes(&self) -> Option<usize> {
+        self.0.max_message_bytes()
+    }
+
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        self.1.send(&*self.0, batch).await
+    }
+}
+
+#[async_trait]
+impl Subscription for Intercepted<Box<dyn Subscription>> {
+    async fn receive(&self, demand: Demand) -> Result<Vec<Delivery>> {
+        self.1.receive(&*self.0, demand).await
+    }
+
+    async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
+        self.0.acknowledge(batch).await
+    }
+
+    async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
+        self.1.retry(&*self.0, batch).await
+    }
+
+    async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
+        self.1.bury(&*self.0, batch).await
+    }
+
+    async fn release(&self, batch: &[Receipt]) {
+        self.0.release(batch).await;
+    }
+
+    async fn extend(&self, unfinished: &[Receipt]) -> Result<()> {
+        self.0.extend(unfinished).await
+    }
+
+    async fn begin_trial(&self, delivery: Receipt, topic: usize, message: &Message) -> Result<u32> {
+        self.0.begin_trial(delivery, topic, message).await
+    }
+
+    async fn end_trial(&self, delivery: Receipt) -> Result<()> {
+        self.0.end_trial(delivery).await
+    }
+
+    async fn close(&self) {
+        self.0.close().await;
+    }
+}

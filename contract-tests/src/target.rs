@@ -1,0 +1,111 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus::adapter::Adapter;
+use futures_util::future::BoxFuture;
+
+use crate::Fixture;
+use crate::cases::Case;
+
+type Open = dyn Fn(String) -> BoxFuture<'static, ferrybus::Result<Arc<dyn Adapter>>> + Send + Sync;
+pub(crate) type Action = Arc<dyn Fn() -> anyhow::Result<()> + Send + Sync>;
+
+/// Where the suite's own proxy goes, to cut or silence the network.
+#[derive(Clone)]
+pub(crate) struct Detour {
+    pub listen: SocketAddr,
+    pub upstream: SocketAddr,
+    pub url: String,
+}
+
+/// An adapter, and a broker to try it on.
+#[derive(Clone)]
+#[must_use]
+pub struct Target {
+    pub(crate) name: String,
+    pub(crate) url: String,
+    pub(crate) open: Arc<Open>,
+    pub(crate) server: String,
+    pub(crate) launcher: String,
+    pub(crate) hasty_options: String,
+    pub(crate) patience: Duration,
+    pub(crate) restart: Option<(Action, Action)>,
+    pub(crate) detour: Option<Detour>,
+    pub(crate) limits: Vec<(String, String)>,
+    pub(crate) own_cases: Vec<Case>,
+}
+
+impl Target {
+    /// `open` makes the adapter from a URL. The suite adds `namespace` and `provision` options to `url`.
+    pub fn new<A, F>(
+        name: &str,
+        url: &str,
+        open: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: Adapter,
+        F: Future<Output = ferrybus::Result<A>> + Send + 'static,
+    {
+        let open = move |url| -> BoxFuture<'static, _> {
+            let opening = open(url);
+            Box::pin(async move { Ok(Arc::new(opening.await?) as Arc<dyn Adapter>) })
+        };
+        Self {
+            name: name.to_owned(),
+            url: url.to_owned(),
+            open: Arc::new(open),
+            server: name.to_owned(),
+            launcher: "none".to_owned(),
+            hasty_options: String::new(),
+            patience: Duration::from_secs(60),
+            restart: None,
+            detour: None,
+            limits: Vec::new(),
+            own_cases: Vec::new(),
+        }
+    }
+
+    /// Says, for the report, which server or stand-in this is, and what started it.
+    pub fn server(mut self, server: &str, launcher: &str) -> Self {
+        (self.server, self.launcher) = (server.to_owned(), launcher.to_owned());
+        self
+    }
+
+    /// URL options that make leases and ceilings last 7 s or less, for the cases that outlast them.
+    pub fn hasty_options(mut self, options: &str) -> Self {
+        options.clone_into(&mut self.hasty_options);
+        self
+    }
+
+    /// How to kill the broker, and how to start it again with its data.
+    pub fn restart(
+        mut self,
+        kill: impl Fn() -> anyhow::Result<()> + Send + Sync + 'static,
+        start: impl Fn() -> anyhow::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.restart = Some((Arc::new(kill), Arc::new(start)));
+        self
+    }
+
+    /// Lets the suite run a TCP proxy from `listen` to `upstream`. `url` must lead through it.
+    pub fn proxy(mut self, listen: SocketAddr, upstream: SocketAddr, url: &str) -> Self {
+        self.detour = Some(Detour { listen, upstream, url: url.to_owned() });
+        self
+    }
+
+    /// Marks a case as unsupported, because of a limit of the broker or its stand-in.
+    pub fn unsupported(mut self, case: &str, reason: &str) -> Self {
+        self.limits.push((case.to_owned(), reason.to_owned()));
+        self
+    }
+
+    /// Adds a case for this broker alone. It stays out of the report.
+    pub fn case<F>(mut self, name: &'static str, run: fn(Fixture) -> F) -> Self
+    where
+        F: Future<Output = anyhow::Result<()>> + 'static,
+    {
+        self.own_cases.push(Case::new("native", name, run));
+        self
+    }
+}
