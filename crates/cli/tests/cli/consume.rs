@@ -1,0 +1,102 @@
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::{Shell, sqlite};
+
+fn with_messages(lines: &str) -> Shell {
+    let shell = sqlite();
+    shell.run("provision t --group g").ok();
+    shell.feed("publish t", lines).ok();
+    shell
+}
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn a_command_gets_the_payload_as_input_and_the_key_as_text() {
+    let shell = sqlite();
+    shell.run("provision t --group g").ok();
+    shell
+        .feed("publish t --key-field k --header ce_id=one", r#"{"k":"$(touch x); `touch x`"}"#)
+        .ok();
+    let script = r#"echo "$FERRYBUS_ID $FERRYBUS_ATTEMPT $FERRYBUS_KEY $(wc -c | tr -d ' ')"; test "$FERRYBUS_ATTEMPT" = 2"#;
+    let printed =
+        shell.run(&format!("consume t --group g --backoff 10ms --max 1 --exec {script}")).ok();
+    assert_eq!(printed, "one 1 $(touch x); `touch x` 29\none 2 $(touch x); `touch x` 29\n");
+    assert!(!shell.folder.path().join("x").exists());
+}
+
+#[test]
+fn max_takes_exactly_that_many() {
+    let shell = with_messages("1\n2\n3\n4\n5\n");
+    assert_eq!(shell.run("consume t --group g --max 2 --concurrency 8").ok().lines().count(), 2);
+    assert_eq!(shell.run("consume t --group g --idle-exit 200ms").ok(), "3\n4\n5\n");
+}
+
+#[test]
+fn a_command_that_ignores_its_input_and_floods_its_errors_still_ends() {
+    let shell = with_messages(&"x".repeat(1 << 20));
+    shell.run("consume t --group g --max 1 --exec yes | head -c 5000000 >&2; echo the end >&2; exit 65").ok();
+    assert!(shell.dead_letters("")[0]["reason"].as_str().unwrap().ends_with("the end"));
+}
+
+#[test]
+fn a_timeout_kills_what_the_command_started() {
+    let shell = with_messages("x");
+    shell.run("consume t --group g --max 1 --attempts 1 --timeout 1s --exec sleep 600 & echo $! >pid; wait").ok();
+    assert_eq!(shell.dead_letters("")[0]["kind"], "timeout");
+    let state = || {
+        Command::new("ps")
+            .args(["-o", "stat=", "-p", shell.read("pid").trim()])
+            .output()
+            .unwrap()
+            .stdout
+    };
+    wait_until(|| matches!(state().trim_ascii(), [] | [b'Z', ..]));
+}
+
+#[test]
+fn a_closed_output_loses_no_message() {
+    let shell = with_messages("1\n2\n");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert!(
+        shell
+            .command("consume t --group g --attempts 1")
+            .stdout(writer)
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_eq!(shell.run("consume t --group g --idle-exit 200ms").ok(), "1\n2\n");
+}
+
+#[test]
+fn sigterm_lets_the_running_command_finish() {
+    let shell = with_messages("1\n2\n");
+    let mut consumer = shell
+        .command("consume t --group g --exec cat >started; sleep 2; echo done >finished")
+        .spawn()
+        .unwrap();
+    wait_until(|| shell.read("started") == "1");
+    assert!(Command::new("kill").arg(consumer.id().to_string()).status().unwrap().success());
+    assert!(consumer.wait().unwrap().success());
+    assert_eq!(
+        (shell.read("finished"), shell.run("consume t --group g --idle-exit 200ms").ok()),
+        ("done\n".into(), "2\n".into())
+    );
+}
+
+#[test]
+fn idle_exit_waits_for_what_a_killed_consumer_held() {
+    let mut shell = with_messages("1\n2\n");
+    shell.url = Some("sqlite://ferrybus.db?lease=2s".to_owned());
+    shell.run("consume t --group g --exec kill -9 $PPID").fails_with(&[]);
+    assert_eq!(shell.run("consume t --group g --idle-exit 500ms").ok(), "1\n2\n");
+}

@@ -1,0 +1,103 @@
+//! The command, run as a user runs it. Each test has a folder with its own SQLite file.
+//!
+//! Tests that take `everywhere()` also run on the brokers whose URLs are in `FERRYBUS_TEST_URLS`.
+
+mod consume;
+mod dlq;
+mod publish;
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+struct Shell {
+    folder: TempDir,
+    url: Option<String>,
+}
+
+struct Ran {
+    succeeded: bool,
+    out: Vec<u8>,
+    err: String,
+}
+
+fn sqlite() -> Shell {
+    Shell { folder: tempfile::tempdir().expect("a folder"), url: None }
+}
+
+fn everywhere() -> Vec<Shell> {
+    let on_server = |url: &str| {
+        let shell = sqlite();
+        let name =
+            shell.folder.path().file_name().expect("a name").to_string_lossy().replace('.', "");
+        Shell {
+            url: Some(format!(
+                "{url}{}namespace={name}",
+                if url.contains('?') { '&' } else { '?' }
+            )),
+            ..shell
+        }
+    };
+    let urls = std::env::var("FERRYBUS_TEST_URLS").unwrap_or_default();
+    [sqlite()].into_iter().chain(urls.split_whitespace().map(on_server)).collect()
+}
+
+impl Shell {
+    /// `line` is split at spaces. What follows `--exec` is one argument.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ferrybus"));
+        command.current_dir(&self.folder).env_remove("FERRYBUS_URL").env_remove("RUST_LOG");
+        command.envs(self.url.iter().map(|url| ("FERRYBUS_URL", url)));
+        match line.split_once(" --exec ") {
+            Some((words, script)) => command.args(words.split(' ')).args(["--exec", script]),
+            None => command.args(line.split(' ')),
+        };
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Ran {
+        let mut child = self.command(line).spawn().expect("it starts");
+        // It may fail before it has read everything.
+        drop(child.stdin.take().expect("a pipe").write_all(input.as_ref()));
+        let output = child.wait_with_output().expect("it ends");
+        Ran {
+            succeeded: output.status.success(),
+            out: output.stdout,
+            err: String::from_utf8_lossy(&output.stderr).into(),
+        }
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        self.feed(line, "")
+    }
+
+    fn read(&self, file: &str) -> String {
+        std::fs::read_to_string(self.folder.path().join(file)).unwrap_or_default()
+    }
+
+    fn dead_letters(&self, filters: &str) -> Vec<Value> {
+        let listed = self.run(format!("dlq list t --group g --json {filters}").trim()).ok();
+        listed.lines().map(|line| serde_json::from_str(line).expect("JSON")).collect()
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    fn ok(self) -> String {
+        assert!(self.succeeded, "{}", self.err);
+        String::from_utf8_lossy(&self.out).into()
+    }
+
+    #[track_caller]
+    fn fails_with(self, words: &[&str]) -> String {
+        assert!(
+            !self.succeeded && words.iter().all(|word| self.err.contains(word)),
+            "{words:?} are not all in: {}",
+            self.err
+        );
+        self.err
+    }
+}

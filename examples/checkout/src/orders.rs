@@ -1,0 +1,57 @@
+//! Where the orders come from.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rust_decimal::Decimal;
+
+use crate::events::{Item, OrderSubmitted};
+
+/// The made-up order whose first payment meets a gateway that is down.
+pub const UNLUCKY_ORDER: &str = "demo-2";
+
+/// Reads the whole file first, so that a mistake in it starts no order.
+pub fn read(path: &Path) -> Result<Vec<OrderSubmitted>> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (mut orders, mut lines_by_id) = (Vec::new(), HashMap::new());
+    for (number, line) in (1..)
+        .zip(text.trim_start_matches('\u{feff}').lines())
+        .filter(|(_, line)| !line.trim().is_empty())
+    {
+        let place = || format!("{}, line {number}", path.display());
+        let order: OrderSubmitted = serde_json::from_str(line).map_err(|cause| {
+            anyhow!("{}: {}", place(), cause.to_string().replace(" line 1 column", " column"))
+        })?;
+        if let Some(first) = lines_by_id.insert(order.order_id.clone(), number) {
+            bail!("{}: order {:?} is on line {first} too", place(), order.order_id);
+        }
+        orders.push(order);
+    }
+    Ok(orders)
+}
+
+/// One order for each way that a checkout can go.
+pub fn made_up() -> Vec<OrderSubmitted> {
+    let baskets = [
+        (Some("ada"), "LANTERN", 6, 339),
+        (Some("bo"), "TEAPOT", 2, 1495),
+        (None, "CANDLE", 12, 85),
+        (Some("cy"), "NAPKIN", 600, 29),
+        (Some("di"), "CABINET", 20, 12_500),
+    ];
+    let order =
+        |(number, (customer, sku, quantity, cents)): (u32, (Option<&str>, &str, i64, i64))| {
+            OrderSubmitted {
+                order_id: format!("demo-{number}"),
+                customer_id: customer.map(str::to_owned),
+                items: vec![Item {
+                    sku: sku.to_owned(),
+                    quantity,
+                    unit_price: Decimal::new(cents, 2),
+                }],
+            }
+        };
+    (1..).zip(baskets).map(order).collect()
+}
