@@ -8,6 +8,8 @@ use crate::publish::check_message;
 use crate::support::{each_within, within};
 
 const PAGE: usize = 256;
+/// A scan of a queue begins by fetching all of it.
+const BEGIN_TIMEOUTS: u32 = 20;
 
 /// The dead letters of one group on one topic.
 ///
@@ -30,7 +32,7 @@ impl DeadLetters {
         check_name("topic", &self.topic)?;
         check_name("group", &self.group)?;
         let inner = within(
-            self.bus.timeout,
+            self.bus.timeout * BEGIN_TIMEOUTS,
             self.bus.shared.adapter.dead_letters(&self.topic, &self.group),
         )
         .await?;

@@ -3,6 +3,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
+use futures_util::future::BoxFuture;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use rdkafka::producer::{
@@ -102,10 +103,10 @@ impl Producer {
     }
 
     /// Queues the records at once and in order. The future gives their results.
-    pub fn send<'a, I>(&self, records: I) -> impl Future<Output = Vec<Result<()>>> + Send + use<I>
-    where
-        I: ExactSizeIterator<Item = Record<'a>>,
-    {
+    pub fn send<'a>(
+        &self,
+        records: impl ExactSizeIterator<Item = Record<'a>>,
+    ) -> BoxFuture<'static, Vec<Result<()>>> {
         let count = records.len();
         let reports = Arc::new(Reports {
             missing: count.into(),
@@ -144,7 +145,7 @@ impl Producer {
                 reports.add(index, Some(error));
             }
         }
-        async move {
+        Box::pin(async move {
             if count > 0 {
                 reports.complete.notified().await;
             }
@@ -154,6 +155,6 @@ impl Producer {
                 results[index] = Err(error);
             }
             results
-        }
+        })
     }
 }

@@ -1,12 +1,14 @@
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, LeaseState, Receipt, Retry, Subscribe, Subscription,
     async_trait, ladder,
 };
-use ferrybus_core::{FailureRecord, Result};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use rdkafka::Message as _;
 
 use crate::Kafka;
@@ -26,7 +28,11 @@ pub(crate) struct Instance {
     kafka: Kafka,
     topics: Vec<GroupTopics>,
     group: Arc<Group>,
+    /// The producer never gives a record up, so a call that is repeated waits for the first copy.
+    copying: Mutex<HashMap<Receipt, (Sending, usize)>>,
 }
+
+type Sending = Shared<BoxFuture<'static, Arc<Vec<Result<()>>>>>;
 
 /// A receipt's source is the assignment's generation, then the partition's place in it.
 fn source(generation: u32, place: usize) -> u64 {
@@ -49,7 +55,7 @@ impl Instance {
             topics.push(names);
         }
         let group = Group::join(&kafka.config.consumer(&request.group), feeds, request.monitor)?;
-        Ok(Self { kafka, topics, group })
+        Ok(Self { kafka, topics, group, copying: Mutex::default() })
     }
 
     /// Takes what has been fetched. Gives when to look again.
@@ -158,22 +164,40 @@ impl Instance {
         receipt: fn(&T) -> Receipt,
         copy: impl Fn(&'a T, i32) -> Record<'a>,
     ) -> Vec<Result<()>> {
-        let ours: Vec<(usize, i32)> = {
-            let mut assignment = lock(&self.group.assignment);
-            let locate = |(index, item)| {
-                Some((index, partition_of(assignment.as_mut()?, receipt(item))?.number))
-            };
-            batch.iter().enumerate().filter_map(locate).collect()
-        };
-        let records: Vec<Record<'_>> =
-            ours.iter().map(|&(index, partition)| copy(&batch[index], partition)).collect();
-        let sent = self.kafka.producer.send(records.into_iter()).await;
-        let stored = ours.iter().zip(&sent).filter(|(_, result)| result.is_ok());
-        self.settle(stored.map(|((index, _), _)| receipt(&batch[*index])), true);
-        let mut results = vec![Ok(()); batch.len()];
-        for ((index, _), result) in ours.into_iter().zip(sent) {
-            results[index] = result;
+        let lost = Error::new(ErrorKind::Unavailable, "the partition went to another instance");
+        let mut sends = vec![None; batch.len()];
+        let mut fresh = Vec::new();
+        {
+            let (mut assignment, copying) = (lock(&self.group.assignment), lock(&self.copying));
+            for (index, item) in batch.iter().enumerate() {
+                if let Some(partition) =
+                    assignment.as_mut().and_then(|held| partition_of(held, receipt(item)))
+                {
+                    sends[index] = copying.get(&receipt(item)).cloned();
+                    if sends[index].is_none() {
+                        fresh.push((index, partition.number));
+                    }
+                }
+            }
         }
+        let records = Vec::from_iter(fresh.iter().map(|&(index, from)| copy(&batch[index], from)));
+        let sending = self.kafka.producer.send(records.into_iter()).map(Arc::new).boxed().shared();
+        for (place, (index, _)) in fresh.into_iter().enumerate() {
+            sends[index] = Some((sending.clone(), place));
+            lock(&self.copying).insert(receipt(&batch[index]), (sending.clone(), place));
+        }
+        let mut results = Vec::with_capacity(batch.len());
+        for send in sends {
+            results.push(match send {
+                Some((sending, place)) => sending.await[place].clone(),
+                None => Err(lost.clone()),
+            });
+        }
+        for item in batch {
+            lock(&self.copying).remove(&receipt(item));
+        }
+        let stored = batch.iter().zip(&results).filter(|(_, result)| result.is_ok());
+        self.settle(stored.map(|(item, _)| receipt(item)), true);
         results
     }
 }

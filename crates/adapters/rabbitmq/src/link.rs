@@ -61,6 +61,13 @@ impl Link {
         heartbeat: Duration,
         client_properties: Vec<(String, String)>,
     ) -> Result<Self> {
+        // Otherwise a part of the password would be taken for the host, and shown in errors.
+        let vhost = url.address().split_once('/').unwrap_or_default().1;
+        if url.address().contains('#') || vhost.contains('@') {
+            return Err(errors::bad_url(
+                "in a password or vhost, write `#` as %23, `/` as %2F and `@` as %40",
+            ));
+        }
         // The parser's own message may repeat the password.
         let mut uri: AMQPUri =
             format!("{}://{}", url.scheme(), url.address()).parse().map_err(|_| {
@@ -70,8 +77,6 @@ impl Link {
             })?;
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
-        } else if uri.vhost.contains('@') && !url.address().contains("%40") {
-            return Err(errors::bad_url("write a `/` in a password as %2F"));
         }
         uri.query.heartbeat = Some(heartbeat.as_secs() as u16);
         uri.query.connection_timeout = Some(CONNECT_TIMEOUT.as_millis() as u64);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait};
-use ferrybus_core::{Headers, Message, Result};
+use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
 
 /// One group's copy of one topic.
 #[derive(Clone, Copy)]
@@ -42,6 +42,10 @@ pub(crate) struct Buried {
     pub id: String,
     pub columns: Columns,
     pub failure: String,
+}
+
+pub(crate) fn lease_ran_out() -> Error {
+    Error::new(ErrorKind::Unavailable, "the lease ran out")
 }
 
 /// `owner` is an id that `join` gave. A message that it no longer owns is left alone.

@@ -5,14 +5,15 @@ use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
     errors,
 };
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
-use tokio::time::timeout;
+use ferrybus_core::{Error, FailureRecord, Message, Result};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Sql;
-use crate::database::{Claimed, Queue};
+use crate::database::{Claimed, Queue, lease_ran_out};
 
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
+const LONGEST_REST: Duration = Duration::from_millis(500);
 
 /// If it is dropped without `close`, its lease runs out.
 pub(crate) struct Instance {
@@ -68,7 +69,7 @@ impl Subscription for Instance {
         let mut poll = FIRST_POLL;
         loop {
             let changed = self.sql.changed.notified();
-            let mut deliveries = Vec::new();
+            let (mut deliveries, began) = (Vec::new(), Instant::now());
             let turn = self.turn.fetch_add(1, Ordering::Relaxed) % self.queues.len();
             for topic in (turn..self.queues.len()).chain(0..turn) {
                 if !demand.is_open() {
@@ -82,6 +83,10 @@ impl Subscription for Instance {
             }
             if !deliveries.is_empty() {
                 return Ok(deliveries);
+            }
+            // A search through other instances' backlog must not take most of the time.
+            if began.elapsed() > FIRST_POLL {
+                sleep((4 * began.elapsed()).min(LONGEST_REST)).await;
             }
             let _ = timeout(poll, changed).await;
             poll = (poll * 2).min(SLOWEST_POLL);
@@ -108,7 +113,7 @@ impl Subscription for Instance {
             Err(error)
         };
         if !self.sql.database.renew(self.owner, self.sql.lease).await? {
-            return fail(Error::new(ErrorKind::Unavailable, "the lease ran out"));
+            return fail(lease_ran_out());
         }
         for (topic, queue) in self.request.topics.iter().zip(&self.queues) {
             let current = self

@@ -156,8 +156,8 @@ impl Burial {
 /// One instance of a group.
 ///
 /// Different methods overlap, but no method overlaps itself. A method that takes a batch gives one
-/// result for each entry, and the runtime repeats the entries that failed. A receipt whose lease is
-/// lost is ignored, and is no error.
+/// result for each entry, and the runtime repeats the entries that failed. Acknowledging or
+/// releasing under a lost lease does nothing. A retry or dead letter that was not stored is an error.
 #[async_trait]
 pub trait Subscription: Send + Sync {
     /// Waits for messages. On an ordered topic, a key's messages come in order, and to one instance

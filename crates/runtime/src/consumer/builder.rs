@@ -119,7 +119,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     }
 
     /// Calls `hook` for each dead letter once it is stored, as for an alert. Calls run one at a
-    /// time, for up to 10 s each. A crash can skip one, and a failure changes nothing.
+    /// time, for up to 10 s each. A failure changes nothing. A crash can skip a call, and so can
+    /// falling more than 1,024 behind.
     pub fn on_dead_letter<F, Fut>(mut self, hook: F) -> Self
     where
         F: Fn(DeadLetter) -> Fut + Send + Sync + 'static,

@@ -9,6 +9,7 @@ use ferrybus_core::adapter::{Burial, Retry, Subscription};
 use ferrybus_core::{DeadLetter, Result};
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 
 use super::Slot;
 use super::board::{Board, Need};
@@ -18,6 +19,8 @@ use crate::support::{Pause, each_within};
 /// How long an acknowledgement waits for others to share its round trip.
 const ACK_LINGER: Duration = Duration::from_millis(2);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a round of dead letters waits for hooks that are far behind.
+const HOOK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Runs for the life of a subscription.
 pub(super) async fn report(
@@ -112,6 +115,7 @@ async fn bury(engine: &Engine, subscription: &dyn Subscription, alerts: mpsc::Se
             board.outgoing.burials.extend(again);
             stored
         });
+        let (deadline, mut missed) = (Instant::now() + HOOK_PATIENCE, 0);
         for Burial { topic, letter, .. } in stored {
             let failure = letter.failure();
             engine.origins[topic].metrics.dead_lettered(failure.kind());
@@ -123,8 +127,10 @@ async fn bury(engine: &Engine, subscription: &dyn Subscription, alerts: mpsc::Se
                 reason = failure.reason(),
                 "dead-lettered",
             );
-            // The receiver outlives every subscription.
-            let _ = alerts.send(letter).await;
+            missed += usize::from(timeout_at(deadline, alerts.send(letter)).await.is_err());
+        }
+        if missed > 0 {
+            tracing::warn!(group = engine.group, missed, "the dead-letter hooks are too slow");
         }
         conclude(engine, "store dead letters", &results, &mut pause).await;
     }

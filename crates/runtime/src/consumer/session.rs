@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{Delivery, Monitor, Signal, Subscribe, Subscription};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
+use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -128,15 +129,14 @@ impl Session {
         tasks.spawn(async move {
             tokio::join!(courier::report(&shared, &*reporting, alerts), keep_time(&shared));
         });
-        let mut broken = Box::pin(async {
+        let broken = async {
             tokio::select! {
-                Some(error) = failures.recv() => error,
-                error = keep_leases(&engine, &*subscription) => error,
-                Some(Err(cause)) = tasks.join_next() => {
-                    Error::new(ErrorKind::Unavailable, format!("a consumer task died: {cause}"))
-                }
-            }
-        });
+            Some(error) = failures.recv() => error,
+            error = keep_leases(&engine, &*subscription) => error,
+            Some(Err(cause)) = tasks.join_next() => {
+                Error::new(ErrorKind::Unavailable, format!("a consumer task died: {cause}")) } }
+        };
+        let mut broken = Box::pin(broken.fuse());
 
         let mut ending = tokio::select! {
             biased;
@@ -164,8 +164,15 @@ impl Session {
         }
         engine.cancel_handlers();
         let reported = async {
-            engine.until(Need::NoneRunning).await;
-            engine.until(Need::AllReported).await;
+            let reporting = async {
+                engine.until(Need::NoneRunning).await;
+                engine.until(Need::AllReported).await;
+            };
+            // A renewal that is left halfway may hold a lock that the reports need.
+            tokio::select! {
+                () = reporting => {}
+                () = (&mut broken).then(|_| pending()) => {}
+            }
         };
         if timeout(WIND_DOWN_STEP, reported).await.is_err() {
             tracing::warn!(

@@ -55,10 +55,13 @@ impl Lane {
                 }
             };
             // Whatever was published before a failure is known must count as queued behind it.
-            arrived.extend(std::iter::from_fn(|| arrivals.try_recv().ok()).take(1 << 20));
-            for (message, caller) in arrived.drain(..) {
-                queue.push(message, caller);
-            }
+            let mut catch_up = |queue: &mut SendQueue<Caller>| {
+                let waiting = std::iter::from_fn(|| arrivals.try_recv().ok()).take(1 << 20);
+                for (message, caller) in arrived.drain(..).chain(waiting) {
+                    queue.push(message, caller);
+                }
+            };
+            catch_up(&mut queue);
             if let Some((batch, results)) = finished {
                 if results.iter().any(Result::is_ok) {
                     last_progress = Instant::now();
@@ -75,7 +78,11 @@ impl Lane {
             let Some(first) = queue.front() else { continue };
             let opened = match &sender {
                 Some(sender) => Ok(sender.clone()),
-                None => self.open(first.deadline(last_progress)).await,
+                None => {
+                    let opened = self.open(first.deadline(last_progress)).await;
+                    catch_up(&mut queue);
+                    opened
+                }
             };
             sender = opened.clone().ok();
             let now = Instant::now();
@@ -97,8 +104,14 @@ impl Lane {
             };
             let refuse =
                 |message: Message, caller, error| self.answer(&message, caller, Err(error));
+            // A batch has one deadline, so it must suit each of the callers.
+            let go_together = |first: &Caller, next: &Caller| {
+                first.timeout == next.timeout
+                    && next.deadline(last_progress)
+                        < first.deadline(last_progress) + first.timeout / 8
+            };
             while sends.len() < self.capabilities.sends_in_flight
-                && let Some(batch) = queue.next_batch(check, refuse)
+                && let Some(batch) = queue.next_batch(check, go_together, refuse)
                 && let Some(sender) = &sender
             {
                 let span =

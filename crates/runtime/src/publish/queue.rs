@@ -46,6 +46,7 @@ impl<T> SendQueue<T> {
     pub fn next_batch(
         &mut self,
         check: impl Fn(&Message, &T) -> Result<()>,
+        go_together: impl Fn(&T, &T) -> bool,
         mut refuse: impl FnMut(Message, T, Error),
     ) -> Option<Batch<T>> {
         let mut batch =
@@ -57,7 +58,7 @@ impl<T> SendQueue<T> {
                 bytes += message.size();
                 let full = batch.messages.len() >= self.limits.max_batch_messages
                     || bytes > self.limits.max_batch_bytes;
-                if full && !batch.messages.is_empty() {
+                if batch.callers.first().is_some_and(|first| full || !go_together(first, caller)) {
                     break;
                 }
                 if let Some(key) = message.key().filter(|_| self.ordered) {
@@ -135,7 +136,7 @@ mod tests {
     }
 
     fn take(queue: &mut SendQueue<usize>, refused: &mut Vec<usize>) -> Option<Batch<usize>> {
-        queue.next_batch(|_, _| Ok(()), |_, number, _| refused.push(number))
+        queue.next_batch(|_, _| Ok(()), |_, _| true, |_, number, _| refused.push(number))
     }
 
     #[test]

@@ -2,21 +2,22 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, unix_millis};
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use ferrybus_core::{FailureRecord, Message, Result};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
-use sqlx::{QueryBuilder, Row, SqliteConnection, query, query_as, query_scalar};
+use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
 
 use super::{Sqlite, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue};
+use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
 
-/// The ids and sizes of what instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
-const CLAIMABLE: &str = "
-    SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
-    WHERE queue = ?2 AND owner IS NULL AND due_at <= ?3 AND NOT (?4 AND EXISTS (
-        SELECT 1 FROM ferrybus_messages INDEXED BY ferrybus_messages_owned
-        WHERE queue = ?2 AND key = free.key AND owner IS NOT NULL AND owner <> ?1))
-    ORDER BY due_at, id LIMIT ?5";
+/// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
+macro_rules! claimable {
+    () => {
+        "+queue = ?2 AND owner IS NULL AND due_at <= ?3 AND NOT (?4 AND EXISTS (
+            SELECT 1 FROM ferrybus_messages INDEXED BY ferrybus_messages_owned
+            WHERE queue = ?2 AND key = free.key AND owner IS NOT NULL AND owner <> ?1))"
+    };
+}
 
 fn in_time(from_now: Duration) -> i64 {
     unix_millis(SystemTime::now() + from_now) as i64
@@ -89,11 +90,20 @@ impl Sqlite {
         statement.execute(&self.writer).await.map(drop).map_err(failed)
     }
 
+    /// Begins a transaction, if the instance still has its lease.
+    async fn begin_as(&self, owner: i64) -> Result<Transaction<'static, sqlx::Sqlite>> {
+        let mut tx = self.begin().await?;
+        let alive = query("SELECT 1 FROM ferrybus_instances WHERE id = ?").bind(owner);
+        let alive = alive.fetch_optional(&mut *tx).await.map_err(failed)?;
+        alive.map(|_| tx).ok_or_else(lease_ran_out)
+    }
+
     async fn write_all(
         &self,
+        owner: i64,
         statements: Vec<Query<'_, sqlx::Sqlite, SqliteArguments>>,
     ) -> Result<()> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin_as(owner).await?;
         for statement in statements {
             statement.execute(&mut *tx).await.map_err(failed)?;
         }
@@ -205,42 +215,45 @@ impl Database for Sqlite {
     }
 
     async fn leave(&self, owner: i64) -> Result<()> {
-        self.write_all(vec![
-            free(owner, false),
-            query("DELETE FROM ferrybus_instances WHERE id = ?").bind(owner),
-        ])
+        self.write_all(
+            owner,
+            vec![
+                free(owner, false),
+                query("DELETE FROM ferrybus_instances WHERE id = ?").bind(owner),
+            ],
+        )
         .await
     }
 
     async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
-        let claimable = |limit: usize| {
-            query_as::<_, (i64, i64)>(CLAIMABLE)
-                .bind(owner)
-                .bind(queue.id)
-                .bind(now())
-                .bind(queue.ordered)
-                .bind(limit as i64)
-        };
-        // An idle consumer never takes the write lock.
-        if claimable(1).fetch_optional(&self.readers).await.map_err(failed)?.is_none() {
+        // The search may pass over a long backlog of other instances' keys, so it takes no lock.
+        let sql = concat!(
+            "SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
+             WHERE queue = ?2 AND ",
+            claimable!(),
+            " ORDER BY due_at, id LIMIT ?5"
+        );
+        let search = query_as::<_, (i64, i64)>(sql).bind(owner).bind(queue.id).bind(now());
+        let search = search.bind(queue.ordered).bind(demand.messages as i64);
+        let candidates = search.fetch_all(&self.readers).await.map_err(failed)?;
+        if candidates.is_empty() {
             return Ok(Vec::new());
         }
-        let mut tx = self.begin().await?;
-        let alive = query("SELECT 1 FROM ferrybus_instances WHERE id = ?").bind(owner);
-        if alive.fetch_optional(&mut *tx).await.map_err(failed)?.is_none() {
-            return Err(Error::new(ErrorKind::Unavailable, "the lease ran out"));
-        }
         let mut room = demand.bytes as i64;
-        let candidates = claimable(demand.messages).fetch_all(&mut *tx).await.map_err(failed)?;
         let ids = candidates.into_iter().map_while(|(id, size)| {
             let fits = room > 0;
             room -= size;
             fits.then_some(id)
         });
-        let sql =
-            "UPDATE ferrybus_messages SET owner = ? WHERE id IN (SELECT value FROM json_each(?))
-                   RETURNING id, key, headers, payload, failure, redeliveries";
-        let take = query(sql).bind(owner).bind(json_list(ids)).try_map(|row: SqliteRow| {
+        let mut tx = self.begin_as(owner).await?;
+        let sql = concat!(
+            "UPDATE ferrybus_messages AS free SET owner = ?1
+             WHERE id IN (SELECT value FROM json_each(?5)) AND ",
+            claimable!(),
+            " RETURNING id, key, headers, payload, failure, redeliveries"
+        );
+        let take = query(sql).bind(owner).bind(queue.id).bind(now()).bind(queue.ordered);
+        let take = take.bind(json_list(ids)).try_map(|row: SqliteRow| {
             let (id, failure, redeliveries) =
                 (row.try_get("id")?, row.try_get("failure")?, row.try_get("redeliveries")?);
             Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
@@ -264,7 +277,7 @@ impl Database for Sqlite {
                 .bind(retry.receipt.position() as i64)
                 .bind(owner)
         };
-        self.write_all(batch.iter().map(statement).collect()).await
+        self.write_all(owner, batch.iter().map(statement).collect()).await
     }
 
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
@@ -279,7 +292,7 @@ impl Database for Sqlite {
                     .bind(owner),
             ]
         };
-        self.write_all(batch.iter().flat_map(statements).collect()).await
+        self.write_all(owner, batch.iter().flat_map(statements).collect()).await
     }
 
     async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {

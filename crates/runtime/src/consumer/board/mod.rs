@@ -1,6 +1,7 @@
 //! Every unfinished message of one consumer, and what happens to it next. It does no I/O.
 
 mod outgoing;
+mod terms;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -15,6 +16,7 @@ use slab::Slab;
 use tokio::time::Instant;
 
 use self::outgoing::Outgoing;
+pub(super) use self::terms::{Arrival, Job, Need, Outcome};
 use self::window::Window;
 use super::Slot;
 use super::keys::KeyScheduler;
@@ -26,75 +28,11 @@ use crate::handler::Received;
 
 /// A message that came back this often without a result runs alone.
 const SUSPECT_REDELIVERIES: u32 = 3;
+/// Clean stops raise some brokers' counts too. So once this many trials in a row have ended, over
+/// at least this time, the other suspects run as usual. After each crash the line is that much shorter.
+const AMNESTY: (usize, Duration) = (16, Duration::from_secs(10));
 /// How long after its due time the history of a message that was given back is remembered.
 const MEMORY: Duration = Duration::from_secs(600);
-
-/// Something that a task waits for.
-#[derive(Clone, Copy)]
-pub(super) enum Need {
-    Job,
-    Room,
-    Acks,
-    ManyAcks,
-    Retries,
-    Burials,
-    Releases,
-    EarlierAlarm,
-    NoneRunning,
-    AllReported,
-    QuotaReached,
-}
-
-impl Need {
-    pub const ALL: [Self; 11] = {
-        use Need::*;
-        [
-            Job,
-            Room,
-            Acks,
-            ManyAcks,
-            Retries,
-            Burials,
-            Releases,
-            EarlierAlarm,
-            NoneRunning,
-            AllReported,
-            QuotaReached,
-        ]
-    };
-}
-
-pub(super) struct Arrival {
-    pub receipt: Receipt,
-    pub received: Arc<Received>,
-    pub destination: Destination,
-    pub failure: Option<Box<FailureRecord>>,
-    pub redeliveries: u32,
-    pub since: Instant,
-}
-
-/// One call to a handler. A worker uses the same one again and again, to keep its buffers.
-#[derive(Default)]
-pub(super) struct Job {
-    pub route: usize,
-    slots: Vec<Slot>,
-    pub messages: Vec<Incoming>,
-    /// Set if the message is a suspect, and so runs alone.
-    pub trial: Option<Receipt>,
-}
-
-pub(super) enum Outcome {
-    Done,
-    /// It uses no attempt.
-    Interrupted,
-    /// With no `retry_in`, the message is dead-lettered.
-    Failed {
-        kind: FailureKind,
-        reason: String,
-        ran_for: Duration,
-        retry_in: Option<Duration>,
-    },
-}
 
 type Key = (usize, Bytes);
 
@@ -137,6 +75,8 @@ pub(super) struct Board {
     delays: Delays,
     running: usize,
     on_trial: bool,
+    /// How many trials in a row have ended, and when the first did.
+    trials_ended: Option<(usize, Instant)>,
     /// How many more messages may finish, less those that are running.
     quota: usize,
     draining: bool,
@@ -167,6 +107,7 @@ impl Board {
             delays,
             running: 0,
             on_trial: false,
+            trials_ended: None,
             quota: settings.max_messages.unwrap_or(usize::MAX),
             draining: false,
             now,
@@ -293,7 +234,9 @@ impl Board {
     pub fn finish(&mut self, job: &mut Job, outcomes: impl Iterator<Item = Outcome>, now: Instant) {
         self.touch(now);
         self.running -= 1;
-        self.on_trial = false;
+        if std::mem::take(&mut self.on_trial) {
+            self.trial_ended(now);
+        }
         self.window.finished(job.slots.len(), now);
         for (slot, outcome) in job.slots.drain(..).zip(outcomes) {
             self.held[slot].busy = false;
@@ -311,6 +254,16 @@ impl Board {
                     self.requeue(slot);
                 }
             }
+        }
+    }
+
+    fn trial_ended(&mut self, now: Instant) {
+        let (count, since) = self.trials_ended.take().unwrap_or((0, now));
+        if count + 1 >= AMNESTY.0 && now >= since + AMNESTY.1 {
+            self.held.iter_mut().for_each(|(_, held)| held.suspect = false);
+            std::mem::take(&mut self.suspects).into_iter().for_each(|slot| self.make_ready(slot));
+        } else if self.held.iter().filter(|(_, held)| held.suspect).nth(1).is_some() {
+            self.trials_ended = Some((count + 1, since));
         }
     }
 

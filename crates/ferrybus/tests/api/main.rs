@@ -1,0 +1,22 @@
+//! What does not depend on the broker, on the in-memory one.
+
+mod extension;
+mod paused_clock;
+#[cfg(feature = "sqlite")]
+mod sqlite_file;
+mod telemetry;
+
+use ferrybus::{IntegrationEvent, Topic};
+use serde::{Deserialize, Serialize};
+
+const JOBS: Topic = Topic::unordered("jobs");
+
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "job.queued", topic = JOBS)]
+struct Queued(u32);
+
+#[test]
+fn the_readme_shows_the_example_that_is_compiled() {
+    let (_, code) = include_str!("../../examples/quickstart.rs").split_once("\n\n").unwrap();
+    assert!(include_str!("../../../../README.md").contains(code));
+}

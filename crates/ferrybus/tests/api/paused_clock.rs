@@ -1,0 +1,72 @@
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ferrybus::{Context, FailureKind, HandlerResult, Message, Topic};
+use tokio::time::Instant;
+
+use crate::{JOBS, Queued};
+
+#[tokio::test(start_paused = true)]
+async fn the_default_policy_makes_four_attempts_a_doubling_second_apart() {
+    async fn fail(_: Message, cx: Context<Arc<Mutex<Vec<Instant>>>>) -> HandlerResult {
+        cx.state().lock().map_err(|_| "poisoned")?.push(Instant::now());
+        Err("down".into())
+    }
+    for topic in [JOBS, Topic::ordered("orders")] {
+        let (bus, calls) = (ferrybus::connect("memory://").await.unwrap(), Arc::default());
+        let running = bus
+            .consumer("g")
+            .state(Arc::clone(&calls))
+            .on_raw(&topic, fail)
+            .max_messages(1)
+            .start()
+            .await
+            .unwrap();
+        bus.publish_message(&topic, Message::new("x").with_key("k")).await.unwrap();
+        running.stopped().await;
+        let waits: Vec<f64> = calls
+            .lock()
+            .unwrap()
+            .windows(2)
+            .map(|pair| (pair[1] - pair[0]).as_secs_f64())
+            .collect();
+        assert_eq!(waits.len(), 3);
+        assert!(
+            waits
+                .iter()
+                .zip([1.0, 2.0, 4.0])
+                .all(|(wait, nominal)| (0.75..1.26).contains(&(wait / nominal))),
+            "{waits:?}"
+        );
+        assert_eq!(bus.dead_letters(topic.name(), "g").list().await.unwrap().len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_hangs_times_out_after_five_minutes() {
+    let bus = ferrybus::connect("memory://").await.unwrap();
+    let running =
+        bus.consumer("g").on(|_: Queued, _| pending()).max_messages(1).start().await.unwrap();
+    bus.publish(&Queued(1)).await.unwrap();
+    running.stopped().await;
+    let letters = bus.dead_letters("jobs", "g").list().await.unwrap();
+    let attempt = &letters[0].failure().history()[0];
+    assert_eq!((attempt.kind(), attempt.duration().as_secs()), (FailureKind::Timeout, 300));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_longest_settings_do_not_overflow() {
+    let bus = ferrybus::connect("memory://").await.unwrap().with_timeout(Duration::MAX);
+    let later = async |_: Queued, _| {
+        tokio::task::yield_now().await;
+        Err(ferrybus::HandlerError::retry_after(Duration::MAX, "later"))
+    };
+    let consumer =
+        bus.consumer("g").on(later).handler_timeout(Duration::MAX).shutdown_timeout(Duration::MAX);
+    let running = consumer.max_messages(1).start().await.unwrap();
+    bus.publish(&Queued(1)).await.unwrap();
+    running.stopped().await;
+    running.stop().await.unwrap();
+    assert_eq!(bus.dead_letters("jobs", "g").list().await.unwrap()[0].failure().attempts(), 4);
+}
