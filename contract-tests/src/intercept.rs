@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ferrybus::adapter::{
-    Adapter, Burial, Capabilities, DeadLetterScan, Delivery, Demand, Provision, Receipt, Retry,
-    Sender, Subscribe, Subscription, async_trait,
+    Adapter, Burial, Capabilities, DeadLetterScan, Delivery, Demand, Provision, Receipt, Resource,
+    Retry, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus::{Message, Result, Topic};
 
@@ -50,6 +50,10 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
 
     async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
         self.0.provision_group(topic, group, mode).await
+    }
+
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        self.0.missing(topic, group).await
     }
 
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {

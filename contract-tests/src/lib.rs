@@ -2,6 +2,8 @@
 //!
 //! Call [`run`] from a test with `harness = false`. `docs/adapters.md` shows how.
 
+#[cfg(feature = "brokers")]
+#[doc(hidden)]
 pub mod brokers;
 mod cases;
 mod child;

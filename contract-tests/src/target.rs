@@ -78,6 +78,12 @@ impl Target {
         self
     }
 
+    /// How long a case waits for each thing that it expects. The default is 60 s.
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
     /// How to kill the broker, and how to start it again with its data.
     pub fn restart(
         mut self,

@@ -12,6 +12,8 @@ start_server() {
   cat >"$run/rabbitmq.conf" <<CONFIG
 listeners.tcp.1 = 127.0.0.1:$port
 distribution.listener.interface = 127.0.0.1
+definitions.import_backend = local_filesystem
+definitions.local.path = $here/brokers.d/rabbitmq-users.json
 log.console = true
 log.file = false
 CONFIG

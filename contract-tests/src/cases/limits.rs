@@ -12,6 +12,7 @@ cases!("limits":
     an_oversized_message_is_refused_with_the_limit,
     an_ordering_mismatch_is_refused,
     with_provisioning_off_nothing_is_created,
+    a_dry_run_lists_what_is_missing_and_creates_nothing,
     provisioning_at_once_from_several_places_is_safe,
     a_setting_that_cannot_work_is_refused_at_the_start,
     an_unknown_url_option_is_refused,
@@ -128,6 +129,25 @@ async fn with_provisioning_off_nothing_is_created(t: Fixture) -> Result<()> {
     let _running = start(GROUP).await?;
     bus.publish_message(&JOBS, Message::new("x")).await?;
     ensure_eq!(t.dead_letters(&JOBS, GROUP, 1).await?[0].failure().attempts(), 3);
+    Ok(())
+}
+
+async fn a_dry_run_lists_what_is_missing_and_creates_nothing(t: Fixture) -> Result<()> {
+    for topic in [&JOBS, &ORDERS] {
+        let everything = t.bus.provision_plan(topic, GROUP).await?;
+        ensure_eq!(t.bus.provision_plan(topic, GROUP).await?, everything);
+        drop(t.group(topic, "other").await?);
+        let group_alone = t.bus.provision_plan(topic, GROUP).await?;
+        ensure!(
+            (1..everything.len()).contains(&group_alone.len())
+                && group_alone.iter().all(|resource| everything.contains(resource)),
+            "{group_alone:?} is no part of {everything:?}"
+        );
+        drop(t.group(topic, GROUP).await?);
+        ensure_eq!(t.bus.provision_plan(topic, GROUP).await?.len(), 0);
+    }
+    let mismatch = t.bus.provision_plan(&Topic::ordered("jobs"), GROUP).await;
+    ensure_eq!(kind_of(mismatch), Some(ErrorKind::OrderMismatch));
     Ok(())
 }
 

@@ -1,10 +1,10 @@
 //! What only Kafka can get wrong, checked with its own client.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::{ErrorKind, HandlerError, Kafka, Message};
-use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Target};
+use ferrybus::{Bus, ErrorKind, HandlerError, Kafka, Message};
+use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer, StreamConsumer};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -13,20 +13,15 @@ use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
 const WAIT: Duration = Duration::from_secs(30);
 
-pub fn add_cases(target: Target) -> Target {
-    target
-        .case("keys_go_where_the_java_client_puts_them", keys_go_where_the_java_client_puts_them)
-        .case("the_commit_passes_holes_in_the_offsets", the_commit_passes_holes_in_the_offsets)
-        .case(
-            "a_header_name_that_is_not_utf8_is_accepted",
-            a_header_name_that_is_not_utf8_is_accepted,
-        )
-        .case("a_topics_own_size_limit_is_honoured", a_topics_own_size_limit_is_honoured)
-        .case(
-            "settings_that_break_a_guarantee_are_refused",
-            settings_that_break_a_guarantee_are_refused,
-        )
-}
+crate::native_cases!(
+    keys_go_where_the_java_client_puts_them,
+    the_commit_passes_holes_in_the_offsets,
+    a_header_name_that_is_not_utf8_is_accepted,
+    a_topics_own_size_limit_is_honoured,
+    settings_that_break_a_guarantee_are_refused,
+    a_new_group_starts_at_the_end_or_at_a_time_and_only_once,
+    a_topic_and_a_group_that_someone_else_named_can_be_used,
+);
 
 fn client(t: &Fixture) -> Result<ClientConfig> {
     let mut config = ClientConfig::new();
@@ -148,4 +143,63 @@ async fn settings_that_break_a_guarantee_are_refused(t: Fixture) -> Result<()> {
         ensure!(shown.contains(&format!("`{property}`")) && !shown.contains("hunter2"), "{shown}");
     }
     Ok(Kafka::builder(&t.url("")).set("compression.type", "zstd").connect().await.map(drop)?)
+}
+
+async fn a_new_group_starts_at_the_end_or_at_a_time_and_only_once(t: Fixture) -> Result<()> {
+    let messages = |text: &'static str| {
+        vec![Message::new(text).with_key("a"), Message::new(text).with_key("c")]
+    };
+    let drain = async |bus: &Bus, group: &str, expected: &[&str]| {
+        let probe = t.probe();
+        t.adopt(&ORDERS, group);
+        let running = bus.consumer(group).on_raw(&ORDERS, probe.accepting()).start().await?;
+        probe.count(expected.len()).await?;
+        t.finish(running).await?;
+        let mut texts = probe.texts();
+        texts.sort();
+        ensure!(texts == expected, "group {group} saw {texts:?}");
+        Ok(())
+    };
+    t.publish(&ORDERS, &messages("1")).await?;
+    tokio::time::sleep(Duration::from_millis(5)).await;
+    let between = humantime::format_rfc3339_millis(SystemTime::now());
+    t.publish(&ORDERS, &messages("2")).await?;
+    drain(&t.connect(&format!("start={between}")).await?, "timed", &["2", "2"]).await?;
+    let at_end = t.connect("start=end").await?;
+    at_end.provision(&ORDERS, "late").await?;
+    t.publish(&ORDERS, &messages("3")).await?;
+    drain(&at_end, "late", &["3", "3"]).await?;
+    t.publish(&ORDERS, &messages("4")).await?;
+    drain(&at_end, "late", &["4", "4"]).await?;
+
+    // A group that is running already takes the start from one of its members.
+    let probe = t.probe();
+    let member = t.group(&JOBS, "busy").await?.on_raw(&JOBS, probe.accepting()).start().await?;
+    t.within("the member to join", member.ready()).await?;
+    drain(&at_end, "busy", &[]).await?;
+    t.publish(&ORDERS, &messages("5")).await?;
+    drain(&at_end, "busy", &["5", "5"]).await
+}
+
+async fn a_topic_and_a_group_that_someone_else_named_can_be_used(t: Fixture) -> Result<()> {
+    let name = format!("_Their--{}", t.namespace());
+    let topic = NewTopic::new(&name, 1, TopicReplication::Fixed(1));
+    client(&t)?.create::<AdminClient<_>>()?.create_topics([&topic], &AdminOptions::new()).await?;
+    let bus = t.connect(&format!("provision=false&alias=jobs:{name}&alias=workers:{name}")).await?;
+    t.eventually("the topic", async || {
+        Ok(bus.publish_message(&JOBS, Message::new("job")).await.ok())
+    })
+    .await?;
+    let probe = t.probe();
+    let consumer = || bus.consumer("workers").on_raw(&JOBS, probe.accepting());
+    let refusal = consumer().start().await.err().context("it started with nowhere to retry")?;
+    ensure!(refusal.to_string().contains("--jobs--workers--retry"), "{refusal}");
+    bus.provision(&JOBS, "workers").await?;
+    consumer().run_until(probe.text("job")).await?;
+    let mut partition = TopicPartitionList::new();
+    partition.add_partition(&name, 0);
+    let reader: BaseConsumer = client(&t)?.set("group.id", &name).create()?;
+    ensure!(reader.committed_offsets(partition, WAIT)?.elements()[0].offset() == Offset::Offset(1));
+    bus.delete_group(&JOBS, "workers").await?;
+    Ok(bus.delete_topic(&JOBS).await?)
 }

@@ -1,64 +1,91 @@
 //! Runs the suite on this repository's adapters. `FERRYBUS_BROKERS` picks some, with commas between them.
 
+mod behaviour;
 mod kafka;
+mod postgres;
+mod pubsub;
 mod rabbitmq;
+mod scripted;
+mod sqs;
+mod sqs_scripted;
 
-use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ferrybus::{Kafka, Memory, RabbitMq, Sql};
-use ferrybus_contract_tests::brokers::{TestBroker, script};
+use ferrybus::{Kafka, Memory, PubSub, RabbitMq, Sql, Sqs};
+use ferrybus_contract_tests::brokers::TestBroker;
 use ferrybus_contract_tests::{Suite, Target, mutant_trials};
 
-const ALL: &str = "memory,sqlite,kafka,rabbitmq";
+const ALL: &str = "memory,sqlite,postgres,kafka,rabbitmq,sqs,pubsub";
+
+/// Names each function as a case for one broker alone.
+macro_rules! native_cases {
+    ($($case:ident,)+) => {
+        pub fn add_cases(target: ferrybus_contract_tests::Target) -> ferrybus_contract_tests::Target {
+            target$(.case(stringify!($case), $case))+
+        }
+    };
+}
+use native_cases;
 
 fn target(name: &str, url: &str) -> Result<Target> {
-    Ok(match name {
-        "memory" => Target::new(name, url, async |url| Memory::open(&url)),
-        "sqlite" => {
-            Target::new(name, url, async |url| Sql::connect(&url).await).hasty_options("lease=4s")
+    let (target, hasty) = match name {
+        "memory" => (Target::new(name, url, async |url| Memory::open(&url)), ""),
+        "sqlite" | "postgres" => {
+            (Target::new(name, url, async |url| Sql::connect(&url).await), "lease=4s")
         }
-        "kafka" => kafka::add_cases(Target::new(name, url, async |url| Kafka::connect(&url).await))
-            .hasty_options("session_timeout=6s"),
-        "rabbitmq" => {
-            rabbitmq::add_cases(Target::new(name, url, async |url| RabbitMq::connect(&url).await))
-                .hasty_options("consumer_timeout=6s")
+        "kafka" => {
+            (Target::new(name, url, async |url| Kafka::connect(&url).await), "session_timeout=6s")
         }
+        "rabbitmq" => (
+            Target::new(name, url, async |url| RabbitMq::connect(&url).await),
+            "consumer_timeout=6s",
+        ),
+        "sqs" => (Target::new(name, url, async |url| Sqs::connect(&url).await), "lease=6s"),
+        "pubsub" => (Target::new(name, url, async |url| PubSub::connect(&url).await), "lease=6s"),
         _ => bail!("no broker is named `{name}`; the names are {ALL}"),
-    })
+    };
+    Ok(target.hasty_options(hasty))
 }
 
-fn on_server(broker: &TestBroker) -> Result<Target> {
-    let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
-    let (listen, upstream, direct) = match broker.name.as_str() {
-        "kafka" => (loopback(19095), loopback(19094), "127.0.0.1:19092"),
-        _ => (TcpListener::bind(loopback(0))?.local_addr()?, loopback(15673), "127.0.0.1:15673"),
+fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
+    let target = target(&broker.name, &broker.url)?.server(&broker.server, broker.launcher);
+    if !broker.is_ours() {
+        // SQS takes a minute to allow a deleted queue's name again.
+        return Ok(target.patience(Duration::from_secs(150)));
+    }
+    let (listen, upstream, url) = broker.proxy()?;
+    let target = target.proxy(listen, upstream, &url);
+    let forgetful = |target: Target| {
+        target.unsupported(
+            "work_resumes_after_a_broker_restart",
+            "the stand-in keeps its data in memory",
+        )
     };
-    let (to_kill, to_start) = (broker.name.clone(), broker.name.clone());
-    Ok(target(&broker.name, &broker.url)?
-        .server(&broker.server, "native")
-        .proxy(listen, upstream, &broker.url.replace(direct, &listen.to_string()))
-        .restart(
-            move || script("kill", &to_kill).map(drop),
-            move || script("up", &to_start).map(drop),
-        ))
+    let target = match broker.name.as_str() {
+        "sqs" => forgetful(sqs_scripted::add_cases(sqs::add_cases(target))),
+        "pubsub" => forgetful(pubsub::add_cases(target)),
+        "postgres" => postgres::add_cases(target),
+        "kafka" => kafka::add_cases(target),
+        _ => rabbitmq::add_cases(target),
+    };
+    let same = broker.clone();
+    Ok(target.restart(move || broker.kill(), move || same.restart()))
 }
 
 fn main() -> Result<ExitCode> {
     if let Some(name) = Suite::child_target() {
         return Ok(Suite::new().target(target(&name, "")?).run());
     }
-    let folder = tempfile::tempdir()?;
-    let report = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/reports/contract.json");
-    let (mut suite, mut servers) = (Suite::new().report(report), Vec::new());
-    for name in std::env::var("FERRYBUS_BROKERS")
-        .ok()
-        .filter(|names| !names.is_empty())
-        .as_deref()
-        .unwrap_or(ALL)
-        .split(',')
-    {
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let (folder, report) = (tempfile::tempdir()?, root.join("target/reports/contract.json"));
+    let (mut suite, mut servers) = (Suite::new().report(&report), Vec::new());
+    let names = std::env::var("FERRYBUS_BROKERS").ok().filter(|names| !names.is_empty());
+    let mut is_whole = names.is_none() && std::env::args().len() == 1;
+    for name in names.as_deref().unwrap_or(ALL).split(',') {
         suite = match name {
             "memory" => suite
                 .trials(mutant_trials())
@@ -67,19 +94,24 @@ fn main() -> Result<ExitCode> {
                 target(name, &format!("sqlite://{}/bus.db", folder.path().display()))?
                     .server("SQLite (bundled)", "embedded"),
             ),
-            _ => match target(name, "").map(|_| TestBroker::start(name))? {
+            _ => match target(name, "").map(|_| TestBroker::start(name))?.map(Arc::new) {
                 Ok(broker) => {
-                    let target = on_server(&broker)?;
-                    servers.push(broker);
-                    suite.target(target)
+                    is_whole &= broker.launcher == "native";
+                    servers.push(broker.clone());
+                    suite.target(on_server(broker)?)
                 }
                 Err(error) if std::env::var_os("CI").is_some() => return Err(error),
                 Err(error) => {
-                    println!("SKIPPED {name}, which could not start: {error}");
+                    println!("SKIPPED {name}, which could not start: {error:#}");
+                    is_whole = false;
                     suite
                 }
             },
         };
     }
-    Ok(suite.run())
+    let code = suite.run();
+    if is_whole && code == ExitCode::SUCCESS {
+        behaviour::publish(&report, &root.join("docs/behaviour.md"))?;
+    }
+    Ok(code)
 }

@@ -4,6 +4,7 @@ mod consume;
 mod dlq;
 mod exec;
 mod lines;
+mod provision;
 mod publish;
 mod terminal;
 
@@ -12,14 +13,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use ferrybus::{Bus, Order, Topic};
+use ferrybus::{Order, Topic};
 use tracing_subscriber::EnvFilter;
 
 /// Publish, consume, and manage dead letters, on any broker.
 #[derive(Parser)]
 #[command(name = "ferrybus", version)]
 struct Cli {
-    /// The broker, such as sqlite://FILE, kafka://HOST:PORT or amqp://USER:PASSWORD@HOST:PORT
+    /// The broker, such as sqlite://FILE, kafka://HOST:PORT, amqp://USER:PASSWORD@HOST or sqs://REGION
     #[arg(long, global = true, value_name = "URL", env = "FERRYBUS_URL", hide_env_values = true)]
     #[arg(default_value = "sqlite://ferrybus.db")]
     broker: String,
@@ -30,7 +31,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Create a topic and a group, so that the group gets what is published from now on
-    Provision(Provision),
+    Provision(provision::Options),
     /// Send one message for each non-blank line of a file or of standard input
     Publish(publish::Options),
     /// Print each message, or hand it to a shell command
@@ -55,29 +56,16 @@ impl TopicOptions {
     }
 }
 
-#[derive(Args)]
-struct Provision {
-    #[command(flatten)]
-    topic: TopicOptions,
-    /// The group's name
-    #[arg(long)]
-    group: String,
-    /// How many partitions a new topic gets
-    #[arg(long, value_name = "N", default_value_t = Topic::ordered("").partitions())]
-    partitions: u16,
-}
-
-async fn provision(bus: &Bus, Provision { topic, group, partitions }: Provision) -> Result<()> {
-    let topic = topic.topic().with_partitions(partitions);
-    bus.provision(&topic, &group).await?;
-    eprintln!("group `{group}` is ready on topic `{topic}`");
-    Ok(())
-}
-
 async fn run(cli: Cli) -> Result<()> {
+    let command = match cli.command {
+        Command::Provision(options) if options.dry_run => {
+            return provision::dry_run(&cli.broker, options).await;
+        }
+        command => command,
+    };
     let bus = ferrybus::connect(&cli.broker).await?.with_source("/ferrybus-cli");
-    let result = match cli.command {
-        Command::Provision(options) => provision(&bus, options).await,
+    let result = match command {
+        Command::Provision(options) => provision::run(&bus, options).await,
         Command::Publish(options) => publish::run(&bus, options).await,
         Command::Consume(options) => consume::run(&bus, options).await,
         Command::Dlq(command) => dlq::run(&bus, command).await,

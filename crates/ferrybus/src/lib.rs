@@ -28,7 +28,8 @@
 //! # }
 //! ```
 //!
-//! Each broker is a feature: `sqlite`, `kafka` and `rabbitmq`. [`connect`] picks one by its URL.
+//! Each broker is a feature: `sqlite`, `postgres`, `kafka`, `rabbitmq`, `sqs` and `pubsub`.
+//! [`connect`] picks one by its URL.
 //!
 //! The compiler keeps domain events off the broker:
 //!
@@ -61,6 +62,8 @@ pub use ferrybus_core::{
 pub use ferrybus_kafka::{Kafka, KafkaBuilder};
 pub use ferrybus_macros::{DomainEvent, IntegrationEvent};
 pub use ferrybus_memory::Memory;
+#[cfg(feature = "pubsub")]
+pub use ferrybus_pubsub::PubSub;
 #[cfg(feature = "rabbitmq")]
 pub use ferrybus_rabbitmq::{RabbitMq, RabbitMqBuilder};
 pub use ferrybus_runtime::{
@@ -68,12 +71,22 @@ pub use ferrybus_runtime::{
     HandlerError, HandlerResult, Health, Incoming, Publish, ResultExt, RunningConsumer, Scan,
     Unhandled, middleware,
 };
-#[cfg(feature = "sqlite")]
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use ferrybus_sql::Sql;
+#[cfg(feature = "sqs")]
+pub use ferrybus_sqs::Sqs;
 
 /// Each scheme, and the feature that it needs.
-const SCHEMES: [(&str, &str); 4] =
-    [("sqlite", "sqlite"), ("kafka", "kafka"), ("amqp", "rabbitmq"), ("amqps", "rabbitmq")];
+const SCHEMES: [(&str, &str); 8] = [
+    ("sqlite", "sqlite"),
+    ("postgres", "postgres"),
+    ("postgresql", "postgres"),
+    ("kafka", "kafka"),
+    ("amqp", "rabbitmq"),
+    ("amqps", "rabbitmq"),
+    ("sqs", "sqs"),
+    ("pubsub", "pubsub"),
+];
 
 /// Connects to the broker that a URL names.
 ///
@@ -81,8 +94,11 @@ const SCHEMES: [(&str, &str); 4] =
 /// |---|---|
 /// | `memory://` | none |
 /// | `sqlite://FILE` | `sqlite` |
+/// | `postgres://USER:PASSWORD@HOST:PORT/DATABASE` | `postgres` |
 /// | `kafka://HOST:PORT[,...]` | `kafka` |
 /// | `amqp://USER:PASSWORD@HOST:PORT/VHOST`, `amqps://...` | `rabbitmq` |
+/// | `sqs://REGION` | `sqs` |
+/// | `pubsub://PROJECT` | `pubsub` |
 ///
 /// Every URL takes `?namespace=NAME`, which prefixes every resource, and `?provision=false`, which
 /// makes a missing topic or group an error. An unreachable broker is an error within 10 s.
@@ -95,6 +111,12 @@ pub async fn connect(url: &str) -> Result<Bus> {
         "kafka" => Kafka::connect(url).await.map(Bus::new),
         #[cfg(feature = "rabbitmq")]
         "amqp" | "amqps" => RabbitMq::connect(url).await.map(Bus::new),
+        #[cfg(feature = "postgres")]
+        "postgres" | "postgresql" => Sql::connect(url).await.map(Bus::new),
+        #[cfg(feature = "sqs")]
+        "sqs" => Sqs::connect(url).await.map(Bus::new),
+        #[cfg(feature = "pubsub")]
+        "pubsub" => PubSub::connect(url).await.map(Bus::new),
         scheme => {
             Err(adapter::errors::bad_url(match SCHEMES.iter().find(|known| known.0 == scheme) {
                 Some((_, feature)) => {

@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use ferrybus_core::adapter::{Adapter, Capabilities, Provision, check_name};
+use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
 use ferrybus_core::{IntegrationEvent, Message, Result, Topic, envelope};
 
 use crate::health::ConsumerStatus;
@@ -99,6 +99,13 @@ impl Bus {
     /// gets everything that is published from then on.
     pub async fn provision(&self, topic: &Topic, group: &str) -> Result<()> {
         self.prepare(topic, group, Provision::Create).await
+    }
+
+    /// What [`provision`](Self::provision) would create. It changes nothing.
+    pub async fn provision_plan(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        topic.validate()?;
+        check_name("group", group)?;
+        within(self.timeout, self.shared.adapter.missing(topic, group)).await
     }
 
     pub(crate) async fn prepare(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {

@@ -8,6 +8,7 @@ use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::ClientConfig;
 
 use crate::Kafka;
+use crate::start::Start;
 
 /// The most that the producer puts in one record batch. It is under a broker's default limit.
 pub(crate) const BATCH_BYTES: usize = 1_000_000;
@@ -82,6 +83,7 @@ impl KafkaBuilder {
             names: url.names(),
             provision: url.provision(),
             replication: url.take("replication")?,
+            start: url.take("start")?.unwrap_or_default(),
             max_message_bytes,
             session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
             native: self.native,
@@ -120,6 +122,7 @@ pub(crate) struct Config {
     pub names: Names,
     pub provision: Provision,
     pub replication: Option<NonZeroU16>,
+    pub start: Start,
     pub max_message_bytes: usize,
     session_timeout: Duration,
     native: BTreeMap<String, String>,

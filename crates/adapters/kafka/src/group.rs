@@ -19,6 +19,7 @@ use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::Notify;
 
 use crate::client::{Logging, REQUEST_TIMEOUT, failed, lock};
+use crate::start::Start;
 
 /// How long a rebalance waits for running handlers.
 const REVOKE_GRACE: Duration = Duration::from_secs(10);
@@ -34,6 +35,7 @@ pub(crate) struct Feed {
     /// The place in the subscription's topics.
     pub topic: usize,
     pub is_ladder: bool,
+    pub start: Start,
 }
 
 pub(crate) struct Partition {
@@ -280,7 +282,10 @@ impl ConsumerContext for Group {
     fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         match rebalance {
             Rebalance::Assign(assigned) => {
-                if self.accept(assigned).is_none() {
+                let pin = |(name, feed): (&String, &Feed)| feed.start.pin(consumer, name);
+                if let Err(error) = self.feeds.iter().try_for_each(pin) {
+                    self.fail(error);
+                } else if self.accept(assigned).is_none() {
                     self.fail(Error::new(
                         ErrorKind::Unavailable,
                         "cannot read an assigned partition",

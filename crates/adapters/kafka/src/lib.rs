@@ -9,6 +9,7 @@ mod config;
 mod dead_letters;
 mod group;
 mod producer;
+mod start;
 mod subscription;
 mod topology;
 mod wire;
@@ -18,8 +19,8 @@ use std::sync::Arc;
 
 pub use config::KafkaBuilder;
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, DeadLetterScan, Delays, Provision, Sender, Subscribe,
-    Subscription, async_trait, ladder,
+    Acknowledgement, Adapter, Capabilities, DeadLetterScan, Delays, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait, ladder,
 };
 use ferrybus_core::{Message, Result, Topic};
 
@@ -88,6 +89,10 @@ impl Adapter for Kafka {
 
     async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
         topology::provision_group(self, topic, group, mode).await
+    }
+
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        topology::missing(self, topic, group).await
     }
 
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::Kafka;
 use crate::client::lock;
 use crate::group::{Assignment, Feed, Group, Partition};
 use crate::producer::Record;
+use crate::start::Start;
 use crate::topology::GroupTopics;
 use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
 
@@ -50,8 +51,9 @@ impl Instance {
         for (place, topic) in request.topics.iter().enumerate() {
             let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
             let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
-            feeds.insert(names.source.clone(), Feed { topic: place, is_ladder: false });
-            feeds.insert(returns.clone(), Feed { topic: place, is_ladder: !topic.is_ordered() });
+            let feed = |is_ladder, start| Feed { topic: place, is_ladder, start };
+            feeds.insert(names.source.clone(), feed(false, kafka.config.start));
+            feeds.insert(returns.clone(), feed(!topic.is_ordered(), Start::Beginning));
             topics.push(names);
         }
         let group = Group::join(&kafka.config.consumer(&request.group), feeds, request.monitor)?;

@@ -1,11 +1,14 @@
 //! The Kafka topics behind a topic and its groups.
 
-use ferrybus_core::adapter::{Names, Provision, errors, ladder};
-use ferrybus_core::{FailureRecord, Result, Topic};
+use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
+use ferrybus_core::{ErrorKind, FailureRecord, Result, Topic};
+use rdkafka::consumer::BaseConsumer;
 
 use crate::Kafka;
 use crate::admin::Spec;
+use crate::client::{Logging, blocking, failed};
 use crate::config::BATCH_BYTES;
+use crate::start::Start;
 
 /// What a retry or a dead letter adds to its message, with room to spare.
 const TRAILER_BYTES: usize = 4 * FailureRecord::MAX_BYTES;
@@ -54,11 +57,7 @@ pub(crate) async fn provision_topic(kafka: &Kafka, topic: &Topic, mode: Provisio
     let check_order = async || match exists(&marker(kafka, topic, !topic.is_ordered())).await {
         Ok(true) => Err(errors::order_mismatch(topic)),
         // Someone who may use only the topic itself cannot see a marker.
-        Err::<_, ferrybus_core::Error>(error)
-            if error.kind() != ferrybus_core::ErrorKind::Denied =>
-        {
-            Err(error)
-        }
+        Err::<_, ferrybus_core::Error>(error) if error.kind() != ErrorKind::Denied => Err(error),
         _ => Ok(()),
     };
     check_order().await?;
@@ -128,13 +127,44 @@ pub(crate) async fn provision_group(
         match kafka.admin.partitions(&spec.name).await? {
             Some(present) if present >= spec.partitions => {}
             _ if mode != Provision::Create => {
-                return Err(errors::missing_group(topic.name(), group));
+                let resource = Resource::new("topic", spec.name);
+                return Err(errors::missing_resource(topic.name(), group, &resource));
             }
             Some(_) => kafka.admin.grow(&spec.name, spec.partitions).await?,
             None => missing.push(spec),
         }
     }
-    create(kafka, &missing).await
+    create(kafka, &missing).await?;
+    let (start, config) = (kafka.config.start, kafka.config.consumer(group));
+    let pin = move || {
+        let outsider: BaseConsumer<_> =
+            config.create_with_context(Logging::default()).map_err(failed)?;
+        start.pin(&outsider, &source)
+    };
+    if start != Start::Beginning
+        && let Err(error) = blocking(pin).await
+    {
+        // A running group takes commits from its members alone, and each of them tries this too.
+        tracing::debug!(%error, "the group's start is left to its members");
+    }
+    Ok(())
+}
+
+pub(crate) async fn missing(kafka: &Kafka, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+    match provision_topic(kafka, topic, Provision::Verify).await {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let GroupTopics { source, retry, replay, dead, claims } =
+        GroupTopics::new(&kafka.config.names, topic.name(), group);
+    let returns = if topic.is_ordered() { replay } else { retry };
+    let mut missing = Vec::new();
+    for name in [source, marker(kafka, topic, topic.is_ordered()), returns, dead, claims] {
+        if kafka.admin.partitions(&name).await?.is_none() {
+            missing.push(Resource::new("topic", name));
+        }
+    }
+    Ok(missing)
 }
 
 pub(crate) async fn delete_group(kafka: &Kafka, topic: &Topic, group: &str) -> Result<()> {

@@ -20,9 +20,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::RabbitMq;
 use crate::link::{Link, Publication, failed};
-use crate::spool::Spool;
 use crate::topology::{self, GroupQueues};
 use crate::wire::{self, DEAD_LETTER, FAILURE};
+use ferrybus_support::Spool;
 
 /// How long to wait for another scan to end.
 const TURN_WAIT: Duration = Duration::from_secs(15);

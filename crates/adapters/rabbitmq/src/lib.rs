@@ -6,7 +6,7 @@
 mod acks;
 mod dead_letters;
 mod link;
-mod spool;
+mod routing;
 mod subscription;
 mod topology;
 mod trials;
@@ -18,13 +18,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Delays, Names, Provision, Sender, Subscribe,
-    Subscription, async_trait, errors, ladder,
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Delays, Names, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Message, Result, Topic};
 use lapin::types::ShortString;
 
 use crate::link::{Link, Publication};
+use crate::routing::Routing;
 use crate::topology::Layout;
 
 const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
@@ -34,6 +35,7 @@ const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
 pub struct RabbitMq {
     link: Arc<Link>,
     names: Names,
+    routing: Arc<Routing>,
     provision: Provision,
     max_message_bytes: usize,
     consumer_timeout: Duration,
@@ -84,10 +86,12 @@ impl RabbitMqBuilder {
             ));
         }
         let ordered_prefetch = url.take("ordered_prefetch")?.unwrap_or(ORDERED_PREFETCH);
+        let routing = Routing::take(&mut url)?.into();
         url.finish()?;
         let rabbit = RabbitMq {
             link: Arc::new(Link::new(&url, heartbeat, self.client_properties)?),
             names: url.names(),
+            routing,
             provision: url.provision(),
             max_message_bytes,
             ordered_prefetch,
@@ -134,6 +138,10 @@ impl Adapter for RabbitMq {
         topology::provision_group(self, topic, group, mode).await
     }
 
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        topology::missing(self, topic, group).await
+    }
+
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
         topology::delete_group(self, topic, group).await
     }
@@ -148,6 +156,7 @@ impl Adapter for RabbitMq {
         Ok(Box::new(TopicSender {
             link: self.link.clone(),
             topic: topic.clone(),
+            pattern: self.routing.pattern(topic).map(str::to_owned),
             exchange,
             layout,
         }))
@@ -174,17 +183,28 @@ struct TopicSender {
     link: Arc<Link>,
     topic: Topic,
     exchange: ShortString,
+    pattern: Option<String>,
     layout: Layout,
 }
 
 #[async_trait]
 impl Sender for TopicSender {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let publications = batch.iter().map(|message| Publication {
-            exchange: self.exchange.clone(),
-            routing_key: self.layout.routing_key(message).into(),
-            body: message.body(),
-            properties: wire::write(message, Vec::new()),
+        let publications = batch.iter().map(|message| {
+            let routing_key = match &self.pattern {
+                Some(pattern) => routing::fill(pattern, message),
+                None => Ok(self.layout.routing_key(message).into()),
+            };
+            let (routing_key, properties) = match routing_key {
+                Ok(key) => (key, wire::write(message, Vec::new())),
+                Err(error) => (ShortString::default(), Err(error)),
+            };
+            Publication {
+                exchange: self.exchange.clone(),
+                routing_key,
+                body: message.body(),
+                properties,
+            }
         });
         let unroutable = |_: &str| {
             if self.topic.allows_no_group() {

@@ -1,11 +1,12 @@
 //! The connection that publishes and declares, which reconnects when it is next needed.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_support::lock;
 use futures_util::future::join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
@@ -28,10 +29,6 @@ pub(crate) fn failed(cause: lapin::Error) -> Error {
         _ => ErrorKind::Unavailable,
     };
     Error::new(kind, format!("RabbitMQ: {text}"))
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) struct Publication<'a> {
@@ -61,20 +58,12 @@ impl Link {
         heartbeat: Duration,
         client_properties: Vec<(String, String)>,
     ) -> Result<Self> {
-        // Otherwise a part of the password would be taken for the host, and shown in errors.
-        let vhost = url.address().split_once('/').unwrap_or_default().1;
-        if url.address().contains('#') || vhost.contains('@') {
-            return Err(errors::bad_url(
-                "in a password or vhost, write `#` as %23, `/` as %2F and `@` as %40",
-            ));
-        }
         // The parser's own message may repeat the password.
-        let mut uri: AMQPUri =
-            format!("{}://{}", url.scheme(), url.address()).parse().map_err(|_| {
-                errors::bad_url(
-                    "the address must be `[USER:PASSWORD@]HOST[:PORT][/VHOST]`, percent-encoded",
-                )
-            })?;
+        let mut uri: AMQPUri = url.without_options()?.parse().map_err(|_| {
+            errors::bad_url(
+                "the address must be `[USER:PASSWORD@]HOST[:PORT][/VHOST]`, percent-encoded",
+            )
+        })?;
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
         }

@@ -11,6 +11,7 @@ use ferrybus_core::adapter::{
     Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use ferrybus_support::lock;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
@@ -22,7 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::RabbitMq;
 use crate::acks::Acks;
-use crate::link::{Link, Publication, failed, lock};
+use crate::link::{Link, Publication, failed};
 use crate::topology::{self, GroupQueues};
 use crate::trials::Trials;
 use crate::wire::{self, DEAD_LETTER, FAILURE, WAIT_UNTIL};

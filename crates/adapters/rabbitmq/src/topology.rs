@@ -1,6 +1,6 @@
 //! The exchanges and queues behind a topic and its groups.
 
-use ferrybus_core::adapter::{Names, Provision, errors, ladder, stable_hash};
+use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder, stable_hash};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
@@ -83,10 +83,7 @@ impl GroupQueues {
 }
 
 fn found<T>(result: lapin::Result<T>) -> Result<Option<T>> {
-    match result.map_err(failed) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
+    ferrybus_support::found(result.map_err(failed))
 }
 
 async fn has_exchange(rabbit: &RabbitMq, name: &str) -> Result<bool> {
@@ -113,7 +110,9 @@ pub(crate) async fn find_layout(rabbit: &RabbitMq, topic: &Topic) -> Result<Opti
     }
     let likely = [Layout::of(topic), Layout::Unordered, Layout::of(&Topic::ordered(""))];
     for layout in likely.into_iter().chain((1..=MAX_SHARDS).map(Layout::Ordered)) {
-        if has_exchange(rabbit, &layout.marker(&rabbit.names, topic.name())).await? {
+        // Someone who may use only the exchange itself cannot see a marker.
+        let marker = layout.marker(&rabbit.names, topic.name());
+        if ferrybus_support::permitted(has_exchange(rabbit, &marker).await)? == Some(true) {
             return Ok(Some(layout));
         }
     }
@@ -141,6 +140,7 @@ pub(crate) async fn provision_topic(
     topic: &Topic,
     mode: Provision,
 ) -> Result<()> {
+    rabbit.routing.check(topic)?;
     if topic.is_ordered() && topic.partitions() > MAX_SHARDS {
         let text = format!(
             "topic `{topic}` asks for {} partitions, and the limit on RabbitMQ is {MAX_SHARDS}",
@@ -164,7 +164,13 @@ pub(crate) async fn provision_topic(
     // The marker comes first, so that the exchange is never seen without it.
     declare(Layout::of(topic).marker(&rabbit.names, topic.name()), ExchangeKind::Fanout, true)
         .await?;
-    let kind = if topic.is_ordered() { ExchangeKind::Direct } else { ExchangeKind::Fanout };
+    let is_routed =
+        rabbit.routing.bindings(topic).next().or(rabbit.routing.pattern(topic)).is_some();
+    let kind = match (topic.is_ordered(), is_routed) {
+        (true, _) => ExchangeKind::Direct,
+        (false, true) => ExchangeKind::Topic,
+        (false, false) => ExchangeKind::Fanout,
+    };
     declare(rabbit.names.plain(topic.name()), kind, false).await
 }
 
@@ -175,16 +181,14 @@ pub(crate) async fn provision_group(
     mode: Provision,
 ) -> Result<()> {
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout(rabbit, topic).await?);
-    let channel = rabbit.link.channel().await?;
+    let absent = absent_queues(rabbit, &queues).await?;
     if mode != Provision::Create {
-        for queue in queues.all() {
-            look(&channel, queue)
-                .await?
-                .ok_or_else(|| errors::missing_group(topic.name(), group))?;
-        }
-        return Ok(());
+        let name =
+            |queue| errors::missing_resource(topic.name(), group, &Resource::new("queue", queue));
+        return absent.last().map_or(Ok(()), |queue| Err(name(queue.as_str())));
     }
-    for queue in queues.all() {
+    let channel = rabbit.link.channel().await?;
+    for queue in absent {
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
         // The default drops a message after 20 deliveries. With no limit at all, a message that
@@ -199,21 +203,61 @@ pub(crate) async fn provision_group(
         channel.queue_declare(queue.as_str().into(), durable, arguments).await.map_err(failed)?;
     }
     for (shard, queue) in queues.shards.iter().enumerate() {
-        // A fanout exchange ignores the key, and `#` also suits a topic exchange that someone else made.
-        let key = if topic.is_ordered() { shard.to_string() } else { "#".to_owned() };
-        let exchange = rabbit.names.plain(topic.name());
-        channel
-            .queue_bind(
+        let mut keys = Vec::from_iter(rabbit.routing.bindings(topic).map(str::to_owned));
+        // Someone else's queue has its bindings already.
+        if keys.is_empty() && !rabbit.names.is_alias(queue) {
+            // A fanout exchange ignores the key, and `#` also suits a topic exchange that someone else made.
+            keys.push(if topic.is_ordered() { shard.to_string() } else { "#".to_owned() });
+        }
+        for key in keys {
+            let (exchange, (options, arguments)) =
+                (rabbit.names.plain(topic.name()), Default::default());
+            let binding = channel.queue_bind(
                 queue.as_str().into(),
                 exchange.into(),
                 key.into(),
-                Default::default(),
-                Default::default(),
-            )
-            .await
-            .map_err(failed)?;
+                options,
+                arguments,
+            );
+            binding.await.map_err(failed)?;
+        }
     }
     Ok(())
+}
+
+/// A queue that exists is used as it is, whatever its arguments.
+async fn absent_queues<'a>(rabbit: &RabbitMq, queues: &'a GroupQueues) -> Result<Vec<&'a String>> {
+    let (mut absent, mut channel) = (Vec::new(), rabbit.link.channel().await?);
+    for queue in queues.all() {
+        if look(&channel, queue).await?.is_none() {
+            absent.push(queue);
+            // That answer closes the channel.
+            channel = rabbit.link.channel().await?;
+        }
+    }
+    Ok(absent)
+}
+
+pub(crate) async fn missing(
+    rabbit: &RabbitMq,
+    topic: &Topic,
+    group: &str,
+) -> Result<Vec<Resource>> {
+    let (names, mut missing) = (&rabbit.names, Vec::new());
+    let layout = match provision_topic(rabbit, topic, Provision::Verify).await {
+        Ok(()) => layout(rabbit, topic).await?,
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let exchanges =
+                [names.plain(topic.name()), Layout::of(topic).marker(names, topic.name())];
+            missing.extend(exchanges.map(|name| Resource::new("exchange", name)));
+            Layout::of(topic)
+        }
+        Err(error) => return Err(error),
+    };
+    let queues = GroupQueues::new(names, topic.name(), group, layout);
+    let absent = absent_queues(rabbit, &queues).await?;
+    missing.extend(absent.into_iter().map(|queue| Resource::new("queue", queue)));
+    Ok(missing)
 }
 
 pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) -> Result<()> {

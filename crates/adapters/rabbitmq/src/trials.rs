@@ -7,10 +7,11 @@ use std::sync::Mutex;
 
 use ferrybus_core::adapter::fingerprint;
 use ferrybus_core::{Message, Result};
+use ferrybus_support::lock;
 use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
 use lapin::{BasicProperties, Channel};
 
-use crate::link::{Link, Publication, failed, lock};
+use crate::link::{Link, Publication, failed};
 
 /// There is normally one note or none, and each costs a round trip.
 const MOST_NOTES: usize = 256;

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait};
-use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
+use ferrybus_core::adapter::{Burial, Demand, Provision, Resolution, Retry, async_trait};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Headers, Message, Result};
 
 /// One group's copy of one topic.
 #[derive(Clone, Copy)]
@@ -48,10 +48,43 @@ pub(crate) fn lease_ran_out() -> Error {
     Error::new(ErrorKind::Unavailable, "the lease ran out")
 }
 
+pub(crate) fn json(record: &FailureRecord) -> String {
+    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
+}
+
+/// Those of the `known` migrations that a schema at `version` still needs.
+pub(crate) fn pending<'a>(
+    known: &'a [&'static str],
+    version: usize,
+    mode: Provision,
+) -> Result<&'a [&'static str]> {
+    match known.get(version..) {
+        None => {
+            let text = format!(
+                "its schema is version {version}, and this ferrybus knows {}; upgrade it",
+                known.len()
+            );
+            Err(Error::new(ErrorKind::Format, text))
+        }
+        Some([_, ..]) if mode != Provision::Create => Err(missing_tables()),
+        Some(rest) => Ok(rest),
+    }
+}
+
+pub(crate) fn missing_tables() -> Error {
+    let advice = "connect once without `provision=false`";
+    Error::new(
+        ErrorKind::NotFound,
+        format!("the ferrybus tables are missing or out of date; {advice}"),
+    )
+}
+
 /// `owner` is an id that `join` gave. A message that it no longer owns is left alone.
 #[async_trait]
 pub(crate) trait Database: Send + Sync {
     fn system(&self) -> &'static str;
+    /// How many publishes are worth overlapping.
+    fn writers(&self) -> usize;
 
     /// `None` if there is no such topic.
     async fn is_ordered(&self, topic: &str) -> Result<Option<bool>>;

@@ -1,11 +1,14 @@
 //! A durable queue in a SQL database, which several processes can share.
 //!
-//! `sqlite://FILE` needs the `sqlite` feature. The option `lease` (default `10s`) is how long a
-//! dead instance keeps its messages.
-#![cfg(feature = "sqlite")]
+//! `sqlite://FILE` needs the `sqlite` feature, and `postgres://USER:PASSWORD@HOST:PORT/DATABASE` the
+//! `postgres` feature. `docs/brokers.md` lists the options.
+#![cfg(any(feature = "postgres", feature = "sqlite"))]
 
 mod database;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod scan;
+#[cfg(feature = "sqlite")]
 mod sqlite;
 mod subscription;
 
@@ -36,12 +39,18 @@ pub struct Sql {
 impl Sql {
     /// Opens the database, and creates or upgrades its tables unless the URL says `provision=false`.
     pub async fn connect(url: &str) -> Result<Self> {
-        let mut url = BrokerUrl::parse_for(&["sqlite"], url)?;
+        let mut url = BrokerUrl::parse_for(&["sqlite", "postgres", "postgresql"], url)?;
         let lease =
             url.take_duration("lease", Duration::from_secs(1)..=Duration::from_secs(3600))?;
-        url.finish()?;
+        let database: Arc<dyn Database> = match url.scheme() {
+            #[cfg(feature = "sqlite")]
+            "sqlite" => Arc::new(sqlite::Sqlite::open(&url).await?),
+            #[cfg(feature = "postgres")]
+            "postgres" | "postgresql" => Arc::new(postgres::Postgres::open(&mut url).await?),
+            other => return Err(errors::bad_url(format_args!("this build lacks `{other}://`"))),
+        };
         Ok(Self {
-            database: Arc::new(sqlite::Sqlite::open(&url).await?),
+            database,
             changed: Arc::default(),
             names: url.names(),
             provision: url.provision(),
@@ -69,6 +78,7 @@ impl Adapter for Sql {
         let mut capabilities = Capabilities::new(self.database.system());
         capabilities.max_message_bytes = 16 << 20;
         capabilities.max_batch_bytes = 4 << 20;
+        capabilities.sends_in_flight = self.database.writers();
         capabilities.counts_deliveries = true;
         capabilities.lease = Some(self.lease);
         capabilities

@@ -4,6 +4,7 @@
 
 mod consume;
 mod dlq;
+mod provision;
 mod publish;
 
 use std::io::Write;

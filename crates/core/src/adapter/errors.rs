@@ -1,5 +1,6 @@
 //! Errors that read the same on every broker.
 
+use super::Resource;
 use crate::{Error, ErrorKind, Topic};
 
 /// The topic does not exist, and may not be created.
@@ -15,6 +16,11 @@ pub fn missing_group(topic: &str, group: &str) -> Error {
         ErrorKind::NotFound,
         format!("group `{group}` does not exist on topic `{topic}`; {advice}"),
     )
+}
+
+/// As [`missing_group`], for a group that needs this resource.
+pub fn missing_resource(topic: &str, group: &str, resource: &Resource) -> Error {
+    missing_group(topic, group).context(format_args!("there is no {resource}"))
 }
 
 /// The topic exists with the ordering that `declared` does not have.

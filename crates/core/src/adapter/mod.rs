@@ -12,6 +12,7 @@ pub mod ladder;
 mod lease;
 mod names;
 mod offsets;
+mod resource;
 mod subscription;
 mod url;
 
@@ -23,10 +24,11 @@ pub use dead_letters::{DeadLetterScan, Resolution};
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};
 pub use offsets::OffsetTracker;
+pub use resource::Resource;
 pub use subscription::{Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription};
 
 pub use self::url::BrokerUrl;
-use crate::{Message, Result, Topic};
+use crate::{ErrorKind, Message, Result, Topic};
 
 /// What to do about a resource that is missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,23 @@ pub trait Adapter: Send + Sync + 'static {
     /// Makes sure that the group gets what is published to a provisioned topic from now on, and
     /// has somewhere to keep retries and dead letters. Idempotent, also between processes.
     async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()>;
+
+    /// What provisioning this topic and group would create. It changes nothing. The default knows
+    /// only whether each of the two exists.
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        let is_missing = |found: Result<()>| match found {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
+            found => found.map(|()| false),
+        };
+        let both = [Resource::new("topic", topic.name()), Resource::new("group", group)];
+        if is_missing(self.provision_topic(topic, Provision::Verify).await)? {
+            Ok(both.into())
+        } else if is_missing(self.provision_group(topic, group, Provision::Verify).await)? {
+            Ok(both[1..].into())
+        } else {
+            Ok(Vec::new())
+        }
+    }
 
     /// Deletes the group's messages, retries and dead letters. A missing group is no error.
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()>;

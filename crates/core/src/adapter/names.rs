@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use crate::{Error, ErrorKind, Result};
 
 const MAX_NAME: usize = 64;
@@ -24,27 +26,53 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
 /// Makes the names of broker resources, by joining parts with `--`.
 ///
 /// No part holds `--`, and a name has one or three parts after its namespace. So two different
-/// things never share a name, with or without a namespace.
+/// things never share a name, with or without a namespace. The URL's `alias` options replace single
+/// names with those of resources that exist already.
 #[derive(Clone, Debug, Default)]
 pub struct Names {
     prefix: String,
+    aliases: BTreeMap<String, String>,
 }
 
 impl Names {
     /// Names that all start with this namespace.
     pub fn in_namespace(namespace: &str) -> Result<Self> {
         check_name("namespace", namespace)?;
-        Ok(Self { prefix: format!("{namespace}{SEPARATOR}") })
+        Ok(Self { prefix: format!("{namespace}{SEPARATOR}"), ..Self::default() })
+    }
+
+    /// Uses `theirs` in place of `ours`, which is written with or without the namespace.
+    pub(super) fn add_alias(&mut self, ours: &str, theirs: &str) -> Result<()> {
+        let problem =
+            if theirs.is_empty() || theirs.len() > 255 || theirs.contains(char::is_control) {
+                format!("the alias of {ours:?} must have 1 to 255 bytes, and no control character")
+            } else if self.aliases.insert(self.bare(ours).to_owned(), theirs.to_owned()).is_some() {
+                format!("{ours:?} has two aliases")
+            } else {
+                return Ok(());
+            };
+        Err(super::errors::bad_url(problem))
+    }
+
+    fn bare<'a>(&self, name: &'a str) -> &'a str {
+        // With its namespace a name has an even number of parts.
+        let has_namespace = name.split(SEPARATOR).count().is_multiple_of(2);
+        name.strip_prefix(&self.prefix).filter(|_| has_namespace).unwrap_or(name)
+    }
+
+    /// Whether a name that these methods gave is someone else's, and so must be used as it is.
+    pub fn is_alias(&self, resource: &str) -> bool {
+        self.aliases.values().any(|theirs| theirs == resource)
     }
 
     /// The name of a topic or a group by itself.
     pub fn plain(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        self.aliases.get(name).cloned().unwrap_or_else(|| format!("{}{name}", self.prefix))
     }
 
     /// The name of something that one group keeps for one topic, such as its dead letters.
     pub fn of_group(&self, topic: &str, group: &str, role: &str) -> String {
-        [&self.plain(topic), group, role].join(SEPARATOR)
+        self.plain(&[topic, group, role].join(SEPARATOR))
     }
 
     /// The name of an empty resource that records a fact about a topic by existing.

@@ -20,7 +20,7 @@ pub struct BrokerUrl {
 }
 
 impl BrokerUrl {
-    /// Reads a URL, with the options that every broker has: `namespace` and `provision`.
+    /// Reads a URL, with the options that every broker has: `namespace`, `provision` and `alias`.
     pub fn parse(url: &str) -> Result<Self> {
         let (scheme, rest) = url
             .trim()
@@ -44,6 +44,9 @@ impl BrokerUrl {
         };
         if let Some(namespace) = url.take::<String>("namespace")? {
             url.names = Names::in_namespace(&namespace)?;
+        }
+        for (ours, theirs) in url.take_pairs("alias")? {
+            url.names.add_alias(&ours, &theirs)?;
         }
         if url.take("provision")? == Some(false) {
             url.provision = Provision::Verify;
@@ -70,7 +73,19 @@ impl BrokerUrl {
         &self.address
     }
 
-    /// Resource names under the URL's `namespace`.
+    /// The URL without its options, for a client that reads `USER:PASSWORD@HOST/PATH` itself.
+    pub fn without_options(&self) -> Result<String> {
+        // Otherwise a part of the password would be taken for the host, and shown in errors.
+        let path = self.address.split_once('/').unwrap_or_default().1;
+        if self.address.contains('#') || path.contains('@') {
+            return Err(bad_url(
+                "in a password or path, write `#` as %23, `/` as %2F and `@` as %40",
+            ));
+        }
+        Ok(format!("{}://{}", self.scheme, self.address))
+    }
+
+    /// Resource names under the URL's `namespace` and `alias` options.
     pub fn names(&self) -> Names {
         self.names.clone()
     }
@@ -92,6 +107,18 @@ impl BrokerUrl {
                 .map_err(|cause| bad_url(format_args!("option `{name}`: {cause}"))),
             _ => Err(bad_url(format_args!("option `{name}` is given twice"))),
         }
+    }
+
+    /// Takes an option that may repeat, and is written `NAME:VALUE`.
+    pub fn take_pairs(&mut self, name: &'static str) -> Result<Vec<(String, String)>> {
+        self.known.push(name);
+        let split = |(_, pair): (String, String)| match pair.split_once(':') {
+            Some((left, right)) if !left.is_empty() => Ok((left.to_owned(), right.to_owned())),
+            _ => {
+                Err(bad_url(format_args!("option `{name}` needs two parts, with `:` between them")))
+            }
+        };
+        self.options.extract_if(.., |option| option.0 == name).map(split).collect()
     }
 
     /// Takes an option that is a time within `allowed`, written like `10s` or `5min`.
@@ -150,7 +177,21 @@ mod tests {
     }
 
     #[test]
+    fn an_alias_replaces_one_name() {
+        let url = "sqs://a?namespace=n&alias=orders:arn:x&alias=n--n--g--dead:Their--DLQ";
+        let names = BrokerUrl::parse(url).unwrap().names();
+        assert_eq!(
+            [names.plain("orders"), names.of_group("n", "g", "dead")],
+            ["arn:x", "Their--DLQ"]
+        );
+        assert_eq!(names.of_group("orders", "g", "dead"), "n--orders--g--dead");
+        assert!(names.is_alias("arn:x") && !names.is_alias("n--jobs"));
+    }
+
+    #[test]
     fn a_mistake_is_named() {
+        assert!(problem("kafka://a?alias=orders").contains("`alias`"));
+        assert!(problem("kafka://a?alias=a:b&alias=a:c").contains("two aliases"));
         assert!(problem("localhost:9092").contains("scheme"));
         assert!(problem("kafka://a?namspace=x").contains("\"namspace\""));
         assert!(problem("kafka://a?provision=no").contains("`provision`"));

@@ -10,6 +10,8 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{ConnectOptions, SqliteConnection, SqlitePool, Transaction};
 use tokio::time::{Instant, sleep};
 
+use crate::database::{missing_tables, pending};
+
 /// Each takes the schema from the version before to its own. A released one never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -22,6 +24,7 @@ pub(crate) struct Sqlite {
 
 impl Sqlite {
     pub async fn open(url: &BrokerUrl) -> Result<Self> {
+        url.finish()?;
         let path = percent_encoding::percent_decode_str(url.address())
             .decode_utf8()
             .map_err(errors::bad_url)?;
@@ -29,6 +32,9 @@ impl Sqlite {
             return Err(errors::bad_url(
                 "name a file, as in `sqlite://bus.db`, or use `memory://`",
             ));
+        }
+        if url.provision() != Provision::Create && !std::path::Path::new(&*path).exists() {
+            return Err(missing_tables().context(format_args!("there is no file {path:?}")));
         }
         let options = SqliteConnectOptions::new()
             .filename(&*path)
@@ -56,17 +62,14 @@ impl Sqlite {
     }
 
     async fn migrate(&self, mode: Provision) -> Result<()> {
-        if schema_version(&mut *self.readers.acquire().await.map_err(failed)?).await?
-            == MIGRATIONS.len()
-        {
+        let version = schema_version(&mut *self.readers.acquire().await.map_err(failed)?).await?;
+        if pending(&MIGRATIONS, version, mode)?.is_empty() {
             return Ok(());
-        } else if mode != Provision::Create {
-            let text = "the ferrybus tables are missing or out of date; connect once without `provision=false`";
-            return Err(Error::new(ErrorKind::NotFound, text));
         }
         let mut tx = self.begin().await?;
         let versions = "CREATE TABLE IF NOT EXISTS ferrybus_schema (part TEXT PRIMARY KEY, version INTEGER NOT NULL) STRICT";
-        for migration in [versions].iter().chain(&MIGRATIONS[schema_version(&mut tx).await?..]) {
+        let migrations = pending(&MIGRATIONS, schema_version(&mut tx).await?, mode)?;
+        for migration in [versions].iter().chain(migrations) {
             sqlx::raw_sql(*migration).execute(&mut *tx).await.map_err(failed)?;
         }
         let record = sqlx::query("REPLACE INTO ferrybus_schema VALUES ('broker', ?)")
@@ -88,16 +91,7 @@ async fn schema_version(connection: &mut SqliteConnection) -> Result<usize> {
     }
     let version =
         sqlx::query_scalar::<_, u32>("SELECT version FROM ferrybus_schema WHERE part = 'broker'");
-    match version.fetch_optional(connection).await.map_err(failed)?.unwrap_or(0) as usize {
-        newer if newer > MIGRATIONS.len() => {
-            let text = format!(
-                "its schema is version {newer}, and this ferrybus knows {}; upgrade it",
-                MIGRATIONS.len()
-            );
-            Err(Error::new(ErrorKind::Format, text))
-        }
-        version => Ok(version),
-    }
+    Ok(version.fetch_optional(connection).await.map_err(failed)?.unwrap_or(0) as usize)
 }
 
 fn failed(cause: sqlx::Error) -> Error {

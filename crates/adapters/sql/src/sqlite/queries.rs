@@ -2,13 +2,13 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, unix_millis};
-use ferrybus_core::{FailureRecord, Message, Result};
+use ferrybus_core::{Message, Result};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
 
 use super::{Sqlite, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
+use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
 
 /// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
 macro_rules! claimable {
@@ -30,10 +30,6 @@ fn now() -> i64 {
 /// SQLite has no arrays, and `json_each` takes a list of any length in one prepared statement.
 fn json_list(ids: impl Iterator<Item = i64>) -> String {
     format!("{:?}", ids.collect::<Vec<_>>())
-}
-
-fn json(record: &FailureRecord) -> String {
-    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
 }
 
 fn columns(row: &SqliteRow) -> sqlx::Result<Columns> {
@@ -115,6 +111,10 @@ impl Sqlite {
 impl Database for Sqlite {
     fn system(&self) -> &'static str {
         "sqlite"
+    }
+
+    fn writers(&self) -> usize {
+        1
     }
 
     async fn is_ordered(&self, topic: &str) -> Result<Option<bool>> {

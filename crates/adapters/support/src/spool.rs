@@ -8,7 +8,8 @@ use bytes::Bytes;
 use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-pub(crate) struct Spool {
+/// The file.
+pub struct Spool {
     file: BufWriter<tokio::fs::File>,
     length: u64,
 }
@@ -18,6 +19,7 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Spool {
+    /// An empty one.
     pub fn new() -> Result<Self> {
         let file = tempfile::tempfile().map_err(failed)?.into();
         Ok(Self { file: BufWriter::with_capacity(1 << 20, file), length: 0 })
@@ -36,6 +38,7 @@ impl Spool {
         Ok(start..self.length)
     }
 
+    /// Reads what was stored at these places.
     pub async fn read(&mut self, places: Vec<Range<u64>>) -> Result<Vec<(Message, Vec<u8>)>> {
         self.file.flush().await.map_err(failed)?;
         let mut file = self.file.get_ref().try_clone().await.map_err(failed)?.into_std().await;

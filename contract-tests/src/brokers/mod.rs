@@ -1,0 +1,95 @@
+//! Starts the test brokers of this repository, for the suite and the benchmarks.
+//!
+//! A URL in `FERRYBUS_NAME_URL` comes first, then a Docker engine, then `scripts/brokers`.
+//! `FERRYBUS_LAUNCHER` set to `docker` or `native` chooses between the last two.
+
+mod container;
+mod native;
+
+use std::net::{SocketAddr, TcpListener};
+
+use anyhow::{Result, bail};
+
+/// A server that this process may kill. Dropping it stops what this process started.
+trait Control: Send + Sync {
+    fn kill(&self) -> Result<()>;
+    fn restart(&self) -> Result<()>;
+}
+
+/// A running broker.
+pub struct TestBroker {
+    /// Its name in `scripts/brokers`.
+    pub name: String,
+    /// Its URL.
+    pub url: String,
+    /// The server and its version.
+    pub server: String,
+    /// `url`, `testcontainers` or `native`.
+    pub launcher: &'static str,
+    /// Where a proxy must listen and connect, if the server tells clients which address to use.
+    detour: Option<[u16; 2]>,
+    control: Option<Box<dyn Control>>,
+}
+
+fn setting(name: &str) -> Option<String> {
+    std::env::var(format!("FERRYBUS_{}", name.to_uppercase()))
+        .ok()
+        .filter(|value| !value.is_empty())
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}
+
+fn free_ports<const N: usize>() -> Result<[u16; N]> {
+    let (mut ports, mut held) = ([0; N], Vec::new());
+    for port in &mut ports {
+        let listener = TcpListener::bind(loopback(0))?;
+        *port = listener.local_addr()?.port();
+        held.push(listener);
+    }
+    Ok(ports)
+}
+
+impl TestBroker {
+    /// Starts it if need be. Call this outside a tokio runtime.
+    pub fn start(name: &str) -> Result<Self> {
+        if let Some(url) = setting(&format!("{name}_url")) {
+            let (name, server) = (name.to_owned(), "your own".to_owned());
+            return Ok(Self { name, url, server, launcher: "url", detour: None, control: None });
+        }
+        match setting("launcher").as_deref() {
+            Some("docker") => container::start(name),
+            None if container::has_engine() => container::start(name).or_else(|error| {
+                eprintln!("{name} runs natively, because its container did not start: {error:#}");
+                native::start(name)
+            }),
+            None | Some("native") => native::start(name),
+            Some(other) => bail!("FERRYBUS_LAUNCHER must be `docker` or `native`, not {other:?}"),
+        }
+    }
+
+    /// Whether it is a disposable one, with the users and settings that this repository gives it.
+    pub fn is_ours(&self) -> bool {
+        self.control.is_some()
+    }
+
+    /// Where a proxy must listen, where it must connect, and a URL that leads through it.
+    pub fn proxy(&self) -> Result<(SocketAddr, SocketAddr, String)> {
+        let after_host = self.url.split_once("127.0.0.1:").unwrap_or_default().1;
+        let direct: u16 = after_host.split('/').next().unwrap_or_default().parse()?;
+        let [listen, upstream] =
+            self.detour.unwrap_or([free_ports::<1>()?[0], direct]).map(loopback);
+        Ok((listen, upstream, self.url.replace(&loopback(direct).to_string(), &listen.to_string())))
+    }
+
+    /// Kills the server, and keeps its data.
+    pub fn kill(&self) -> Result<()> {
+        self.control.iter().try_for_each(|control| control.kill())
+    }
+
+    /// Starts it again after a kill.
+    pub fn restart(&self) -> Result<()> {
+        self.control.iter().try_for_each(|control| control.restart())
+    }
+}

@@ -1,0 +1,188 @@
+//! Google Cloud Pub/Sub: `pubsub://PROJECT`.
+//!
+//! It uses application default credentials, or none with `PUBSUB_EMULATOR_HOST` or a plain-text
+//! `endpoint`. `docs/brokers.md` lists the options and the resources.
+//!
+//! Publishing and administration go through Google's `google-cloud-pubsub`. Receiving uses the gRPC
+//! API directly, because that crate's subscriber cannot meet three guarantees: it cannot hide a
+//! retry until a given time, it discards the errors of acknowledgements and lease renewals, and it
+//! fetches ahead of demand.
+
+mod client;
+mod publisher;
+mod puller;
+mod queue;
+mod topology;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait, errors,
+};
+use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
+use ferrybus_support::{
+    Audience, GroupQueues, Instance, Parcel, Queue, Scan, Terms, found, permitted,
+};
+
+use crate::client::Clients;
+use crate::queue::PubSubQueue;
+use crate::topology::GroupPaths;
+
+/// The longest that a message can be hidden for at a time.
+const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
+/// In base64 and with a failure record, this fits the limit of 10 MB.
+const MAX_MESSAGE_BYTES: usize = 7_000_000;
+
+/// The Pub/Sub adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct PubSub {
+    clients: Arc<Clients>,
+    names: Names,
+    provision: Provision,
+    terms: Terms,
+}
+
+impl PubSub {
+    /// Connects, and fails within a few seconds if there are no credentials or Pub/Sub does not answer.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["pubsub"], url)?;
+        let terms = Terms::take(&mut url, LONGEST_DEADLINE)?;
+        let clients = Arc::new(Clients::connect(&mut url).await?);
+        Ok(Self { clients, names: url.names(), provision: url.provision(), terms })
+    }
+
+    async fn queue(&self, topic: String, subscription: String) -> Result<PubSubQueue> {
+        let settings = permitted(self.subscription(&subscription).await)?;
+        Ok(PubSubQueue {
+            clients: self.clients.clone(),
+            ack_deadline: settings
+                .as_ref()
+                .map(|it| Duration::from_secs(it.ack_deadline_seconds as u64)),
+            is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
+            target: None,
+            topic,
+            subscription,
+        })
+    }
+
+    /// Where replays go. An ordered one must share its key's subscription, and so the topic.
+    async fn replays(&self, paths: GroupPaths, group: &str) -> Result<PubSubQueue> {
+        if found(permitted(self.subscription(&paths.retry.subscription).await))?.flatten().is_some()
+        {
+            return self.queue(paths.retry.topic, paths.retry.subscription).await;
+        }
+        self.subscription(&paths.main.subscription).await?;
+        if self.declared_order(&paths.main.topic).await?.is_none() {
+            let text = "an ordered topic that someone else made cannot take replays: its other subscribers would get them too";
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        let queue = self.queue(paths.main.topic, paths.main.subscription).await?;
+        Ok(PubSubQueue { target: Some(group.to_owned()), ..queue })
+    }
+}
+
+impl fmt::Debug for PubSub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PubSub").field("project", &self.clients.project).finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl Adapter for PubSub {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = self.terms.capabilities("gcp_pubsub");
+        capabilities.max_message_bytes = MAX_MESSAGE_BYTES;
+        // Each key of a batch is a request of its own.
+        capabilities.max_batch_messages = 256;
+        capabilities.sends_in_flight = 4;
+        capabilities
+    }
+
+    fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        topology::provision_topic(self, topic, mode).await
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        topology::provision_group(self, topic, group, mode).await
+    }
+
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        topology::missing(self, topic, group).await
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        topology::delete_group(self, topic, group).await
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        self.remove_topic(&self.topic_path(topic.name())).await
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        let (clients, path) = (self.clients.clone(), self.topic_path(topic.name()));
+        Ok(Box::new(TopicSender {
+            clients,
+            topic: topic.clone(),
+            path,
+            audience: Audience::default(),
+        }))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        let mut topics = Vec::new();
+        for topic in &request.topics {
+            let GroupPaths { main, retry, dead } = self.group_paths(topic.name(), &request.group);
+            let mut feeds = Vec::<Arc<dyn Queue>>::new();
+            for pair in [main].into_iter().chain((!topic.is_ordered()).then_some(retry)) {
+                feeds.push(Arc::new(self.queue(pair.topic, pair.subscription).await?));
+            }
+            let dead = Arc::new(self.queue(dead.topic, dead.subscription).await?);
+            // An ordered retry waits in the consumer, so there it is never used.
+            let retries = feeds[feeds.len() - 1].clone();
+            topics.push(GroupQueues { feeds, retries, dead, trials: None });
+        }
+        Ok(Box::new(Instance::join(request, self.terms, topics)))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        let paths = self.group_paths(topic, group);
+        let dead =
+            found(self.queue(paths.dead.topic.clone(), paths.dead.subscription.clone()).await)?;
+        let dead = Arc::new(dead.ok_or_else(|| errors::missing_group(topic, group))?);
+        let replays = self.replays(paths, group).await;
+        let is_ordered = replays.as_ref().is_ok_and(|queue| queue.is_ordered);
+        let replays = replays.map(|queue| Arc::new(queue) as Arc<dyn Queue>);
+        Ok(Box::new(Scan::begin(topic, group, dead, replays, is_ordered).await?))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.clients.ping().await
+    }
+}
+
+struct TopicSender {
+    clients: Arc<Clients>,
+    topic: Topic,
+    path: String,
+    audience: Audience,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        if let Err(error) =
+            self.audience.check(&self.topic, self.clients.has_subscription(&self.path)).await
+        {
+            return vec![Err(error); batch.len()];
+        }
+        let parcels = batch.iter().cloned().map(Parcel::from).collect();
+        self.clients.publisher.publish(&self.path, parcels, self.topic.is_ordered()).await
+    }
+}

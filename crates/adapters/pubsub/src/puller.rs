@@ -1,0 +1,228 @@
+//! The unary `Pull`, `ModifyAckDeadline` and `Acknowledge` calls of `google.pubsub.v1.Subscriber`.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_support::{lock, with_causes};
+use google_cloud_auth::credentials::{CacheableResource, Credentials};
+use http::Uri;
+use http::uri::PathAndQuery;
+use prost::Message;
+use tonic::client::Grpc;
+use tonic::metadata::MetadataMap;
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
+use tonic::{Code, Request, Status};
+use tonic_prost::ProstCodec;
+
+use crate::client::{REQUEST_TIMEOUT, no_credentials, refused, silence, unusable};
+
+const PULL: &str = "/google.pubsub.v1.Subscriber/Pull";
+const ACKNOWLEDGE: &str = "/google.pubsub.v1.Subscriber/Acknowledge";
+const MODIFY: &str = "/google.pubsub.v1.Subscriber/ModifyAckDeadline";
+/// Google's own limit is 10 MB. A stand-in may send more.
+const MOST_ANSWER_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Message)]
+struct PullRequest {
+    #[prost(string, tag = "1")]
+    subscription: String,
+    #[prost(bool, tag = "2")]
+    return_immediately: bool,
+    #[prost(int32, tag = "3")]
+    max_messages: i32,
+}
+
+#[derive(Message)]
+struct PullResponse {
+    #[prost(message, repeated, tag = "1")]
+    received_messages: Vec<Received>,
+}
+
+#[derive(Message)]
+pub(crate) struct Received {
+    #[prost(string, tag = "1")]
+    pub ack_id: String,
+    #[prost(message, required, tag = "2")]
+    pub message: Stored,
+}
+
+#[derive(Message)]
+pub(crate) struct Stored {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub data: Bytes,
+    #[prost(btree_map = "string, bytes", tag = "2")]
+    pub attributes: BTreeMap<String, Vec<u8>>,
+    #[prost(string, tag = "3")]
+    pub message_id: String,
+    #[prost(message, required, tag = "4")]
+    pub publish_time: Timestamp,
+    #[prost(string, tag = "5")]
+    pub ordering_key: String,
+}
+
+#[derive(Message)]
+pub(crate) struct Timestamp {
+    #[prost(int64, tag = "1")]
+    pub seconds: i64,
+}
+
+#[derive(Message)]
+struct AcknowledgeRequest {
+    #[prost(string, tag = "1")]
+    subscription: String,
+    #[prost(string, repeated, tag = "2")]
+    ack_ids: Vec<String>,
+}
+
+#[derive(Message)]
+struct ModifyAckDeadlineRequest {
+    #[prost(string, tag = "1")]
+    subscription: String,
+    #[prost(int32, tag = "3")]
+    ack_deadline_seconds: i32,
+    #[prost(string, repeated, tag = "4")]
+    ack_ids: Vec<String>,
+}
+
+pub(crate) struct Puller {
+    endpoint: Endpoint,
+    credentials: Credentials,
+    channel: Mutex<Arc<Channel>>,
+}
+
+fn failed(status: Status) -> Error {
+    match std::error::Error::source(&status) {
+        Some(cause) => {
+            Error::new(ErrorKind::Unavailable, format!("Pub/Sub: {}", with_causes(cause)))
+        }
+        None => refused((status.code() as i32).into(), status.message()),
+    }
+}
+
+/// Only an exactly-once subscription says that an id has lapsed, and it uses this code.
+fn failed_on_ids(status: Status) -> Error {
+    match status.code() {
+        Code::InvalidArgument => {
+            Error::new(ErrorKind::Conflict, format!("Pub/Sub: {}", status.message()))
+        }
+        _ => failed(status),
+    }
+}
+
+impl Puller {
+    pub fn new(uri: Uri, credentials: Credentials) -> Result<Self> {
+        let is_secure = uri.scheme_str() == Some("https");
+        let mut endpoint =
+            Endpoint::from(uri).connect_timeout(REQUEST_TIMEOUT).http2_adaptive_window(true);
+        if is_secure {
+            let roots = ClientTlsConfig::new().with_native_roots();
+            endpoint = endpoint.tls_config(roots).map_err(|cause| unusable(&cause))?;
+        }
+        Ok(Self { channel: Arc::new(endpoint.connect_lazy()).into(), endpoint, credentials })
+    }
+
+    /// The inner result is the server's answer. Only a pull has a `wait`.
+    async fn call<Q: Message + 'static, A: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        subscription: &str,
+        body: Q,
+        wait: Option<Duration>,
+    ) -> Result<Result<A, Status>> {
+        let channel = lock(&self.channel).clone();
+        let calling = async {
+            let mut request = Request::new(body);
+            match self.credentials.headers(Default::default()).await {
+                Ok(CacheableResource::New { data, .. }) => {
+                    *request.metadata_mut() = MetadataMap::from_headers(data)
+                }
+                Ok(CacheableResource::NotModified) => {}
+                Err(cause) if cause.is_transient() => {
+                    return Err(Error::new(
+                        ErrorKind::Unavailable,
+                        no_credentials(&cause).to_string(),
+                    ));
+                }
+                Err(cause) => return Err(no_credentials(&cause)),
+            }
+            if let Ok(route) = format!("subscription={subscription}").parse() {
+                request.metadata_mut().insert("x-goog-request-params", route);
+            }
+            wait.into_iter().for_each(|wait| request.set_timeout(wait));
+            let mut grpc =
+                Grpc::new((*channel).clone()).max_decoding_message_size(MOST_ANSWER_BYTES);
+            grpc.ready().await.map_err(|cause| failed(Status::from_error(cause.into())))?;
+            let answer =
+                grpc.unary(request, PathAndQuery::from_static(method), ProstCodec::default()).await;
+            Ok(answer.map(tonic::Response::into_inner))
+        };
+        tokio::time::timeout(REQUEST_TIMEOUT, calling).await.unwrap_or_else(|_| {
+            let mut current = lock(&self.channel);
+            if Arc::ptr_eq(&current, &channel) {
+                *current = self.endpoint.connect_lazy().into();
+            }
+            Err(silence())
+        })
+    }
+
+    pub async fn pull(
+        &self,
+        subscription: &str,
+        max: usize,
+        wait: Duration,
+    ) -> Result<Vec<Received>> {
+        let (name, max_messages) = (subscription.to_owned(), max as i32);
+        let request = PullRequest { subscription: name, return_immediately: false, max_messages };
+        let answer = match self.call(PULL, subscription, request.clone(), Some(wait)).await? {
+            // An empty subscription and a silent network look alike, until we ask for an answer at once.
+            Err(status) if matches!(status.code(), Code::Cancelled | Code::DeadlineExceeded) => {
+                self.call(
+                    PULL,
+                    subscription,
+                    PullRequest { return_immediately: true, ..request },
+                    None,
+                )
+                .await?
+            }
+            answer => answer,
+        };
+        answer.map(|answer: PullResponse| answer.received_messages).map_err(failed)
+    }
+
+    pub async fn ping(&self, absent: &str) -> Result<()> {
+        let request = PullRequest {
+            subscription: absent.to_owned(),
+            return_immediately: true,
+            max_messages: 1,
+        };
+        match self.call::<_, PullResponse>(PULL, absent, request, None).await? {
+            Err(status) if !matches!(status.code(), Code::NotFound | Code::PermissionDenied) => {
+                Err(failed(status))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn acknowledge(&self, subscription: &str, ids: &[String]) -> Result<()> {
+        let request =
+            AcknowledgeRequest { subscription: subscription.to_owned(), ack_ids: ids.to_vec() };
+        self.call(ACKNOWLEDGE, subscription, request, None).await?.map_err(failed_on_ids)
+    }
+
+    pub async fn set_deadline(
+        &self,
+        subscription: &str,
+        ids: &[String],
+        deadline: Duration,
+    ) -> Result<()> {
+        let request = ModifyAckDeadlineRequest {
+            subscription: subscription.to_owned(),
+            ack_deadline_seconds: deadline.as_secs() as i32,
+            ack_ids: ids.to_vec(),
+        };
+        self.call(MODIFY, subscription, request, None).await?.map_err(failed_on_ids)
+    }
+}

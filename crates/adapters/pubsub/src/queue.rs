@@ -1,0 +1,80 @@
+//! A topic and one subscription to it, used as a queue.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use ferrybus_core::Result;
+use ferrybus_core::adapter::async_trait;
+use ferrybus_support::{Fetched, Parcel, Queue, gather, in_chunks};
+
+use crate::client::Clients;
+use crate::puller::Received;
+
+const MOST_PULLED: usize = 1000;
+/// Ids of about 200 bytes stay under the limit of 512 KB for a request.
+const MOST_IDS: usize = 1000;
+
+pub(crate) struct PubSubQueue {
+    pub clients: Arc<Clients>,
+    pub topic: String,
+    pub subscription: String,
+    /// How long a pull lends for. `None` if we may not look.
+    pub ack_deadline: Option<Duration>,
+    pub is_ordered: bool,
+    /// The one group that should get what is put here.
+    pub target: Option<String>,
+}
+
+fn read(Received { ack_id, message }: Received) -> Fetched {
+    let key = Some(message.ordering_key).filter(|key| !key.is_empty());
+    Fetched {
+        parcel: gather(message.attributes, message.data, key),
+        handle: ack_id,
+        id: message.message_id,
+        stored_at: UNIX_EPOCH
+            + Duration::from_secs(message.publish_time.seconds.clamp(0, 1 << 40) as u64),
+        redeliveries: 0,
+    }
+}
+
+#[async_trait]
+impl Queue for PubSubQueue {
+    fn fetch_limit(&self) -> usize {
+        MOST_PULLED
+    }
+
+    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
+        let received = self.clients.puller.pull(&self.subscription, max, wait).await?;
+        if self.ack_deadline != Some(lease) && !received.is_empty() {
+            let ids = Vec::from_iter(received.iter().map(|one| one.ack_id.clone()));
+            self.clients.puller.set_deadline(&self.subscription, &ids, lease).await?;
+        }
+        Ok(received.into_iter().map(read).collect())
+    }
+
+    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
+        let (puller, subscription) = (&self.clients.puller, &self.subscription);
+        in_chunks(handles.chunks(MOST_IDS), |ids| {
+            Box::pin(async move {
+                Ok(vec![puller.set_deadline(subscription, ids, lease).await; ids.len()])
+            })
+        })
+        .await
+    }
+
+    async fn delete(&self, handles: &[String]) -> Vec<Result<()>> {
+        let (puller, subscription) = (&self.clients.puller, &self.subscription);
+        in_chunks(handles.chunks(MOST_IDS), |ids| {
+            Box::pin(
+                async move { Ok(vec![puller.acknowledge(subscription, ids).await; ids.len()]) },
+            )
+        })
+        .await
+    }
+
+    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+        let addressed = |parcel: &Parcel| Parcel { target: self.target.clone(), ..parcel.clone() };
+        let parcels = parcels.iter().map(addressed).collect();
+        self.clients.publisher.publish(&self.topic, parcels, self.is_ordered).await
+    }
+}

@@ -1,0 +1,192 @@
+//! The topics and subscriptions behind a topic and its groups.
+
+use ferrybus_core::adapter::{Provision, Resource, errors};
+use ferrybus_core::{ErrorKind, Result, Topic};
+use ferrybus_support::{TARGET, found, hashed_name, permitted, unless};
+use google_cloud_pubsub::model::{ExpirationPolicy, Subscription};
+
+use crate::PubSub;
+use crate::client::failed;
+
+const ORDER_LABEL: &str = "ferrybus-order";
+const LONGEST_RETENTION_SECONDS: i64 = 31 * 24 * 3600;
+const SHORTEST_ACK_DEADLINE: i32 = 10;
+
+/// Full resource names.
+pub(crate) struct Pair {
+    pub topic: String,
+    pub subscription: String,
+}
+
+pub(crate) struct GroupPaths {
+    pub main: Pair,
+    /// For an unordered topic: its retries and replays.
+    pub retry: Pair,
+    pub dead: Pair,
+}
+
+impl GroupPaths {
+    /// The main one comes last, so that a group gets no message before it has the rest.
+    fn used_by(&self, topic: &Topic) -> impl Iterator<Item = &Pair> {
+        [Some(&self.dead), (!topic.is_ordered()).then_some(&self.retry), Some(&self.main)]
+            .into_iter()
+            .flatten()
+    }
+}
+
+fn resource(kind: &'static str, path: &str) -> Resource {
+    Resource::new(kind, path.rsplit('/').next().unwrap_or(path))
+}
+
+impl PubSub {
+    fn path(&self, collection: &str, name: String) -> String {
+        let is_legal = name.len() >= 3
+            && name.starts_with(|c: char| c.is_ascii_alphabetic())
+            && !name.to_ascii_lowercase().starts_with("goog");
+        let name = match self.names.is_alias(&name) {
+            true if name.starts_with("projects/") => return name,
+            false if !is_legal => hashed_name(&format!("n-{name}"), 255),
+            _ => name,
+        };
+        format!("projects/{}/{collection}/{name}", self.clients.project)
+    }
+
+    pub(crate) fn topic_path(&self, topic: &str) -> String {
+        self.path("topics", self.names.plain(topic))
+    }
+
+    pub(crate) fn group_paths(&self, topic: &str, group: &str) -> GroupPaths {
+        let [main, retry, dead] = ["main", "retry", "dead"].map(|role| {
+            let path = |collection| self.path(collection, self.names.of_group(topic, group, role));
+            Pair { topic: path("topics"), subscription: path("subscriptions") }
+        });
+        GroupPaths { main: Pair { topic: self.topic_path(topic), ..main }, retry, dead }
+    }
+
+    pub(crate) async fn subscription(&self, path: &str) -> Result<Subscription> {
+        let request = self.clients.subscriptions.get_subscription().set_subscription(path);
+        request.send().await.map_err(|cause| failed(&cause).context(resource("subscription", path)))
+    }
+
+    /// Whether the topic is ordered, or `None` if someone else made it.
+    pub(crate) async fn declared_order(&self, path: &str) -> Result<Option<bool>> {
+        let topic = self.clients.topics.get_topic().set_topic(path).send().await;
+        let topic = topic.map_err(|cause| failed(&cause).context(resource("topic", path)))?;
+        Ok(topic.labels.get(ORDER_LABEL).map(|order| order == "per-key"))
+    }
+
+    async fn create_topic(&self, path: &str, is_ordered: bool) -> Result<()> {
+        let label = (ORDER_LABEL, if is_ordered { "per-key" } else { "none" });
+        let created =
+            self.clients.topics.create_topic().set_name(path).set_labels([label]).send().await;
+        let created =
+            created.map_err(|cause| failed(&cause).context(format_args!("cannot create {path}")));
+        unless(ErrorKind::Conflict, created).map(drop)
+    }
+
+    /// `ordered_for` is the group, if this is its subscription to an ordered topic.
+    async fn create_subscription(&self, pair: &Pair, ordered_for: Option<&str>) -> Result<()> {
+        let filter = ordered_for.map(|group| {
+            format!(r#"NOT attributes:"{TARGET}" OR attributes."{TARGET}" = "{group}""#)
+        });
+        let request = self
+            .clients
+            .subscriptions
+            .create_subscription()
+            .set_name(&pair.subscription)
+            .set_topic(&pair.topic)
+            .set_ack_deadline_seconds((self.terms.loan.as_secs() as i32).max(SHORTEST_ACK_DEADLINE))
+            .set_message_retention_duration(google_cloud_wkt::Duration::clamp(
+                LONGEST_RETENTION_SECONDS,
+                0,
+            ))
+            // With no time to live, an idle subscription is never deleted.
+            .set_expiration_policy(ExpirationPolicy::new())
+            .set_enable_message_ordering(ordered_for.is_some())
+            .set_filter(filter.unwrap_or_default());
+        let created = request.send().await;
+        let created = created.map_err(|cause| {
+            failed(&cause).context(format_args!("cannot create {}", pair.subscription))
+        });
+        unless(ErrorKind::Conflict, created).map(drop)
+    }
+
+    pub(crate) async fn remove_topic(&self, path: &str) -> Result<()> {
+        let deleted = self.clients.topics.delete_topic().set_topic(path).send().await;
+        found(deleted.map_err(|cause| failed(&cause))).map(drop)
+    }
+}
+
+pub(crate) async fn provision_topic(pubsub: &PubSub, topic: &Topic, mode: Provision) -> Result<()> {
+    let path = pubsub.topic_path(topic.name());
+    // The publisher and subscriber roles may not look at a topic.
+    let look = async || found(permitted(pubsub.declared_order(&path).await));
+    let mut order = look().await?;
+    if order.is_none() && mode == Provision::Create {
+        pubsub.create_topic(&path, topic.is_ordered()).await?;
+        order = look().await?;
+    }
+    match order.ok_or_else(|| errors::missing_topic(topic.name()))?.flatten() {
+        Some(is_ordered) if is_ordered != topic.is_ordered() => Err(errors::order_mismatch(topic)),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) async fn provision_group(
+    pubsub: &PubSub,
+    topic: &Topic,
+    group: &str,
+    mode: Provision,
+) -> Result<()> {
+    let paths = pubsub.group_paths(topic.name(), group);
+    for pair in paths.used_by(topic) {
+        let is_main = pair.subscription == paths.main.subscription;
+        match found(permitted(pubsub.subscription(&pair.subscription).await))? {
+            Some(Some(existing))
+                if is_main && existing.enable_message_ordering != topic.is_ordered() =>
+            {
+                return Err(errors::order_mismatch(topic)
+                    .context(resource("subscription", &pair.subscription)));
+            }
+            Some(_) => {}
+            None if mode != Provision::Create => {
+                let lacking = resource("subscription", &pair.subscription);
+                return Err(errors::missing_resource(topic.name(), group, &lacking));
+            }
+            None => {
+                if !is_main {
+                    pubsub.create_topic(&pair.topic, false).await?;
+                }
+                pubsub
+                    .create_subscription(pair, (is_main && topic.is_ordered()).then_some(group))
+                    .await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn missing(pubsub: &PubSub, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+    found(provision_topic(pubsub, topic, Provision::Verify).await)?;
+    let mut missing = Vec::new();
+    for pair in pubsub.group_paths(topic.name(), group).used_by(topic) {
+        if found(pubsub.subscription(&pair.subscription).await)?.is_none() {
+            missing.push(resource("subscription", &pair.subscription));
+        }
+        if found(pubsub.declared_order(&pair.topic).await)?.is_none() {
+            missing.push(resource("topic", &pair.topic));
+        }
+    }
+    missing.reverse();
+    Ok(missing)
+}
+
+pub(crate) async fn delete_group(pubsub: &PubSub, topic: &Topic, group: &str) -> Result<()> {
+    let GroupPaths { main, retry, dead } = pubsub.group_paths(topic.name(), group);
+    for pair in [&main, &retry, &dead] {
+        let request =
+            pubsub.clients.subscriptions.delete_subscription().set_subscription(&pair.subscription);
+        found(request.send().await.map_err(|cause| failed(&cause)))?;
+    }
+    tokio::try_join!(pubsub.remove_topic(&retry.topic), pubsub.remove_topic(&dead.topic)).map(drop)
+}

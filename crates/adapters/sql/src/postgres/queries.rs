@@ -1,0 +1,219 @@
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, stable_hash};
+use ferrybus_core::{Message, Result};
+use sqlx::postgres::{PgArguments, PgRow};
+use sqlx::{Decode, Row, Type, query};
+
+use super::pool::{Borrowed, in_time};
+use super::{Postgres, failed};
+use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
+
+type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
+
+/// Binds messages as four arrays: key hashes, keys, headers and payloads.
+fn bind_messages<'q>(statement: Query<'q>, messages: &[Option<&Message>]) -> Query<'q> {
+    let column = |part: fn(&Message) -> Option<&[u8]>| {
+        Vec::from_iter(messages.iter().map(|message| message.and_then(part)))
+    };
+    let keys = column(|message| Some(message.key()?));
+    statement
+        .bind(Vec::from_iter(keys.iter().map(|key| stable_hash(key.unwrap_or_default()) as i64)))
+        .bind(keys)
+        .bind(column(|message| Some(message.headers().as_packed())))
+        .bind(column(|message| Some(message.payload()?)))
+}
+
+fn columns(row: &PgRow) -> sqlx::Result<Columns> {
+    let (key, headers, payload) =
+        (row.try_get("key")?, row.try_get("headers")?, row.try_get("payload")?);
+    Ok(Columns { key, headers, payload })
+}
+
+impl Postgres {
+    async fn rows<T>(
+        &self,
+        statement: Query<'_>,
+        read: fn(PgRow) -> sqlx::Result<T>,
+    ) -> Result<Vec<T>> {
+        let Borrowed { mut connection, doubt } = self.pool.borrow().await?;
+        let rows = in_time(statement.fetch_all(&mut connection)).await?;
+        doubt.give_back(connection);
+        rows.into_iter().map(read).collect::<sqlx::Result<_>>().map_err(failed)
+    }
+
+    async fn run(&self, statement: Query<'_>) -> Result<()> {
+        self.rows(statement, |_| Ok(())).await.map(drop)
+    }
+
+    /// The first column of the only row. No row gives the default.
+    async fn value<T>(&self, statement: Query<'_>) -> Result<T>
+    where
+        T: Default + Type<sqlx::Postgres> + for<'r> Decode<'r, sqlx::Postgres>,
+    {
+        Ok(self.rows(statement, |row| row.try_get(0)).await?.pop().unwrap_or_default())
+    }
+
+    /// For a function that gives whether the instance still had its lease.
+    async fn run_leased(&self, statement: Query<'_>) -> Result<()> {
+        self.value::<bool>(statement).await?.then_some(()).ok_or_else(lease_ran_out)
+    }
+}
+
+#[async_trait]
+impl Database for Postgres {
+    fn system(&self) -> &'static str {
+        "postgresql"
+    }
+
+    fn writers(&self) -> usize {
+        2
+    }
+
+    async fn is_ordered(&self, topic: &str) -> Result<Option<bool>> {
+        self.value(query("SELECT ordered FROM ferrybus_topics WHERE name = $1").bind(topic)).await
+    }
+
+    async fn create_topic(&self, topic: &str, ordered: bool) -> Result<()> {
+        let sql = "INSERT INTO ferrybus_topics VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        self.run(query(sql).bind(topic).bind(ordered)).await
+    }
+
+    async fn delete_topic(&self, topic: &str) -> Result<()> {
+        self.run(query("DELETE FROM ferrybus_topics WHERE name = $1").bind(topic)).await
+    }
+
+    async fn find_queue(&self, topic: &str, group: &str) -> Result<Option<Queue>> {
+        let sql = "SELECT id, ordered FROM ferrybus_queues JOIN ferrybus_topics ON name = topic
+                   WHERE topic = $1 AND group_name = $2";
+        let read = |row: PgRow| Ok(Queue { id: row.try_get(0)?, ordered: row.try_get(1)? });
+        Ok(self.rows(query(sql).bind(topic).bind(group), read).await?.pop())
+    }
+
+    async fn create_queue(&self, topic: &str, group: &str) -> Result<()> {
+        let sql = "INSERT INTO ferrybus_queues (topic, group_name) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        self.run(query(sql).bind(topic).bind(group)).await
+    }
+
+    async fn delete_queue(&self, topic: &str, group: &str) -> Result<()> {
+        let sql = "DELETE FROM ferrybus_queues WHERE topic = $1 AND group_name = $2";
+        self.run(query(sql).bind(topic).bind(group)).await
+    }
+
+    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
+        let publish = query("SELECT ferrybus_publish($1, $2, $3, $4, $5)").bind(topic);
+        self.value(bind_messages(publish, &Vec::from_iter(batch.iter().map(Some)))).await
+    }
+
+    async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
+        self.run(query("SELECT ferrybus_reap(NULL)")).await?;
+        let sql = "INSERT INTO ferrybus_instances (group_name, expires_at)
+                   VALUES ($1, now() + make_interval(secs => $2)) RETURNING id";
+        self.value(query(sql).bind(group).bind(lease.as_secs_f64())).await
+    }
+
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool> {
+        self.value(query("SELECT ferrybus_renew($1, $2)").bind(owner).bind(lease.as_secs_f64()))
+            .await
+    }
+
+    async fn has_silent_peer(&self, owner: i64) -> Result<bool> {
+        let sql = "SELECT true FROM ferrybus_instances AS me JOIN ferrybus_instances AS peer USING (group_name)
+                   WHERE me.id = $1 AND peer.renewed_at < me.joined_at
+                   AND peer.id IN (SELECT owner FROM ferrybus_messages WHERE owner IS NOT NULL) LIMIT 1";
+        self.value(query(sql).bind(owner)).await
+    }
+
+    async fn leave(&self, owner: i64) -> Result<()> {
+        self.run(query("SELECT ferrybus_reap($1)").bind(owner)).await
+    }
+
+    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
+        let [count, bytes] =
+            [demand.messages, demand.bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
+        let claim = query("SELECT ferrybus_claim($1, $2, $3, $4, $5)").bind(owner).bind(queue.id);
+        let ids: Option<Vec<i64>> =
+            self.value(claim.bind(queue.ordered).bind(count).bind(bytes)).await?;
+        let ids = ids.ok_or_else(lease_ran_out)?;
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let sql =
+            "SELECT id, key, headers, payload, failure, redeliveries FROM ferrybus_read($1, $2)";
+        let read = |row: PgRow| {
+            let (id, failure) = (row.try_get("id")?, row.try_get("failure")?);
+            let redeliveries = row.try_get::<i32, _>("redeliveries")? as u32;
+            Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
+        };
+        let mut claimed = self.rows(query(sql).bind(owner).bind(ids), read).await?;
+        claimed.sort_by_key(|row| row.id);
+        Ok(claimed)
+    }
+
+    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()> {
+        self.run(query("SELECT ferrybus_acknowledge($1, $2)").bind(owner).bind(ids)).await
+    }
+
+    async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
+        let (ids, delays, failures): (Vec<i64>, Vec<f64>, Vec<String>) = batch
+            .iter()
+            .map(|one| (one.receipt.position() as i64, one.delay.as_secs_f64(), json(&one.failure)))
+            .collect();
+        let retry = query("SELECT ferrybus_retry($1, $2, $3, $4)").bind(owner);
+        self.run_leased(retry.bind(ids).bind(delays).bind(failures)).await
+    }
+
+    async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
+        let (ids, letters, failures): (Vec<i64>, Vec<&str>, Vec<String>) = batch
+            .iter()
+            .map(|one| (one.receipt.position() as i64, one.letter.id(), json(one.letter.failure())))
+            .collect();
+        let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
+        self.run_leased(bury.bind(ids).bind(letters).bind(failures)).await
+    }
+
+    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {
+        let sql = "UPDATE ferrybus_messages SET trials = trials + 1 WHERE id = $1 AND owner = $2 RETURNING trials - 1";
+        Ok(self.value::<i32>(query(sql).bind(id).bind(owner)).await? as u32)
+    }
+
+    async fn end_trial(&self, owner: i64, id: i64) -> Result<()> {
+        let sql = "UPDATE ferrybus_messages SET trials = 0 WHERE id = $1 AND owner = $2";
+        self.run(query(sql).bind(id).bind(owner)).await
+    }
+
+    async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {
+        let sql = "SELECT coalesce(max(number), 0) FROM ferrybus_dead_letters WHERE queue = $1";
+        self.value(query(sql).bind(queue.id)).await
+    }
+
+    async fn dead_letters(
+        &self,
+        queue: Queue,
+        numbers: RangeInclusive<i64>,
+        max: usize,
+    ) -> Result<Vec<Buried>> {
+        let sql =
+            "SELECT * FROM ferrybus_dead_letters WHERE queue = $1 AND number BETWEEN $2 AND $3
+                   ORDER BY number LIMIT $4";
+        let page = query(sql).bind(queue.id).bind(numbers.start()).bind(numbers.end());
+        let read = |row: PgRow| {
+            let (number, id, failure) =
+                (row.try_get("number")?, row.try_get("id")?, row.try_get("failure")?);
+            Ok(Buried { number, id, columns: columns(&row)?, failure })
+        };
+        self.rows(page.bind(max as i64), read).await
+    }
+
+    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>> {
+        let (letters, replays): (Vec<&str>, Vec<_>) =
+            batch.iter().map(|entry| (&*entry.id, entry.replay.as_ref())).unzip();
+        let resolve = query("SELECT ferrybus_resolve($1, $2, $3, $4, $5, $6, $7)").bind(queue.id);
+        self.value(bind_messages(resolve.bind(queue.ordered).bind(letters), &replays)).await
+    }
+
+    async fn close(&self) {
+        self.pool.close().await;
+    }
+}

@@ -1,0 +1,68 @@
+//! Publishing to an SNS topic.
+
+use aws_sdk_sns::Client;
+use aws_sdk_sns::types::{MessageAttributeValue, PublishBatchRequestEntry};
+use ferrybus_core::adapter::{Sender, async_trait};
+use ferrybus_core::{Message, Result, Topic};
+use ferrybus_support::{Audience, in_chunks};
+
+use crate::Sqs;
+use crate::client::{failed, refused};
+use crate::queue::numbered;
+use crate::wire::{self, Entry, SNS_BYTES, TEXT_TYPE};
+
+pub(crate) struct Fanout {
+    client: Client,
+    topic: Topic,
+    arn: String,
+    audience: Audience,
+}
+
+impl Fanout {
+    pub fn new(sqs: &Sqs, topic: &Topic) -> Self {
+        let (client, arn) = (sqs.clients.sns.clone(), sqs.arn("sns", &sqs.topic_place(topic)));
+        Self { client, topic: topic.clone(), arn, audience: Audience::default() }
+    }
+
+    async fn has_group(&self) -> Result<bool> {
+        let page = self.client.list_subscriptions_by_topic().topic_arn(&self.arn).send().await;
+        Ok(!page.map_err(failed)?.subscriptions().is_empty())
+    }
+
+    async fn publish(&self, chunk: &[Entry]) -> Result<Vec<Result<()>>> {
+        let entries = numbered(chunk, |id, entry| {
+            let (group, unique) = entry.fifo.clone().unzip();
+            let mut built = PublishBatchRequestEntry::builder().id(id).message(&entry.body);
+            for (name, value) in &entry.attributes {
+                let text =
+                    MessageAttributeValue::builder().data_type(TEXT_TYPE).string_value(value);
+                built = built.message_attributes(name, text.build()?);
+            }
+            built.set_message_group_id(group).set_message_deduplication_id(unique).build()
+        })?;
+        let request = self.client.publish_batch().topic_arn(&self.arn);
+        let answer =
+            request.set_publish_batch_request_entries(entries).send().await.map_err(failed)?;
+        let failures = answer.failed().iter();
+        Ok(wire::results(
+            chunk.len(),
+            answer.successful().iter().map(|entry| entry.id()),
+            failures.map(|entry| {
+                (entry.id(), refused(entry.code(), entry.message(), entry.sender_fault()))
+            }),
+        ))
+    }
+}
+
+#[async_trait]
+impl Sender for Fanout {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        if let Err(error) = self.audience.check(&self.topic, self.has_group()).await {
+            return vec![Err(error); batch.len()];
+        }
+        let entry =
+            |message: &Message| Entry::new(&message.clone().into(), self.topic.is_ordered());
+        let entries = Vec::from_iter(batch.iter().map(entry));
+        in_chunks(wire::requests(&entries, SNS_BYTES), |chunk| Box::pin(self.publish(chunk))).await
+    }
+}

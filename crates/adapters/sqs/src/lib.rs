@@ -1,0 +1,166 @@
+//! Amazon SQS and SNS: `sqs://REGION`.
+//!
+//! An SNS topic fans out to a queue for each group, and both are FIFO when the topic is ordered.
+//! With `fanout=false` the topic is one queue, and there is no SNS. Credentials come from the
+//! standard AWS chain. `docs/brokers.md` lists the options and the resources.
+
+mod client;
+mod fanout;
+mod names;
+mod queue;
+mod topology;
+mod wire;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{
+    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait, errors,
+};
+use ferrybus_core::{Message, Result, Topic};
+use ferrybus_support::{GroupQueues, Instance, Parcel, Queue, Scan, Terms};
+
+use crate::client::Clients;
+use crate::fanout::Fanout;
+use crate::names::GroupPlaces;
+use crate::queue::{LONGEST_DELAY, SqsQueue};
+
+/// In base64 and with its attributes, this fits an SNS topic's default limit of 256 KiB.
+const DEFAULT_MESSAGE_BYTES: usize = 180 << 10;
+/// Likewise for 1 MiB, with a failure record.
+const MOST_MESSAGE_BYTES: usize = 740 << 10;
+
+/// The SQS and SNS adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct Sqs {
+    clients: Clients,
+    names: Names,
+    provision: Provision,
+    terms: Terms,
+    max_message_bytes: usize,
+    fanout: bool,
+    unwrap_sns: bool,
+}
+
+impl Sqs {
+    /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["sqs"], url)?;
+        let terms = Terms::take(&mut url, LONGEST_DELAY)?;
+        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(DEFAULT_MESSAGE_BYTES);
+        if !(1024..=MOST_MESSAGE_BYTES).contains(&max_message_bytes) {
+            return Err(errors::bad_url(format_args!(
+                "option `max_message_bytes` must be from 1024 to {MOST_MESSAGE_BYTES}"
+            )));
+        }
+        let fanout = url.take("fanout")?.unwrap_or(true);
+        let unwrap_sns = url.take("unwrap_sns")?.unwrap_or(false);
+        let clients = Clients::connect(&mut url, fanout).await?;
+        let (names, provision) = (url.names(), url.provision());
+        Ok(Self { clients, names, provision, terms, max_message_bytes, fanout, unwrap_sns })
+    }
+
+    fn queue(&self, url: String, is_main: bool) -> Arc<dyn Queue> {
+        Arc::new(SqsQueue::new(self.clients.sqs.clone(), url, is_main && self.unwrap_sns))
+    }
+
+    async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
+        let GroupPlaces { main, dead, trials } = self.group_places(topic, group);
+        let urls = tokio::try_join!(self.find(&main), self.find(&dead), self.find(&trials))?;
+        let (Some(main), Some(dead), trials) = urls else {
+            return Err(errors::missing_group(topic.name(), group));
+        };
+        let main = self.queue(main, true);
+        Ok(GroupQueues {
+            feeds: vec![main.clone()],
+            retries: main,
+            dead: self.queue(dead, false),
+            trials: trials.map(|url| self.queue(url, false)),
+        })
+    }
+}
+
+impl fmt::Debug for Sqs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sqs").field("region", &self.clients.region).finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl Adapter for Sqs {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = self.terms.capabilities("aws_sqs");
+        capabilities.max_message_bytes = self.max_message_bytes;
+        capabilities.max_batch_messages = wire::BATCH_ENTRIES;
+        capabilities.max_batch_bytes = self.max_message_bytes;
+        capabilities.sends_in_flight = 32;
+        // One entry of a batch can fail while a later one is stored.
+        capabilities.keeps_batch_order = false;
+        capabilities.counts_deliveries = true;
+        capabilities.max_hold = Some(Duration::from_secs(12 * 3600));
+        capabilities
+    }
+
+    fn provision(&self) -> Provision {
+        self.provision
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        topology::provision_topic(self, topic, mode).await
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        topology::provision_group(self, topic, group, mode).await
+    }
+
+    async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        topology::missing(self, topic, group).await
+    }
+
+    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
+        topology::delete_group(self, topic, group).await
+    }
+
+    async fn delete_topic(&self, topic: &Topic) -> Result<()> {
+        topology::delete_topic(self, topic).await
+    }
+
+    async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
+        if self.fanout {
+            return Ok(Box::new(Fanout::new(self, topic)));
+        }
+        let url = self.find(&self.topic_place(topic)).await?;
+        let url = url.ok_or_else(|| errors::missing_topic(topic.name()))?;
+        Ok(Box::new(Direct(self.queue(url, true))))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        let mut topics = Vec::new();
+        for topic in &request.topics {
+            topics.push(self.group_queues(topic, &request.group).await?);
+        }
+        Ok(Box::new(Instance::join(request, self.terms, topics)))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+        let declared = topology::as_created(self, topic, group).await?;
+        let GroupQueues { retries, dead, .. } = self.group_queues(&declared, group).await?;
+        Ok(Box::new(Scan::begin(topic, group, dead, Ok(retries), declared.is_ordered()).await?))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.clients.ping().await
+    }
+}
+
+/// Sends to a topic that is a queue.
+struct Direct(Arc<dyn Queue>);
+
+#[async_trait]
+impl Sender for Direct {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        self.0.put(&Vec::from_iter(batch.iter().cloned().map(Parcel::from))).await
+    }
+}

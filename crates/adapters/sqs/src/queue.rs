@@ -1,0 +1,163 @@
+//! One SQS queue.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use aws_sdk_sqs::Client;
+use aws_sdk_sqs::error::BuildError;
+use aws_sdk_sqs::types::MessageSystemAttributeName::{
+    ApproximateReceiveCount, MessageGroupId, SentTimestamp,
+};
+use aws_sdk_sqs::types::{
+    BatchResultErrorEntry, ChangeMessageVisibilityBatchRequestEntry,
+    DeleteMessageBatchRequestEntry, Message, MessageAttributeValue, SendMessageBatchRequestEntry,
+};
+use ferrybus_core::adapter::{async_trait, unix_millis};
+use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_support::{Fetched, Parcel, Queue, gather, in_chunks};
+
+use crate::client::{failed, refused};
+use crate::names::FIFO;
+use crate::wire::{self, BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE};
+
+pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(900);
+
+pub(crate) struct SqsQueue {
+    client: Client,
+    url: String,
+    unwrap_sns: bool,
+}
+
+/// Builds the entries of a batch request, with their places as their ids.
+pub(crate) fn numbered<T, E>(
+    chunk: &[T],
+    build: impl Fn(String, &T) -> Result<E, BuildError>,
+) -> Result<Option<Vec<E>>> {
+    let entries = chunk.iter().enumerate().map(|(place, one)| build(place.to_string(), one));
+    let built = entries.collect::<Result<_, _>>();
+    built.map(Some).map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))
+}
+
+fn results<'a>(
+    count: usize,
+    done: impl Iterator<Item = &'a str>,
+    failures: &'a [BatchResultErrorEntry],
+) -> Result<Vec<Result<()>>> {
+    let failure = |entry: &'a BatchResultErrorEntry| {
+        (entry.id(), refused(entry.code(), entry.message(), entry.sender_fault()))
+    };
+    Ok(wire::results(count, done.map(Some), failures.iter().map(failure)))
+}
+
+impl SqsQueue {
+    pub fn new(client: Client, url: String, unwrap_sns: bool) -> Self {
+        Self { client, url, unwrap_sns }
+    }
+
+    fn read(&self, message: Message) -> Fetched {
+        let mut system = message.attributes.unwrap_or_default();
+        let group = system.remove(&MessageGroupId);
+        let number =
+            |name| system.get(&name).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
+        let (attributes, body) =
+            (message.message_attributes.unwrap_or_default(), message.body.unwrap_or_default());
+        // A retry has attributes, and was unwrapped when it first came.
+        let is_wrapped = self.unwrap_sns && attributes.is_empty();
+        let unwrapped = is_wrapped.then(|| wire::unwrap_sns(&body, group.clone())).flatten();
+        let bytes = |(name, value): (String, MessageAttributeValue)| {
+            let binary = value.binary_value.map(|blob| blob.into_inner());
+            (name, value.string_value.map(String::into_bytes).or(binary).unwrap_or_default())
+        };
+        Fetched {
+            parcel: unwrapped.unwrap_or_else(|| {
+                gather(attributes.into_iter().map(bytes).collect(), body.into(), group)
+            }),
+            handle: message.receipt_handle.unwrap_or_default(),
+            id: message.message_id.unwrap_or_default(),
+            stored_at: UNIX_EPOCH + Duration::from_millis(number(SentTimestamp)),
+            redeliveries: number(ApproximateReceiveCount).saturating_sub(1) as u32,
+        }
+    }
+
+    async fn send(&self, chunk: &[Entry]) -> Result<Vec<Result<()>>> {
+        let now = unix_millis(SystemTime::now());
+        let entries = numbered(chunk, |id, entry| {
+            let mut built =
+                SendMessageBatchRequestEntry::builder().id(id).message_body(&entry.body);
+            for (name, value) in &entry.attributes {
+                let text =
+                    MessageAttributeValue::builder().data_type(TEXT_TYPE).string_value(value);
+                built = built.message_attributes(name, text.build()?);
+            }
+            let seconds = entry.wait_until.unwrap_or(0).saturating_sub(now) / 1000;
+            match &entry.fifo {
+                Some((group, id)) => built.message_group_id(group).message_deduplication_id(id),
+                None => built.set_delay_seconds(
+                    (seconds > 0).then(|| seconds.min(LONGEST_DELAY.as_secs()) as i32),
+                ),
+            }
+            .build()
+        })?;
+        let request = self.client.send_message_batch().queue_url(&self.url).set_entries(entries);
+        let answer = request.send().await.map_err(failed)?;
+        results(chunk.len(), answer.successful().iter().map(|entry| entry.id()), answer.failed())
+    }
+
+    async fn change_visibility(&self, chunk: &[String], seconds: i32) -> Result<Vec<Result<()>>> {
+        let entries = numbered(chunk, |id, handle| {
+            let entry = ChangeMessageVisibilityBatchRequestEntry::builder().id(id);
+            entry.receipt_handle(handle).visibility_timeout(seconds).build()
+        })?;
+        let request = self.client.change_message_visibility_batch().queue_url(&self.url);
+        let answer = request.set_entries(entries).send().await.map_err(failed)?;
+        results(chunk.len(), answer.successful().iter().map(|entry| entry.id()), answer.failed())
+    }
+
+    async fn delete_chunk(&self, chunk: &[String]) -> Result<Vec<Result<()>>> {
+        let entries = numbered(chunk, |id, handle| {
+            DeleteMessageBatchRequestEntry::builder().id(id).receipt_handle(handle).build()
+        })?;
+        let request = self.client.delete_message_batch().queue_url(&self.url).set_entries(entries);
+        let answer = request.send().await.map_err(failed)?;
+        results(chunk.len(), answer.successful().iter().map(|entry| entry.id()), answer.failed())
+    }
+}
+
+#[async_trait]
+impl Queue for SqsQueue {
+    fn fetch_limit(&self) -> usize {
+        BATCH_ENTRIES
+    }
+
+    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
+        let system = vec![ApproximateReceiveCount, MessageGroupId, SentTimestamp];
+        let request = self
+            .client
+            .receive_message()
+            .queue_url(&self.url)
+            .max_number_of_messages(max as i32)
+            .visibility_timeout(lease.as_secs() as i32)
+            .wait_time_seconds(wait.as_secs() as i32)
+            .message_attribute_names("All")
+            .set_message_system_attribute_names(Some(system));
+        let messages = request.send().await.map_err(failed)?.messages;
+        Ok(messages.into_iter().flatten().map(|message| self.read(message)).collect())
+    }
+
+    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
+        let seconds = lease.as_secs() as i32;
+        in_chunks(handles.chunks(BATCH_ENTRIES), |chunk| {
+            Box::pin(self.change_visibility(chunk, seconds))
+        })
+        .await
+    }
+
+    async fn delete(&self, handles: &[String]) -> Vec<Result<()>> {
+        in_chunks(handles.chunks(BATCH_ENTRIES), |chunk| Box::pin(self.delete_chunk(chunk))).await
+    }
+
+    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+        let is_fifo = self.url.ends_with(FIFO);
+        let entries = Vec::from_iter(parcels.iter().map(|parcel| Entry::new(parcel, is_fifo)));
+        in_chunks(wire::requests(&entries, SQS_BYTES), |chunk| Box::pin(self.send(chunk))).await
+    }
+}

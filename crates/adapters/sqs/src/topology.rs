@@ -1,0 +1,268 @@
+//! The SNS topic, queues and subscriptions behind a topic and its groups.
+
+use aws_sdk_sqs::types::QueueAttributeName as Setting;
+use ferrybus_core::adapter::{Provision, Resource, errors};
+use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
+use ferrybus_support::{found, permitted};
+use serde_json::json;
+
+use crate::client::failed;
+use crate::names::{GroupPlaces, Place};
+use crate::wire::SQS_BYTES;
+use crate::{DEFAULT_MESSAGE_BYTES, Sqs};
+
+const LONGEST_RETENTION: &str = "1209600";
+const TRIAL_NOTE_LIFE: &str = "86400";
+/// Names the one group of a topic that is a queue.
+const GROUP_TAG: &str = "ferrybus-group";
+
+impl Sqs {
+    /// The queue's URL, or `None` if there is no such queue.
+    pub(crate) async fn find(&self, queue: &Place) -> Result<Option<String>> {
+        let request = self.clients.sqs.get_queue_url().queue_name(&queue.name);
+        let answer = request.set_queue_owner_aws_account_id(queue.account.clone()).send().await;
+        let answer =
+            answer.map_err(|cause| failed(cause).context(format_args!("queue `{}`", queue.name)));
+        Ok(found(answer)?.and_then(|answer| answer.queue_url))
+    }
+
+    async fn create_queue(
+        &self,
+        queue: &Place,
+        retention: &str,
+        policy: Option<String>,
+    ) -> Result<()> {
+        let mut request = self.clients.sqs.create_queue().queue_name(&queue.name);
+        request = request.attributes(Setting::MessageRetentionPeriod, retention);
+        if queue.is_fifo() {
+            request = request
+                .attributes(Setting::FifoQueue, "true")
+                .attributes(Setting::DeduplicationScope, "messageGroup")
+                .attributes(Setting::FifoThroughputLimit, "perMessageGroupId");
+        }
+        if let Some(policy) = policy {
+            request = request.attributes(Setting::Policy, policy);
+        }
+        let created = request.send().await.map(drop).map_err(failed);
+        created.map_err(|error| error.context(format_args!("cannot create queue `{}`", queue.name)))
+    }
+
+    async fn delete_queue(&self, queue: &Place) -> Result<()> {
+        let Some(url) = self.find(queue).await? else { return Ok(()) };
+        found(self.clients.sqs.delete_queue().queue_url(url).send().await.map_err(failed)).map(drop)
+    }
+
+    async fn has_topic(&self, topic: &Place) -> Result<bool> {
+        if !self.fanout {
+            return Ok(self.find(topic).await?.is_some());
+        }
+        let request = self.clients.sns.get_topic_attributes().topic_arn(self.arn("sns", topic));
+        Ok(found(request.send().await.map_err(failed))?.is_some())
+    }
+
+    async fn create_topic(&self, topic: &Place) -> Result<()> {
+        if !self.fanout {
+            return self.create_queue(topic, LONGEST_RETENTION, None).await;
+        }
+        let mut request = self.clients.sns.create_topic().name(&topic.name);
+        if topic.is_fifo() {
+            request = request
+                .attributes("FifoTopic", "true")
+                .attributes("FifoThroughputScope", "MessageGroup");
+        }
+        if self.max_message_bytes > DEFAULT_MESSAGE_BYTES {
+            request = request.attributes("MaximumMessageSize", SQS_BYTES.to_string());
+        }
+        let created = request.send().await.map(drop).map_err(failed);
+        created.map_err(|error| {
+            error.context(format_args!("cannot create SNS topic `{}`", topic.name))
+        })
+    }
+
+    /// The ARN of the queue's subscription to the topic.
+    async fn subscription(&self, topic: &Place, queue: &Place) -> Result<Option<String>> {
+        let request =
+            self.clients.sns.list_subscriptions_by_topic().topic_arn(self.arn("sns", topic));
+        let (mut all, wanted) = (request.into_paginator().items().send(), self.arn("sqs", queue));
+        while let Some(one) = found(all.try_next().await.map_err(failed))?.flatten() {
+            if one.endpoint() == Some(&wanted) {
+                return Ok(one.subscription_arn);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Someone else's queue is fed by whatever they chose.
+    async fn lacks_subscription(&self, topic: &Place, queue: &Place) -> Result<bool> {
+        Ok(self.fanout && !queue.is_alias && self.subscription(topic, queue).await?.is_none())
+    }
+
+    /// Without it SNS accepts every message, and delivers none.
+    fn policy(&self, topic: &Place, queue: &Place) -> String {
+        let statement = json!({
+            "Effect": "Allow",
+            "Principal": {"Service": "sns.amazonaws.com"},
+            "Action": "sqs:SendMessage",
+            "Resource": self.arn("sqs", queue),
+            "Condition": {"ArnEquals": {"aws:SourceArn": self.arn("sns", topic)}},
+        });
+        json!({"Version": "2012-10-17", "Statement": [statement]}).to_string()
+    }
+
+    /// The queue's URL, and the group that it is marked for.
+    async fn sole_group(&self, queue: &Place) -> Result<Option<(String, Option<String>)>> {
+        let Some(url) = self.find(queue).await? else { return Ok(None) };
+        let tags =
+            self.clients.sqs.list_queue_tags().queue_url(&url).send().await.map_err(failed)?.tags;
+        Ok(Some((url, tags.and_then(|mut tags| tags.remove(GROUP_TAG)))))
+    }
+
+    /// A second group on one queue would take the first one's messages.
+    async fn reserve(&self, topic: &Topic, queue: &Place, group: &str) -> Result<()> {
+        match self.sole_group(queue).await?.ok_or_else(|| errors::missing_topic(topic.name()))? {
+            (_, Some(other)) if other != group => {
+                let text = format!(
+                    "with `fanout=false` a topic has one group, and `{topic}` has {other:?}"
+                );
+                Err(Error::new(ErrorKind::Config, text))
+            }
+            (_, Some(_)) => Ok(()),
+            (url, None) => {
+                let request = self.clients.sqs.tag_queue().queue_url(url).tags(GROUP_TAG, group);
+                request.send().await.map(drop).map_err(failed)
+            }
+        }
+    }
+}
+
+pub(crate) async fn provision_topic(sqs: &Sqs, topic: &Topic, mode: Provision) -> Result<()> {
+    let place = sqs.topic_place(topic);
+    let other_order = if topic.is_ordered() { Order::None } else { Order::PerKey };
+    let opposite = sqs.topic_place(&Topic::new(topic.name(), other_order));
+    if place.is_fifo() != topic.is_ordered() {
+        return Err(errors::order_mismatch(topic));
+    } else if permitted(sqs.has_topic(&place).await)? != Some(false) {
+        return Ok(());
+    } else if opposite != place && permitted(sqs.has_topic(&opposite).await)? == Some(true) {
+        return Err(errors::order_mismatch(topic));
+    } else if mode != Provision::Create {
+        return Err(errors::missing_topic(topic.name()));
+    }
+    sqs.create_topic(&place).await
+}
+
+pub(crate) async fn provision_group(
+    sqs: &Sqs,
+    topic: &Topic,
+    group: &str,
+    mode: Provision,
+) -> Result<()> {
+    let (source, GroupPlaces { main, dead, trials }) =
+        (sqs.topic_place(topic), sqs.group_places(topic, group));
+    let lacks = |resource| Err(errors::missing_resource(topic.name(), group, &resource));
+    if main.is_fifo() != topic.is_ordered() {
+        return Err(errors::order_mismatch(topic).context(format_args!("queue `{}`", main.name)));
+    } else if dead.is_fifo() {
+        let text =
+            format!("`{}` cannot hold dead letters: a FIFO queue cannot be listed", dead.name);
+        return Err(Error::new(ErrorKind::Config, text));
+    } else if mode != Provision::Create {
+        for queue in [&main, &dead] {
+            if sqs.find(queue).await?.is_none() {
+                return lacks(Resource::new("queue", &queue.name));
+            }
+        }
+        return match permitted(sqs.lacks_subscription(&source, &main).await)? {
+            Some(true) => lacks(Resource::new("subscription", &main.name)),
+            _ => Ok(()),
+        };
+    } else if !sqs.fanout {
+        sqs.reserve(topic, &main, group).await?;
+    }
+    let policy = Some(sqs.policy(&source, &main));
+    let queues = [
+        (&dead, LONGEST_RETENTION, None),
+        (&trials, TRIAL_NOTE_LIFE, None),
+        (&main, LONGEST_RETENTION, policy),
+    ];
+    for (queue, retention, policy) in queues {
+        if sqs.find(queue).await?.is_some() {
+            continue;
+        } else if *queue == main && main.is_alias {
+            return lacks(Resource::new("queue", &queue.name));
+        }
+        sqs.create_queue(queue, retention, policy).await?;
+    }
+    if sqs.lacks_subscription(&source, &main).await? {
+        let request =
+            sqs.clients.sns.subscribe().topic_arn(sqs.arn("sns", &source)).protocol("sqs");
+        let request =
+            request.endpoint(sqs.arn("sqs", &main)).attributes("RawMessageDelivery", "true");
+        request.send().await.map_err(failed)?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn missing(sqs: &Sqs, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+    let (source, GroupPlaces { main, dead, trials }) =
+        (sqs.topic_place(topic), sqs.group_places(topic, group));
+    let mut missing = Vec::new();
+    if found(provision_topic(sqs, topic, Provision::Verify).await)?.is_none() && sqs.fanout {
+        missing.push(Resource::new("topic", &source.name));
+    }
+    for queue in [&main, &dead, &trials] {
+        if sqs.find(queue).await?.is_none() {
+            missing.push(Resource::new("queue", &queue.name));
+        }
+    }
+    if sqs.lacks_subscription(&source, &main).await? {
+        missing.push(Resource::new("subscription", &main.name));
+    }
+    Ok(missing)
+}
+
+/// The topic, with the ordering of the group's queue.
+pub(crate) async fn as_created(sqs: &Sqs, topic: &str, group: &str) -> Result<Topic> {
+    for topic in [Order::None, Order::PerKey].map(|order| Topic::new(topic, order)) {
+        let main = sqs.group_places(&topic, group).main;
+        if main.is_fifo() == topic.is_ordered()
+            && permitted(sqs.find(&main).await)?.flatten().is_some()
+        {
+            return Ok(topic);
+        }
+    }
+    Err(errors::missing_group(topic, group))
+}
+
+pub(crate) async fn delete_group(sqs: &Sqs, topic: &Topic, group: &str) -> Result<()> {
+    let GroupPlaces { main, dead, trials } = sqs.group_places(topic, group);
+    if sqs.fanout {
+        if let Some(arn) = sqs.subscription(&sqs.topic_place(topic), &main).await? {
+            found(
+                sqs.clients.sns.unsubscribe().subscription_arn(arn).send().await.map_err(failed),
+            )?;
+        }
+        sqs.delete_queue(&main).await?;
+    } else if let Some((url, Some(marked))) = sqs.sole_group(&main).await?
+        && marked == group
+    {
+        sqs.clients
+            .sqs
+            .untag_queue()
+            .queue_url(url)
+            .tag_keys(GROUP_TAG)
+            .send()
+            .await
+            .map_err(failed)?;
+    }
+    tokio::try_join!(sqs.delete_queue(&dead), sqs.delete_queue(&trials)).map(drop)
+}
+
+pub(crate) async fn delete_topic(sqs: &Sqs, topic: &Topic) -> Result<()> {
+    let place = sqs.topic_place(topic);
+    if !sqs.fanout {
+        return sqs.delete_queue(&place).await;
+    }
+    let request = sqs.clients.sns.delete_topic().topic_arn(sqs.arn("sns", &place));
+    found(request.send().await.map_err(failed)).map(drop)
+}

@@ -1,0 +1,329 @@
+//! Carries a parcel on a broker whose headers are a small map of text. `docs/formats.md` has the format.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use ferrybus_core::{Headers, Message, envelope};
+
+use crate::Parcel;
+
+const OWN: &str = "ferrybus-";
+const BODY: &str = "ferrybus-body";
+const DEAD_LETTER: &str = "ferrybus-dead-letter";
+const FAILURE: &str = "ferrybus-failure";
+const KEY: &str = "ferrybus-key";
+const PACKED: &str = "ferrybus-packed";
+const WAIT_UNTIL: &str = "ferrybus-wait-until";
+/// The attribute that names the one group that a replay is for.
+pub const TARGET: &str = "ferrybus-target";
+
+const WIRE_PREFIX: &str = "ce-";
+/// The longest value that gets an attribute of its own.
+const PLAIN_BYTES: usize = 1024;
+/// The most that is repeated for other clients, beside packed headers.
+const REPEATED_BYTES: usize = 2048;
+
+/// What a broker accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// The most attributes in a message.
+    pub max_attributes: usize,
+    /// The most bytes in a value.
+    pub max_value_bytes: usize,
+    /// Whether an attribute may have this name.
+    pub is_name: fn(&str) -> bool,
+    /// Whether these bytes, which are not empty, may be a body.
+    pub is_body: fn(&[u8]) -> bool,
+}
+
+/// A parcel as the broker takes it. The body is never empty.
+#[derive(Debug)]
+pub struct Attributed {
+    /// Names and values.
+    pub attributes: Vec<(String, String)>,
+    /// The body.
+    pub body: Bytes,
+}
+
+impl Attributed {
+    /// The bytes of body, names and values.
+    pub fn size(&self) -> usize {
+        let attributes = self.attributes.iter().map(|(name, value)| name.len() + value.len());
+        self.body.len() + attributes.sum::<usize>()
+    }
+}
+
+/// Text that no broker refuses or trims.
+fn plain(value: &[u8]) -> Option<&str> {
+    let is_odd = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+    str::from_utf8(value).ok().filter(|text| {
+        (1..=PLAIN_BYTES).contains(&text.len()) && text.trim() == *text && !text.contains(is_odd)
+    })
+}
+
+/// The order in which attributes become headers, which is also the order of the envelope.
+fn rank(header: &str) -> (bool, &str) {
+    (!header.starts_with(envelope::PREFIX), header)
+}
+
+fn part_name(name: &str, part: usize) -> String {
+    if part == 0 { name.to_owned() } else { format!("{name}-{part}") }
+}
+
+impl Rules {
+    /// `native_key` is the ordering key that the broker will give back with the message, if any.
+    pub fn spread(&self, parcel: &Parcel, native_key: Option<&str>) -> Attributed {
+        let Parcel { message, failure, wait_until, dead_letter, target } = parcel;
+        let mut attributes = Vec::with_capacity(10);
+        if let Some(json) = failure {
+            let json = json.replace('\u{fffe}', "\\ufffe").replace('\u{ffff}', "\\uffff");
+            attributes.extend(self.parts(FAILURE, &json));
+        }
+        let notes = [
+            (WAIT_UNTIL, wait_until.map(|millis| millis.to_string())),
+            (DEAD_LETTER, dead_letter.clone()),
+            (TARGET, target.clone()),
+        ];
+        attributes.extend(notes.into_iter().filter_map(|(name, note)| Some((name.into(), note?))));
+        let (mut form, mut body) = match message.payload() {
+            None => (Some("absent"), Bytes::from("-")),
+            Some(payload) if payload.is_empty() => (Some("empty"), Bytes::from("-")),
+            Some(payload) if (self.is_body)(payload) => (None, payload.clone()),
+            Some(payload) => (Some("base64"), BASE64_STANDARD.encode(payload).into()),
+        };
+        let room = self.max_attributes - attributes.len() - usize::from(form.is_some());
+        let (mut plain_ones, is_exact) = self.plain_attributes(message, native_key);
+        if !is_exact || plain_ones.len() > room {
+            let [key, payload] = [message.key(), message.payload()].map(|part| Some(&part?[..]));
+            let mut packed =
+                Headers::from_iter([("k", key), ("h", Some(message.headers().as_packed()))]);
+            let parts = self.parts(PACKED, &BASE64_STANDARD.encode(packed.as_packed()));
+            if parts.len() <= room {
+                let mut bytes = 0;
+                plain_ones.retain(|(name, value)| {
+                    bytes += name.len() + value.len();
+                    bytes <= REPEATED_BYTES
+                });
+                // Subscriptions filter on the type most of all.
+                plain_ones.sort_by_key(|(name, _)| name != "ce-type");
+                plain_ones.truncate(room - parts.len());
+                attributes.extend(parts);
+            } else {
+                packed.append("p", payload);
+                (form, body) = (Some("packed"), BASE64_STANDARD.encode(packed.as_packed()).into());
+                plain_ones.clear();
+            }
+        }
+        attributes.extend(plain_ones);
+        attributes.extend(form.map(|form| (BODY.to_owned(), form.to_owned())));
+        Attributed { attributes, body }
+    }
+
+    /// The key and headers that can be attributes, and whether they would be read back exactly.
+    fn plain_attributes(
+        &self,
+        message: &Message,
+        native_key: Option<&str>,
+    ) -> (Vec<(String, String)>, bool) {
+        let (mut attributes, mut is_exact) = (Vec::with_capacity(10), true);
+        let key = message.key().map(|key| &key[..]);
+        if key != native_key.map(str::as_bytes) {
+            attributes.extend(key.and_then(plain).map(|key| (KEY.to_owned(), key.to_owned())));
+            is_exact = !attributes.is_empty();
+        }
+        let mut previous = None;
+        for (header, value) in message.headers().iter() {
+            let name = match header.strip_prefix(envelope::PREFIX) {
+                Some(rest) => format!("{WIRE_PREFIX}{rest}"),
+                None => header.to_owned(),
+            };
+            let is_usable = attributes.len() < self.max_attributes
+                && !header.starts_with(OWN)
+                && !header.starts_with(WIRE_PREFIX)
+                && (self.is_name)(&name)
+                && attributes.iter().all(|(other, _)| *other != name);
+            match value.and_then(plain).filter(|_| is_usable) {
+                Some(value) => attributes.push((name, value.to_owned())),
+                None => is_exact = false,
+            }
+            is_exact &= previous.replace(rank(header)) < Some(rank(header));
+        }
+        (attributes, is_exact)
+    }
+
+    fn parts(&self, name: &str, mut text: &str) -> Vec<(String, String)> {
+        let mut parts = Vec::new();
+        while !text.is_empty() {
+            let (part, rest) = text.split_at(text.floor_char_boundary(self.max_value_bytes));
+            parts.push((part_name(name, parts.len()), part.to_owned()));
+            text = rest;
+        }
+        parts
+    }
+}
+
+/// Reads what [`Rules::spread`] or any other client wrote. If our own attributes make no sense,
+/// they become headers like the rest, so that nothing is lost.
+pub fn gather(
+    attributes: BTreeMap<String, Vec<u8>>,
+    body: Bytes,
+    native_key: Option<String>,
+) -> Parcel {
+    let native_key = native_key.map(Bytes::from);
+    read_own(&attributes, &body, &native_key).unwrap_or_else(|| {
+        Message::from_parts(native_key, headers(&attributes, |_| true), Some(body)).into()
+    })
+}
+
+fn headers(attributes: &BTreeMap<String, Vec<u8>>, keep: impl Fn(&str) -> bool) -> Headers {
+    let mut headers = Headers::with_capacity(256);
+    let mut others = Vec::new();
+    for (name, value) in attributes.iter().filter(|(name, _)| keep(name)) {
+        match name.strip_prefix(WIRE_PREFIX) {
+            Some(rest) => headers.append(&format!("{}{rest}", envelope::PREFIX), Some(value)),
+            None => others.push((name, value)),
+        }
+    }
+    others.into_iter().for_each(|(name, value)| headers.append(name, Some(value)));
+    headers
+}
+
+fn read_own(
+    attributes: &BTreeMap<String, Vec<u8>>,
+    body: &Bytes,
+    native_key: &Option<Bytes>,
+) -> Option<Parcel> {
+    let joined = |name: &str| {
+        let mut whole = attributes.get(name)?.clone();
+        whole.extend((1..).map_while(|part| attributes.get(&part_name(name, part))).flatten());
+        Some(whole)
+    };
+    let text = |name: &str| String::from_utf8(joined(name)?).ok();
+    let unpack = |encoded: &[u8]| Headers::from_packed(BASE64_STANDARD.decode(encoded).ok()?).ok();
+    let mut packed = match joined(PACKED) {
+        Some(encoded) => Some(unpack(&encoded)?),
+        None => None,
+    };
+    let payload = match attributes.get(BODY).map(Vec::as_slice) {
+        None => Some(body.clone()),
+        Some(b"absent") if body == "-" => None,
+        Some(b"empty") if body == "-" => Some(Bytes::new()),
+        Some(b"base64") => Some(BASE64_STANDARD.decode(body).ok()?.into()),
+        Some(b"packed") => packed.insert(unpack(body)?).get("p").map(Bytes::copy_from_slice),
+        Some(_) => return None,
+    };
+    let (key, headers) = match packed {
+        Some(packed) => (
+            packed.get("k").map(Bytes::copy_from_slice),
+            Headers::from_packed(packed.get("h")?.to_vec()).ok()?,
+        ),
+        None => (
+            joined(KEY).map(Bytes::from).or_else(|| native_key.clone()),
+            headers(attributes, |name| !name.starts_with(OWN)),
+        ),
+    };
+    Some(Parcel {
+        message: Message::from_parts(key, headers, payload),
+        failure: text(FAILURE),
+        wait_until: text(WAIT_UNTIL).and_then(|millis| millis.parse().ok()),
+        dead_letter: text(DEAD_LETTER),
+        target: text(TARGET),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const TIGHT: Rules = Rules {
+        max_attributes: 10,
+        max_value_bytes: 1024,
+        is_name: |name| !name.is_empty() && name.is_ascii(),
+        is_body: |body| body.is_ascii(),
+    };
+
+    fn read(attributes: &[(&str, &str)], body: &str) -> Parcel {
+        let attributes = attributes.iter().map(|(name, value)| ((*name).into(), (*value).into()));
+        gather(attributes.collect(), body.to_owned().into(), None)
+    }
+
+    #[test]
+    fn format_1_still_opens() {
+        let plain =
+            [("ce-id", "1"), ("ferrybus-key", "k"), ("ferrybus-body", "base64"), ("a", "b")];
+        assert_eq!(
+            read(&plain, "AP8=").message,
+            Message::new(vec![0, 255]).with_key("k").with_id("1").with_header("a", "b")
+        );
+        let copy = [
+            ("ferrybus-packed", "AAAAAWv/////AAAAAWgAAAAK"),
+            ("ferrybus-packed-1", "AAAAAWEAAAABYg=="),
+            ("ferrybus-body", "absent"),
+            ("ferrybus-failure", "{"),
+            ("ferrybus-failure-1", "}"),
+            ("ferrybus-wait-until", "5"),
+            ("ferrybus-dead-letter", "d"),
+            ("ferrybus-target", "g"),
+        ];
+        let expected = Parcel {
+            message: Message::default().with_header("a", "b"),
+            failure: Some("{}".into()),
+            wait_until: Some(5),
+            dead_letter: Some("d".into()),
+            target: Some("g".into()),
+        };
+        assert_eq!(read(&copy, "-"), expected);
+        let in_body = "AAAAAWsAAAABawAAAAFoAAAAAAAAAAFwAAAAAXg=";
+        assert_eq!(
+            read(&[("ferrybus-body", "packed")], in_body).message,
+            Message::new("x").with_key("k")
+        );
+    }
+
+    #[test]
+    fn an_ordinary_event_needs_no_attribute_of_ours() {
+        let mut message = Message::new("{}").with_key("k").with_header("content-type", "a/b");
+        envelope::stamp(&mut message, "/test");
+        let spread = TIGHT.spread(&message.into(), Some("k"));
+        assert!(spread.attributes.iter().all(|(name, _)| !name.starts_with(OWN)), "{spread:?}");
+    }
+
+    #[test]
+    fn a_false_flag_loses_nothing() {
+        for flag in [("ferrybus-body", "base64"), ("ferrybus-body", "empty"), (PACKED, "AA==")] {
+            let expected = Message::new("not that").with_header(flag.0, flag.1);
+            assert_eq!(read(&[flag], "not that").message, expected);
+        }
+    }
+
+    fn value() -> impl Strategy<Value = Option<Vec<u8>>> {
+        let text = "[a-c]{0,2}|[a-c]{900,4000}| a|é".prop_map(String::into_bytes);
+        prop::option::weighted(0.9, prop_oneof![4 => text, 1 => any::<Vec<u8>>()])
+    }
+
+    proptest! {
+        #[test]
+        fn any_parcel_comes_back_whole_and_within_the_rules(
+            key in value(),
+            payload in value(),
+            list in prop::collection::vec(("(ce_|ce-|ferrybus-|)[a-cé]{0,1}", value()), 0..12),
+            failure in prop::option::of("[aé]{1,1500}"),
+            is_ordered: bool,
+        ) {
+            let headers = list.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
+            let message = Message::from_parts(key.map(Bytes::from), headers, payload.map(Bytes::from));
+            let native = is_ordered.then(|| crate::native_key(&message).into_owned());
+            let parcel = Parcel { failure, ..message.into() };
+            let Attributed { attributes, body } = TIGHT.spread(&parcel, native.as_deref());
+            prop_assert!(attributes.len() <= 10 && !body.is_empty() && body.is_ascii());
+            for (name, value) in &attributes {
+                prop_assert!((TIGHT.is_name)(name) && (1..=1024).contains(&value.len()));
+            }
+            let attributes = attributes.into_iter().map(|(name, value)| (name, value.into()));
+            prop_assert_eq!(gather(attributes.collect(), body, native), parcel);
+        }
+    }
+}

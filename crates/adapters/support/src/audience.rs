@@ -1,0 +1,46 @@
+//! Whether a topic has a group, on a broker that would drop the message without a word.
+
+use std::time::{Duration, Instant};
+
+use ferrybus_core::adapter::errors;
+use ferrybus_core::{ErrorKind, Result, Topic};
+use tokio::sync::Mutex;
+
+/// How long a yes is believed. A no is never remembered.
+const TRUSTED_FOR: Duration = Duration::from_secs(30);
+
+/// The cached answer for one topic.
+#[derive(Default)]
+pub struct Audience {
+    /// When there was last a group. `None` inside means that we may not ask.
+    confirmed: Mutex<Option<Option<Instant>>>,
+}
+
+impl Audience {
+    /// Fails if the topic needs a group and has none. `ask` runs only if the answer is stale.
+    pub async fn check(
+        &self,
+        topic: &Topic,
+        ask: impl Future<Output = Result<bool>>,
+    ) -> Result<()> {
+        let mut confirmed = self.confirmed.lock().await;
+        let is_fresh = |at: Option<Instant>| at.is_none_or(|at| at.elapsed() < TRUSTED_FOR);
+        if topic.allows_no_group() || confirmed.is_some_and(is_fresh) {
+            return Ok(());
+        }
+        match ask.await {
+            Ok(true) => *confirmed = Some(Some(Instant::now())),
+            Ok(false) => return Err(errors::no_group(topic.name())),
+            Err(error) if error.kind() == ErrorKind::Denied => {
+                tracing::warn!(%topic, %error, "cannot check that the topic has a group");
+                *confirmed = Some(None);
+            }
+            // Administration has a low rate limit, which must not stop a topic that was fine.
+            Err(error) if error.is_temporary() && confirmed.is_some() => {
+                *confirmed = Some(Some(Instant::now()));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! What the adapters of this workspace share. It is no part of the API, and changes freely.
+//!
+//! Most of it serves brokers that lend messages one by one for a time, as SQS and Pub/Sub do. Such
+//! an adapter implements [`Queue`], and gets its subscription and its dead-letter scan from here.
+
+mod attributes;
+mod audience;
+mod holdings;
+mod instance;
+mod lookup;
+mod queue;
+mod scan;
+mod spool;
+mod trials;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use attributes::{Attributed, Rules, TARGET, gather};
+pub use audience::Audience;
+pub use instance::{GroupQueues, Instance, Terms};
+pub use lookup::{found, hashed_name, permitted, unless};
+pub use queue::{Fetched, Parcel, Queue, in_chunks, native_key};
+pub use scan::Scan;
+pub use spool::Spool;
+
+/// Whether this is `http://HOST[:PORT]` or `https://HOST[:PORT]`, and so safe to show.
+pub fn is_endpoint(uri: &http::Uri) -> bool {
+    matches!(uri.scheme_str(), Some("http" | "https"))
+        && uri.authority().is_some_and(|authority| !authority.as_str().contains('@'))
+        && uri.path_and_query().is_none_or(|rest| rest == "/")
+}
+
+/// An error's text and its causes', since an HTTP client's own says little.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// No user code runs under these locks, and shutdown must work even after a bug of ours.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,38 @@
+//! Naming resources, and looking them up with few rights.
+
+use ferrybus_core::adapter::stable_hash;
+use ferrybus_core::{ErrorKind, Result};
+
+/// For a name that the broker would refuse: its start, then `---` and a hash of the whole. No other
+/// name holds `---`.
+pub fn hashed_name(name: &str, max_bytes: usize) -> String {
+    let start = &name[..name.floor_char_boundary(max_bytes - 19)];
+    format!("{}---{:016x}", start.replace('.', "_"), stable_hash(name.as_bytes()))
+}
+
+/// Turns `NotFound` into `None`.
+pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
+    unless(ErrorKind::NotFound, result)
+}
+
+/// Turns `Denied` into `None`, for a check that someone with no admin rights must do without.
+pub fn permitted<T>(result: Result<T>) -> Result<Option<T>> {
+    unless(ErrorKind::Denied, result)
+}
+
+/// Turns this kind of error into `None`.
+pub fn unless<T>(kind: ErrorKind, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == kind => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn hashed_names_keep_their_form_between_releases() {
+        assert_eq!(super::hashed_name("order-1", 23), "orde---491b422e3af0d9a5");
+        assert_ne!(super::hashed_name("a.b", 80), super::hashed_name("a_b", 80));
+    }
+}

@@ -1,0 +1,92 @@
+//! A queue that lends its messages for a time.
+
+use std::borrow::Cow;
+use std::time::{Duration, SystemTime};
+
+use ferrybus_core::adapter::{async_trait, stable_hash};
+use ferrybus_core::{Message, Result};
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
+
+const PARALLEL_REQUESTS: usize = 32;
+
+/// A message, and what ferrybus stores beside it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Parcel {
+    /// The message.
+    pub message: Message,
+    /// The failure record of a retry or a dead letter, in JSON.
+    pub failure: Option<String>,
+    /// When a retry may be delivered, in milliseconds since 1970.
+    pub wait_until: Option<u64>,
+    /// A dead letter's id.
+    pub dead_letter: Option<String>,
+    /// The one group that a replay is for.
+    pub target: Option<String>,
+}
+
+impl From<Message> for Parcel {
+    fn from(message: Message) -> Self {
+        Self { message, ..Self::default() }
+    }
+}
+
+/// A parcel on loan.
+#[derive(Debug)]
+pub struct Fetched {
+    /// The parcel.
+    pub parcel: Parcel,
+    /// Names this loan.
+    pub handle: String,
+    /// The broker's own id, which is the same in every loan.
+    pub id: String,
+    /// When the broker stored it.
+    pub stored_at: SystemTime,
+    /// How often it was lent before, where the broker counts that.
+    pub redeliveries: u32,
+}
+
+/// Every call ends by itself, even on a silent network. A batch may have any length.
+#[async_trait]
+pub trait Queue: Send + Sync + 'static {
+    /// The most messages that one `fetch` can give.
+    fn fetch_limit(&self) -> usize;
+
+    /// Borrows up to `max` messages for `lease`. If there are none, it waits for about `wait`.
+    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>>;
+
+    /// Makes loans end this long from now. One that has already ended gives a `Conflict`.
+    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>>;
+
+    /// Deletes borrowed messages. A loan that has already ended gives a `Conflict`.
+    async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;
+
+    /// Stores parcels durably, in any order. It may hide one until some time before `wait_until`.
+    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>>;
+}
+
+/// Makes a request for each chunk, many at a time. Gives a result for each entry, in order.
+pub async fn in_chunks<'a, T: Sync + 'a>(
+    chunks: impl Iterator<Item = &'a [T]>,
+    request: impl Fn(&'a [T]) -> BoxFuture<'a, Result<Vec<Result<()>>>>,
+) -> Vec<Result<()>> {
+    let mut requests: Vec<BoxFuture<'a, Vec<Result<()>>>> = Vec::new();
+    for chunk in chunks {
+        let asking = request(chunk);
+        requests.push(Box::pin(async move {
+            asking.await.unwrap_or_else(|error| vec![Err(error); chunk.len()])
+        }));
+    }
+    stream::iter(requests).buffered(PARALLEL_REQUESTS).concat().await
+}
+
+/// The broker's ordering key for a message: its own key if that is 1 to 128 visible ASCII
+/// characters, and else a hash of it.
+pub fn native_key(message: &Message) -> Cow<'_, str> {
+    let key = message.key().map_or(&[][..], |key| key);
+    if (1..=128).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic) {
+        String::from_utf8_lossy(key)
+    } else {
+        format!("{:016x}", stable_hash(key)).into()
+    }
+}

@@ -1,0 +1,20 @@
+use crate::{everywhere, sqlite};
+
+#[test]
+fn a_dry_run_prints_what_is_missing_and_creates_nothing() {
+    for shell in everywhere() {
+        let plan = shell.run("provision mail --group g --dry-run").ok();
+        assert!(
+            plan.contains("mail") && plan.lines().all(|line| line.starts_with("would create "))
+        );
+        assert_eq!(shell.run("provision mail --group g --dry-run").ok(), plan);
+        assert_eq!(shell.folder.path().read_dir().unwrap().count(), 0);
+        shell.run("provision mail --group g").ok();
+        assert_eq!(shell.run("provision mail --group g --dry-run").ok(), "");
+    }
+}
+
+#[test]
+fn a_dry_run_names_a_bad_name() {
+    sqlite().run("provision a--b --group g --dry-run").fails_with(&["a--b"]);
+}

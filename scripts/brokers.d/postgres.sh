@@ -1,0 +1,28 @@
+# shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
+version=18.6
+server="PostgreSQL $version"
+port=15432
+url=postgres://postgres:postgres@127.0.0.1:$port/postgres
+
+install_server() {
+  use_conda_package postgresql=$version
+}
+
+start_server() {
+  # It refuses to run as root. In a user namespace root has another id, and keeps its files.
+  local as_user=()
+  ((EUID != 0)) || as_user=(unshare --map-user=65534 --map-group=65534)
+  if [[ ! -e $run/data/PG_VERSION ]]; then
+    echo postgres >"$run/password"
+    ${as_user[@]+"${as_user[@]}"} initdb --pgdata "$run/data" --username postgres --pwfile "$run/password" \
+      --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync >>"$run/server.log"
+  fi
+  # After a kill, the old backends take a moment to notice, and hold the shared memory until then.
+  # shellcheck disable=SC2016
+  spawn server ${as_user[@]+"${as_user[@]}"} bash -c 'for _ in {1..20}; do "$@" && break; sleep 0.5; done' - \
+    postgres -D "$run/data" -h 127.0.0.1 -p "$port" -k '' -c max_connections=300
+}
+
+ready() {
+  grep -q 'ready to accept connections' "$run/server.log"
+}

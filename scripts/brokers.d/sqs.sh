@@ -1,0 +1,28 @@
+# shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
+version=1.5.33
+server="ministack $version (stand-in)"
+port=14566
+url="sqs://us-east-1?endpoint=http://127.0.0.1:$port"
+venv=$cache/ministack-$version
+
+install_server() {
+  [[ -e $venv/.complete ]] && return
+  echo "installing $server" >&2
+  python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+    use_conda_package python=3.12
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check "ministack==$version" >&2
+  touch "$venv/.complete"
+}
+
+start_server() {
+  export BIND_HOST=127.0.0.1 GATEWAY_PORT=$port SFTP_ENABLED=0 IOT_MTLS_ENABLED=0
+  export STATE_DIR=$run/data TMPDIR=$run LOG_LEVEL=WARNING AWS_EC2_METADATA_DISABLED=true
+  # If it found an engine, it would remove containers.
+  export DOCKER_HOST=unix://$run/no-docker
+  spawn server "$venv/bin/ministack"
+}
+
+ready() {
+  listening "$port"
+}
