@@ -75,7 +75,7 @@ async fn subscriptions_never_expire_and_keep_messages_longest(t: Fixture) -> Res
             admin!(SubscriptionAdmin, t).get_subscription().set_subscription(name).send().await?;
         let days = found.message_retention_duration.map(|time| time.seconds() / 86_400);
         ensure!(
-            days == Some(31) && found.expiration_policy.as_ref().is_some_and(|it| it.ttl.is_none()),
+            days == Some(7) && found.expiration_policy.as_ref().is_some_and(|it| it.ttl.is_none()),
             "{found:?}"
         );
     }

@@ -21,6 +21,7 @@ const GOOGLE: &str = "https://pubsub.googleapis.com";
 
 pub(crate) struct Clients {
     pub project: String,
+    pub is_emulator: bool,
     pub topics: TopicAdmin,
     pub subscriptions: SubscriptionAdmin,
     pub publisher: Publisher,
@@ -54,9 +55,12 @@ impl Clients {
 
     async fn open(project: String, uri: &Uri) -> Result<Self> {
         // A token is never sent in plain text.
-        let credentials = match uri.scheme_str() {
-            Some("http") => anonymous::Builder::new().build(),
-            _ => credentials::Builder::default().build().map_err(|cause| no_credentials(&cause))?,
+        let is_emulator = uri.scheme_str() == Some("http");
+        let credentials = match is_emulator {
+            true => anonymous::Builder::new().build(),
+            false => {
+                credentials::Builder::default().build().map_err(|cause| no_credentials(&cause))?
+            }
         };
         let endpoint = uri.to_string().trim_end_matches('/').to_owned();
         macro_rules! admin {
@@ -73,6 +77,7 @@ impl Clients {
         }
         Ok(Self {
             project,
+            is_emulator,
             topics: admin!(TopicAdmin),
             subscriptions: admin!(SubscriptionAdmin),
             puller: Puller::new(uri.clone(), credentials.clone())?,

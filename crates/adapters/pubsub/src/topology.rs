@@ -9,7 +9,6 @@ use crate::PubSub;
 use crate::client::failed;
 
 const ORDER_LABEL: &str = "ferrybus-order";
-const LONGEST_RETENTION_SECONDS: i64 = 31 * 24 * 3600;
 const SHORTEST_ACK_DEADLINE: i32 = 10;
 
 /// Full resource names.
@@ -87,8 +86,10 @@ impl PubSub {
     /// `ordered_for` is the group, if this is its subscription to an ordered topic.
     async fn create_subscription(&self, pair: &Pair, ordered_for: Option<&str>) -> Result<()> {
         let filter = ordered_for.map(|group| {
-            format!(r#"NOT attributes:"{TARGET}" OR attributes."{TARGET}" = "{group}""#)
+            format!(r#"NOT attributes:{TARGET} OR attributes.{TARGET} = "{group}""#)
         });
+        // The longest that each allows.
+        let days = if self.clients.is_emulator { 7 } else { 31 };
         let request = self
             .clients
             .subscriptions
@@ -96,10 +97,7 @@ impl PubSub {
             .set_name(&pair.subscription)
             .set_topic(&pair.topic)
             .set_ack_deadline_seconds((self.terms.loan.as_secs() as i32).max(SHORTEST_ACK_DEADLINE))
-            .set_message_retention_duration(google_cloud_wkt::Duration::clamp(
-                LONGEST_RETENTION_SECONDS,
-                0,
-            ))
+            .set_message_retention_duration(google_cloud_wkt::Duration::clamp(days * 86_400, 0))
             // With no time to live, an idle subscription is never deleted.
             .set_expiration_policy(ExpirationPolicy::new())
             .set_enable_message_ordering(ordered_for.is_some())
