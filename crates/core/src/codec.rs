@@ -1,4 +1,7 @@
-use bytes::Bytes;
+use std::cell::Cell;
+use std::io;
+
+use bytes::{Bytes, BytesMut};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,7 +29,17 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     const CONTENT_TYPE: &'static str = "application/json";
 
     fn encode(value: &T) -> Result<Bytes, BoxError> {
-        Ok(serde_json::to_vec(value)?.into())
+        thread_local!(static SPARE: Cell<BytesMut> = Cell::default());
+        let mut buffer = SPARE.take();
+        if buffer.capacity() < SHARED_BYTES / 8 {
+            buffer = BytesMut::with_capacity(SHARED_BYTES);
+        }
+        serde_json::to_writer(Appender(&mut buffer), value)?;
+        let payload = buffer.split().freeze();
+        if payload.len() < SHARED_BYTES / 8 {
+            SPARE.set(buffer);
+        }
+        Ok(payload)
     }
 
     fn decode(payload: &Bytes) -> Result<T, BoxError> {
@@ -48,5 +61,22 @@ impl<T: AsRef<[u8]> + From<Bytes>> Codec<T> for RawBytes {
 
     fn decode(payload: &Bytes) -> Result<T, BoxError> {
         Ok(payload.clone().into())
+    }
+}
+
+/// Small payloads share a buffer of this size, since freeing each on another thread is slow.
+const SHARED_BYTES: usize = 32 << 10;
+
+struct Appender<'a>(&'a mut BytesMut);
+
+impl io::Write for Appender<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.extend_from_slice(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 //! The names are those of the Kafka binding. An adapter whose broker uses another prefix
 //! translates it both ways.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -35,21 +36,49 @@ pub(crate) const UNTYPED: &str = "ferrybus.untyped";
 /// Adds the required attributes that are missing. Attributes come first, sorted by name.
 pub fn stamp(message: &mut Message, source: &str) {
     let mut id = uuid::Uuid::encode_buffer();
-    let id = uuid::Uuid::now_v7().hyphenated().encode_lower(&mut id);
-    let time = format!("{:.3}", jiff::Timestamp::now());
-    let mut headers = Vec::with_capacity(12);
-    headers.extend(message.headers().iter());
-    for (name, value) in
-        [(ID, &*id), (SOURCE, source), (SPEC_VERSION, "1.0"), (TIME, &time), (TYPE, UNTYPED)]
-    {
-        if headers.iter().all(|header| header.0 != name) {
-            headers.push((name, Some(value.as_bytes())));
-        }
+    let uuid = uuid::Uuid::now_v7();
+    let id = uuid.hyphenated().encode_lower(&mut id);
+    // The id starts with the time.
+    let time = rfc3339((uuid.as_u128() >> 80) as i64);
+    let mut defaults = [
+        (ID, id.as_bytes()),
+        (SOURCE, source.as_bytes()),
+        (SPEC_VERSION, b"1.0"),
+        (TIME, &time),
+        (TYPE, UNTYPED.as_bytes()),
+    ]
+    .into_iter()
+    .peekable();
+    let rank = |header: &(&'_ str, Option<&[u8]>)| !header.0.starts_with(PREFIX);
+    let is_before = |a: &(&str, _), b: &(&str, _)| rank(b) || (!rank(a) && a.0 <= b.0);
+    if !message.headers().iter().is_sorted_by(is_before) {
+        let mut headers = Vec::from_iter(message.headers().iter());
+        headers.sort_by_key(|header| (rank(header), if rank(header) { "" } else { header.0 }));
+        *message.headers_mut() = headers.into_iter().collect();
     }
-    headers.sort_by_key(|(name, _)| {
-        name.strip_prefix(PREFIX).map_or((true, ""), |rest| (false, rest))
-    });
-    *message.headers_mut() = headers.into_iter().collect();
+    let room = message.headers().as_packed().len() + source.len() + 170;
+    let mut stamped = Headers::with_capacity(room);
+    for header in message.headers().iter() {
+        while let Some((name, value)) = defaults.next_if(|next| rank(&header) || next.0 <= header.0)
+        {
+            if name != header.0 {
+                stamped.append(name, Some(value));
+            }
+        }
+        stamped.append(header.0, header.1);
+    }
+    defaults.for_each(|(name, value)| stamped.append(name, Some(value)));
+    *message.headers_mut() = stamped;
+}
+
+/// Many messages share a millisecond.
+fn rfc3339(millis: i64) -> [u8; 24] {
+    thread_local!(static LATEST: Cell<(i64, [u8; 24])> = const { Cell::new((-1, [0; 24])) });
+    if LATEST.get().0 != millis {
+        let text = format!("{:.3}", jiff::Timestamp::from_millisecond(millis).unwrap_or_default());
+        LATEST.set((millis, text.as_bytes().try_into().unwrap_or([b'0'; 24])));
+    }
+    LATEST.get().1
 }
 
 /// Tracing libraries use the name without the prefix, and CloudEvents the name with it.

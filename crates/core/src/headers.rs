@@ -26,11 +26,13 @@ impl Headers {
     ///
     /// # Panics
     /// If the name or the value is 4 GiB or longer.
+    #[inline]
     pub fn append(&mut self, name: &str, value: Option<&[u8]>) {
         self.append_field(Some(name.as_bytes()));
         self.append_field(value);
     }
 
+    #[inline]
     fn append_field(&mut self, field: Option<&[u8]>) {
         let length = field.map_or(NO_VALUE, |bytes| {
             assert!(bytes.len() < NO_VALUE as usize, "a header must be shorter than 4 GiB");
@@ -59,8 +61,10 @@ impl Headers {
     }
 
     /// Every header, in order.
+    #[allow(unsafe_code, reason = "checking again costs about 2 % of a Kafka publish")]
     pub fn iter(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
-        self.entries().map(|(name, value)| (str::from_utf8(name).unwrap_or_default(), value))
+        // SAFETY: a name comes from a `str` in `append`, or was checked in `from_packed`.
+        self.entries().map(|(name, value)| (unsafe { str::from_utf8_unchecked(name) }, value))
     }
 
     fn entries(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
@@ -86,10 +90,12 @@ impl Headers {
     }
 }
 
+#[inline]
 fn take_entry<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
     Some((take_field(rest)??, take_field(rest)?))
 }
 
+#[inline]
 fn take_field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     let (length, tail) = rest.split_first_chunk()?;
     *rest = tail;

@@ -19,7 +19,7 @@ async fn charge(order: OrderPlaced, cx: Context) -> HandlerResult {
 
 #[tokio::main]
 async fn main() -> ferrybus::Result<()> {
-    let bus = ferrybus::connect("sqlite://ferrybus.db").await?; // or kafka://…, amqp://…
+    let bus = ferrybus::connect("sqlite://ferrybus.db").await?; // or kafka://…, sqs://…
     let payments = bus.consumer("payments").on(charge).start().await?;
 
     bus.publish(&OrderPlaced { order_id: "1001".into(), cents: 2034 }).await?;

@@ -177,11 +177,13 @@ impl Config {
             ("session.timeout.ms", &self.session_timeout.as_millis().to_string()),
             ("max.poll.interval.ms", &poll_interval.as_millis().to_string()),
             ("heartbeat.interval.ms", "500"),
-            ("fetch.wait.max.ms", "100"),
+            // One fetch runs at a time. When busy partitions have full queues, it asks for the idle
+            // ones alone, and those queues must last until it ends.
+            ("fetch.wait.max.ms", "20"),
             ("fetch.error.backoff.ms", "100"),
             // Each partition has its own queue, so this limit is for one.
-            ("queued.max.messages.kbytes", "2048"),
-            ("queued.min.messages", "10000"),
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "20000"),
             ("fetch.max.bytes", "16777216"),
             ("fetch.queue.backoff.ms", "5"),
         ];

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use bytes::BytesMut;
 use ferrybus_core::adapter::{Delivery, Lease, Monitor, OffsetTracker, Signal};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::config::RDKafkaLogLevel;
@@ -45,6 +46,7 @@ pub(crate) struct Partition {
     pub queue: PartitionQueue<Group>,
     pub offsets: OffsetTracker,
     pub changed: bool,
+    pub spare: BytesMut,
     /// The head of a rung, and when it may leave.
     pub waiting: Option<(Delivery, Instant)>,
 }
@@ -206,6 +208,7 @@ impl Group {
                 queue,
                 offsets,
                 changed: false,
+                spare: BytesMut::new(),
                 waiting: None,
             });
         }

@@ -24,6 +24,8 @@ use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
 const IDLE_POLL: Duration = Duration::from_millis(50);
 /// How many finished records one partition may skip before the others get their turn.
 const SKIPS_PER_TURN: usize = 4096;
+/// So few are still in the processor's cache when their handlers run.
+const MOST_AT_ONCE: usize = 128;
 
 pub(crate) struct Instance {
     kafka: Kafka,
@@ -126,7 +128,9 @@ impl Instance {
                 )
             };
             if !partition.feed.is_ladder {
-                return Ok(deliver(wire::read(&record)));
+                return Ok(deliver(wire::read(&record, |bytes| {
+                    wire::share(&mut partition.spare, bytes)
+                })));
             }
             let (message, [failure, leaves_at]) = wire::read_with_trailer(&record, RETRY_TRAILER);
             let mut delivery = deliver(message);
@@ -207,7 +211,8 @@ impl Instance {
 #[async_trait]
 impl Subscription for Instance {
     async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
-        let mut deliveries = Vec::with_capacity(demand.messages.min(1024));
+        demand.messages = demand.messages.min(MOST_AT_ONCE);
+        let mut deliveries = Vec::with_capacity(demand.messages);
         loop {
             let again = self.gather(&mut demand, &mut deliveries);
             if !deliveries.is_empty() {

@@ -3,14 +3,16 @@
 //! A record is its message, unchanged. In a group's own topics a fixed list of headers follows the
 //! message's, and is taken off again by position, so no content can be mistaken for it.
 
-use std::ffi::CStr;
 use std::str::FromStr;
 
-use bytes::Bytes;
-use ferrybus_core::{Headers, Message};
+use bytes::{Bytes, BytesMut};
+use ferrybus_core::Message;
+use rdkafka::Message as _;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
-use rdkafka::{Message as _, bindings};
 
+use crate::native_headers;
+
+const SHARED_BYTES: usize = 32 << 10;
 const FAILURE: &str = "ferrybus-failure";
 /// After a retry: its failure record, and when it may leave its rung. A replay has neither value.
 pub(crate) const RETRY_TRAILER: [&str; 2] = [FAILURE, "ferrybus-wait-until"];
@@ -42,14 +44,20 @@ pub(crate) fn write_headers(message: &Message, trailer: &Trailer) -> OwnedHeader
     })
 }
 
-pub(crate) fn read(record: &BorrowedMessage<'_>) -> Message {
-    let mut headers = Headers::with_capacity(320);
-    for_each_header(record, |name, value| headers.append(&name.to_string_lossy(), value));
-    Message::from_parts(
-        record.key().map(Bytes::copy_from_slice),
-        headers,
-        record.payload().map(Bytes::copy_from_slice),
-    )
+/// Copies small bytes to `spare`, so that many share one allocation.
+pub(crate) fn share(spare: &mut BytesMut, bytes: &[u8]) -> Bytes {
+    if bytes.len() > SHARED_BYTES / 8 {
+        return Bytes::copy_from_slice(bytes);
+    } else if bytes.len() > spare.capacity() && !spare.try_reclaim(SHARED_BYTES) {
+        *spare = BytesMut::with_capacity(SHARED_BYTES);
+    }
+    spare.extend_from_slice(bytes);
+    spare.split().freeze()
+}
+
+pub(crate) fn read(record: &BorrowedMessage<'_>, mut copy: impl FnMut(&[u8]) -> Bytes) -> Message {
+    let (key, payload) = (record.key().map(&mut copy), record.payload().map(&mut copy));
+    Message::from_parts(key, native_headers::read(record), payload)
 }
 
 /// Reads a record of a group's own topic. One that someone else wrote there has no trailer.
@@ -57,7 +65,7 @@ pub(crate) fn read_with_trailer<const N: usize>(
     record: &BorrowedMessage<'_>,
     names: [&str; N],
 ) -> (Message, [Option<Vec<u8>>; N]) {
-    let mut message = read(record);
+    let mut message = read(record, Bytes::copy_from_slice);
     let all: Vec<_> = message.headers().iter().collect();
     let Some((own, trailer)) =
         all.split_last_chunk::<N>().filter(|(_, last)| last.map(|header| header.0) == names)
@@ -67,32 +75,4 @@ pub(crate) fn read_with_trailer<const N: usize>(
     let values = trailer.map(|header| header.1.map(Vec::from));
     *message.headers_mut() = own.iter().copied().collect();
     (message, values)
-}
-
-/// `rdkafka`'s own accessor panics on a name that is not UTF-8, which any producer can send.
-#[allow(unsafe_code)]
-fn for_each_header(record: &BorrowedMessage<'_>, mut visit: impl FnMut(&CStr, Option<&[u8]>)) {
-    const OK: bindings::rd_kafka_resp_err_t =
-        bindings::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
-    let mut list = std::ptr::null_mut();
-    // SAFETY: `record` keeps the native message alive, and that owns the list.
-    if unsafe { bindings::rd_kafka_message_headers(record.ptr(), &mut list) } != OK {
-        return;
-    }
-    for index in 0.. {
-        let (mut name, mut value, mut size) = (std::ptr::null(), std::ptr::null(), 0);
-        // SAFETY: after `OK`, `name` ends in a NUL, and `value` is null or has `size` bytes. Both live
-        // as long as the list.
-        unsafe {
-            if bindings::rd_kafka_header_get_all(list, index, &mut name, &mut value, &mut size)
-                != OK
-            {
-                return;
-            }
-            visit(
-                CStr::from_ptr(name),
-                (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)),
-            );
-        }
-    }
 }

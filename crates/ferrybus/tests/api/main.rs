@@ -20,3 +20,10 @@ fn the_readme_shows_the_example_that_is_compiled() {
     let (_, code) = include_str!("../../examples/quickstart.rs").split_once("\n\n").unwrap();
     assert!(include_str!("../../../../README.md").contains(code));
 }
+
+#[test]
+fn the_adapter_guide_shows_the_test_that_is_run() {
+    let test = include_str!("../../../../examples/adapter/tests/suite.rs");
+    let (_, code) = test.split_once("\n\n").unwrap();
+    assert!(include_str!("../../../../docs/adapters.md").contains(code));
+}

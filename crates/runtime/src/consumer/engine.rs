@@ -89,17 +89,26 @@ impl Engine {
 
     /// Changes the board, and wakes one task for each need that it now meets.
     pub fn update<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
+        self.update_and_wake(true, change)
+    }
+
+    /// As `update`, but another worker is woken only if `wants_help`.
+    pub fn update_and_wake<T>(&self, wants_help: bool, change: impl FnOnce(&mut Board) -> T) -> T {
         let mut state = lock(&self.state);
         let (board, parked) = &mut *state;
         let result = change(board);
-        let woken = Need::ALL.map(|need| {
-            let wake = parked[need as usize] > 0 && board.meets(need);
-            parked[need as usize] -= usize::from(wake);
-            wake
-        });
+        let mut woken = 0_u32;
+        for need in Need::ALL {
+            let is_wanted = wants_help || !matches!(need, Need::Job);
+            if is_wanted && parked[need as usize] > 0 && board.meets(need) {
+                parked[need as usize] -= 1;
+                woken |= 1 << need as u32;
+            }
+        }
         drop(state);
-        for (wakeup, _) in self.wakeups.iter().zip(woken).filter(|(_, wake)| *wake) {
-            wakeup.add_permits(1);
+        while woken != 0 {
+            self.wakeups[woken.trailing_zeros() as usize].add_permits(1);
+            woken &= woken - 1;
         }
         result
     }

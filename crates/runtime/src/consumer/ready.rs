@@ -50,7 +50,8 @@ impl ReadyLines {
 
     pub fn push(&mut self, route: usize, slot: Slot, now: Instant) {
         let line = &mut self.lines[self.line_of_route[route]];
-        line.slots.push_back((slot, now + line.batching.wait));
+        let wait = line.batching.wait;
+        line.slots.push_back((slot, if wait.is_zero() { now } else { now + wait }));
     }
 
     pub fn len(&self) -> usize {

@@ -219,7 +219,8 @@ async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
                 arrivals.into_iter().for_each(|arrival| board.admit(arrival));
             });
         }
-        tokio::task::coop::consume_budget().await;
+        // Quick handlers then run while these are in the processor's cache.
+        tokio::task::yield_now().await;
     }
 }
 

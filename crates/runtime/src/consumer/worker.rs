@@ -10,6 +10,7 @@ use std::time::Duration;
 use ferrybus_core::FailureKind;
 use ferrybus_core::adapter::{LeaseState, Receipt, Subscription};
 use futures_util::FutureExt;
+use tokio::task::coop;
 use tokio::time::Instant;
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
@@ -26,6 +27,10 @@ use crate::{HandlerError, HandlerResult, Incoming};
 /// A message is dead-lettered once the process has died this often while running it alone.
 const FATAL_TRIALS: u32 = 2;
 
+/// A worker whose handlers take less than this works alone: others would only fight it for the board.
+/// It calls for help as soon as a handler waits or takes longer.
+const BRIEF: Duration = Duration::from_micros(10);
+
 /// `None` if the call was interrupted.
 type Called = Option<Result<Response, HandlerError>>;
 
@@ -33,18 +38,19 @@ pub(super) async fn work(engine: Arc<Engine>, subscription: Arc<dyn Subscription
     let mut job = Job::default();
     let mut outcomes = Vec::new();
     let mut finished = Vec::new();
+    let mut wants_help = true;
     loop {
         engine.until(Need::Job).await;
-        let mut has_job = engine.update(|board| board.take(&mut job));
+        let mut has_job = engine.update_and_wake(wants_help, |board| board.take(&mut job));
+        let mut started = Instant::now();
         while has_job {
             let span = process_span(
                 engine.bus.capabilities().system,
                 &job.messages[0],
                 job.messages.len(),
             );
-            let started = Instant::now();
             let called = match job.trial {
-                None => call(&engine, &job, &span).await,
+                None => call(&engine, &job, &span, wants_help).await,
                 Some(receipt) => {
                     Box::pin(try_suspect(&engine, &*subscription, &job, receipt, &span)).await
                 }
@@ -54,17 +60,20 @@ pub(super) async fn work(engine: Arc<Engine>, subscription: Arc<dyn Subscription
             drop(span);
             // These are the last references, so the messages are freed outside the board's lock.
             std::mem::swap(&mut finished, &mut job.messages);
-            has_job = engine.update(|board| {
+            wants_help = now - started > BRIEF;
+            has_job = engine.update_and_wake(wants_help, |board| {
                 board.finish(&mut job, outcomes.drain(..), now);
                 board.take(&mut job)
             });
             finished.clear();
-            tokio::task::coop::consume_budget().await;
+            let will_yield = !coop::has_budget_remaining();
+            coop::consume_budget().await;
+            started = if will_yield { Instant::now() } else { now };
         }
     }
 }
 
-async fn call(engine: &Engine, job: &Job, span: &Span) -> Called {
+async fn call(engine: &Engine, job: &Job, span: &Span, has_help: bool) -> Called {
     let (current, messages) = match engine.routes.routes[job.route].batching {
         None => (Some(job.messages[0].clone()), Messages::One(job.messages[0].clone())),
         Some(_) => (None, Messages::Many(job.messages.clone())),
@@ -79,11 +88,17 @@ async fn call(engine: &Engine, job: &Job, span: &Span) -> Called {
     let handling =
         CURRENT.scope(current, AssertUnwindSafe(handling).catch_unwind()).instrument(span.clone());
     let limit = engine.settings.handler_timeout;
+    let waiting = async {
+        if !has_help {
+            engine.update(|_| ());
+        }
+        tokio::time::sleep(limit).await;
+    };
     // The handler is polled first, so one that never waits costs no timer and no listener.
     tokio::select! {
         biased;
         result = handling => Some(result.unwrap_or_else(|panic| Err(panicked(&*panic)))),
-        () = async { tokio::time::sleep(limit).await } => {
+        () = waiting => {
             Some(Err(HandlerError::of_kind(FailureKind::Timeout, format!("the handler timed out after {limit:?}"))))
         }
         () = interrupted(engine, &job.messages) => None,
@@ -137,7 +152,7 @@ async fn try_suspect(
             );
             Some(Err(HandlerError::of_kind(FailureKind::Crash, reason)))
         }
-        _ => call(engine, job, span).await,
+        _ => call(engine, job, span, true).await,
     };
     if let Err(error) = noted.and(within(limit, subscription.end_trial(receipt)).await) {
         tracing::warn!(group = engine.group, %error, "cannot keep a note of a suspect message");

@@ -117,6 +117,7 @@ impl Board {
         }
     }
 
+    #[inline]
     pub fn meets(&self, need: Need) -> bool {
         match need {
             Need::Job if self.draining || self.on_trial || self.quota == 0 => false,

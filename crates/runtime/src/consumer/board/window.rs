@@ -15,7 +15,7 @@ pub(super) struct Window {
     bytes: usize,
     /// Enough runnable messages for every worker and every batch.
     floor: usize,
-    period_start: Instant,
+    period_end: Instant,
     finished_before: usize,
     finished_now: usize,
 }
@@ -27,7 +27,7 @@ impl Window {
             max_bytes: settings.prefetch_bytes,
             bytes: 0,
             floor: settings.concurrency.max(2 * batch_sizes),
-            period_start: now,
+            period_end: now + HORIZON,
             finished_before: 0,
             finished_now: 0,
         }
@@ -42,9 +42,9 @@ impl Window {
     }
 
     pub fn finished(&mut self, count: usize, now: Instant) {
-        if now >= self.period_start + HORIZON {
-            (self.period_start, self.finished_before, self.finished_now) =
-                (now, self.finished_now, 0);
+        if now >= self.period_end {
+            (self.period_end, self.finished_before, self.finished_now) =
+                (now + HORIZON, self.finished_now, 0);
         }
         self.finished_now += count;
     }
