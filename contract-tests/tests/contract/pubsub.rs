@@ -13,6 +13,7 @@ use crate::scripted::{Answer, Asked, Scripted, ending};
 crate::native_cases!(
     a_subscription_that_someone_else_made_can_be_consumed,
     subscriptions_never_expire_and_keep_messages_longest,
+    a_message_waits_while_its_dead_letter_subscription_is_gone,
     a_key_resumes_after_a_failed_publish_and_nothing_overtakes,
     a_failed_acknowledgement_is_repeated,
 );
@@ -80,6 +81,20 @@ async fn subscriptions_never_expire_and_keep_messages_longest(t: Fixture) -> Res
         );
     }
     Ok(())
+}
+
+async fn a_message_waits_while_its_dead_letter_subscription_is_gone(t: Fixture) -> Result<()> {
+    let refuse = async |_, _| Err(HandlerError::permanent("no"));
+    let _running = t.group(&JOBS, "workers").await?.on_raw(&JOBS, refuse).start().await?;
+    let name =
+        format!("projects/ferrybus-test/subscriptions/{}--jobs--workers--dead", t.namespace());
+    admin!(SubscriptionAdmin, t).delete_subscription().set_subscription(name).send().await?;
+    t.publish(&JOBS, &[Message::new("job")]).await?;
+    let complains =
+        async || Ok(t.bus().health().await.to_string().contains("dead letters").then_some(()));
+    t.eventually("a complaint", complains).await?;
+    t.bus().provision(&JOBS, "workers").await?;
+    t.dead_letters(&JOBS, "workers", 1).await.map(drop)
 }
 
 /// A protobuf field of fewer than 128 bytes.

@@ -159,6 +159,11 @@ async fn the_queue_admits_its_own_topic_alone(t: Fixture) -> Result<()> {
         &policy["Statement"][0],
         format!("arn:aws:sns:us-east-1:000000000000:{}--jobs", t.namespace()),
     );
+    let bare = format!("{}--jobs--other--main", t.namespace());
+    client!(aws_sdk_sqs, t).create_queue().queue_name(bare).send().await?;
+    let refusal =
+        t.group(&JOBS, "other").await.err().context("it subscribed a queue with no policy")?;
+    ensure!(refusal.to_string().contains("policy"), "{refusal}");
     ensure!(statement["Principal"]["Service"] == "sns.amazonaws.com", "{policy}");
     ensure!(statement["Condition"]["ArnEquals"]["aws:SourceArn"] == topic, "{policy}");
     Ok(())

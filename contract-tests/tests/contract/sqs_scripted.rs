@@ -14,6 +14,7 @@ crate::native_cases!(
     only_the_failed_entries_of_a_send_are_repeated,
     only_the_failed_entries_of_a_delete_are_repeated,
     a_refused_dead_letter_leaves_its_message_in_the_queue,
+    a_refused_delete_does_not_store_the_copy_again,
     a_lapsed_receipt_cancels_its_handler,
     a_publisher_needs_only_sns_publish_and_keeps_to_its_limits,
     a_wrong_secret_is_named_and_the_token_is_not_shown,
@@ -129,6 +130,18 @@ async fn a_refused_dead_letter_leaves_its_message_in_the_queue(t: Fixture) -> Re
     let last =
         endpoint.asked("ChangeMessageVisibilityBatch").pop().context("it was not given back")?;
     ensure!(last.mentions("flaky") && entries(&last)[0]["VisibilityTimeout"] == 0, "{last:?}");
+    Ok(())
+}
+
+async fn a_refused_delete_does_not_store_the_copy_again(t: Fixture) -> Result<()> {
+    let (endpoint, bus) =
+        plain_queue("DeleteMessageBatch", |_, _| Some(("AccessDenied", true))).await?;
+    let _running =
+        bus.consumer("workers").on_raw(&JOBS, async |_, _| Err("no".into())).start().await?;
+    let tried = async || Ok((endpoint.asked("DeleteMessageBatch").len() > 3).then_some(()));
+    t.eventually("more tries", tried).await?;
+    ensure!(sent(&endpoint, "SendMessageBatch", "MessageBody") == ["flaky", "good"]);
+    ensure!(bus.health().await.to_string().contains("AccessDenied"));
     Ok(())
 }
 

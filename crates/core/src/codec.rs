@@ -36,7 +36,7 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
         }
         serde_json::to_writer(Appender(&mut buffer), value)?;
         let payload = buffer.split().freeze();
-        if payload.len() < SHARED_BYTES / 8 {
+        if payload.len() <= SHARED_BYTES {
             SPARE.set(buffer);
         }
         Ok(payload)

@@ -286,8 +286,8 @@ impl ConsumerContext for Group {
         match rebalance {
             Rebalance::Assign(assigned) => {
                 let pin = |(name, feed): (&String, &Feed)| feed.start.pin(consumer, name);
-                if let Err(error) = self.feeds.iter().try_for_each(pin) {
-                    self.fail(error);
+                if let Err(cause) = self.feeds.iter().try_for_each(pin) {
+                    self.fail(failed(cause).context("cannot set the group's start"));
                 } else if self.accept(assigned).is_none() {
                     self.fail(Error::new(
                         ErrorKind::Unavailable,

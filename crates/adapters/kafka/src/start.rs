@@ -2,13 +2,12 @@
 
 use std::str::FromStr;
 
-use ferrybus_core::Result;
 use jiff::Timestamp;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 
-use crate::client::{REQUEST_TIMEOUT, failed};
+use crate::client::REQUEST_TIMEOUT;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Start {
@@ -36,41 +35,40 @@ impl FromStr for Start {
 impl Start {
     /// Commits the start in every partition, unless the group has a commit in any. So a restart does
     /// not skip ahead again, and a partition that is added later is read from its beginning.
-    pub fn pin<C: ConsumerContext>(self, consumer: &BaseConsumer<C>, topic: &str) -> Result<()> {
+    pub fn pin<C: ConsumerContext>(
+        self,
+        consumer: &BaseConsumer<C>,
+        topic: &str,
+    ) -> KafkaResult<()> {
         let wanted = match self {
             Self::Beginning => return Ok(()),
             Self::End => Offset::End,
             Self::At(time) => Offset::Offset(time.as_millisecond()),
         };
-        let pin = || -> KafkaResult<()> {
-            let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
-            let mut partitions = TopicPartitionList::new();
-            for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
-                partitions.add_partition(topic, partition.id());
+        let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
+        let mut partitions = TopicPartitionList::new();
+        for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
+            partitions.add_partition(topic, partition.id());
+        }
+        let commits = consumer.committed_offsets(partitions.clone(), REQUEST_TIMEOUT)?;
+        for commit in commits.elements() {
+            commit.error()?;
+            if matches!(commit.offset(), Offset::Offset(_)) {
+                return Ok(());
             }
-            let commits = consumer.committed_offsets(partitions.clone(), REQUEST_TIMEOUT)?;
-            for commit in commits.elements() {
-                commit.error()?;
-                if matches!(commit.offset(), Offset::Offset(_)) {
-                    return Ok(());
-                }
+        }
+        // The ends come first, so that nothing published between the two questions is skipped.
+        let [ends, starts] = [Offset::End, wanted].map(|time| {
+            partitions.set_all_offsets(time)?;
+            consumer.offsets_for_times(partitions.clone(), REQUEST_TIMEOUT)
+        });
+        let (ends, starts) = (ends?, starts?);
+        for (end, mut start) in ends.elements().into_iter().zip(starts.elements()) {
+            end.error().and(start.error())?;
+            if start.offset() == Offset::End {
+                start.set_offset(end.offset())?;
             }
-            // The ends come first, so that nothing published between the two questions is skipped.
-            let [ends, starts] = [Offset::End, wanted].map(|time| {
-                partitions.set_all_offsets(time)?;
-                consumer.offsets_for_times(partitions.clone(), REQUEST_TIMEOUT)
-            });
-            let (ends, starts) = (ends?, starts?);
-            for (end, mut start) in ends.elements().into_iter().zip(starts.elements()) {
-                end.error().and(start.error())?;
-                if start.offset() == Offset::End {
-                    start.set_offset(end.offset())?;
-                }
-            }
-            consumer.commit(&starts, CommitMode::Sync)
-        };
-        pin().map_err(|cause| {
-            failed(cause).context(format_args!("cannot set the start of `{topic}`"))
-        })
+        }
+        consumer.commit(&starts, CommitMode::Sync)
     }
 }

@@ -3,6 +3,7 @@
 use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
 use ferrybus_core::{ErrorKind, FailureRecord, Result, Topic};
 use rdkafka::consumer::BaseConsumer;
+use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::Kafka;
 use crate::admin::Spec;
@@ -135,19 +136,30 @@ pub(crate) async fn provision_group(
         }
     }
     create(kafka, &missing).await?;
+    pin_start(kafka, source, group).await
+}
+
+async fn pin_start(kafka: &Kafka, source: String, group: &str) -> Result<()> {
     let (start, config) = (kafka.config.start, kafka.config.consumer(group));
+    if start == Start::Beginning {
+        return Ok(());
+    }
     let pin = move || {
         let outsider: BaseConsumer<_> =
             config.create_with_context(Logging::default()).map_err(failed)?;
-        start.pin(&outsider, &source)
+        start.pin(&outsider, &source).or_else(|cause| match cause.rdkafka_error_code() {
+            // A running group takes commits from its members alone.
+            Some(Code::UnknownMemberId | Code::RebalanceInProgress) => {
+                tracing::warn!(
+                    source,
+                    "the group is running, so its start is set when a member subscribes"
+                );
+                Ok(())
+            }
+            _ => Err(failed(cause).context("cannot set the group's start")),
+        })
     };
-    if start != Start::Beginning
-        && let Err(error) = blocking(pin).await
-    {
-        // A running group takes commits from its members alone, and each of them tries this too.
-        tracing::debug!(%error, "the group's start is left to its members");
-    }
-    Ok(())
+    blocking(pin).await
 }
 
 pub(crate) async fn missing(kafka: &Kafka, topic: &Topic, group: &str) -> Result<Vec<Resource>> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{is_endpoint, with_causes};
+use ferrybus_support::{is_endpoint, is_loopback, with_causes};
 use google_cloud_auth::credentials::{self, anonymous};
 use google_cloud_gax::error::rpc::Code;
 use google_cloud_gax::retry_policy::NeverRetry;
@@ -55,7 +55,7 @@ impl Clients {
 
     async fn open(project: String, uri: &Uri) -> Result<Self> {
         // A token is never sent in plain text.
-        let is_emulator = uri.scheme_str() == Some("http");
+        let is_emulator = uri.scheme_str() == Some("http") || is_loopback(uri);
         let credentials = match is_emulator {
             true => anonymous::Builder::new().build(),
             false => {

@@ -63,6 +63,7 @@ impl PubSub {
                 .map(|it| Duration::from_secs(it.ack_deadline_seconds as u64)),
             is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
             target: None,
+            audience: Audience::default(),
             topic,
             subscription,
         })

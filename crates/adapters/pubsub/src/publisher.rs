@@ -1,14 +1,18 @@
 //! Publishing, within the limits on attributes.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Attributed, Parcel, Rules, native_key};
+use ferrybus_support::{Attributed, Parcel, Rules, lock, native_key};
 use futures_util::future::join_all;
 use google_cloud_auth::credentials::Credentials;
 use google_cloud_gax::retry_policy::{NeverRetry, RetryPolicyExt};
 use google_cloud_pubsub::client::BasePublisher;
 use google_cloud_pubsub::error::PublishError;
 use google_cloud_pubsub::model::Message;
-use tokio::sync::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::client::{REQUEST_TIMEOUT, failed, unusable};
 
@@ -22,27 +26,52 @@ const RULES: Rules = Rules {
     is_body: |_| true,
 };
 
+/// The client queues any more, where they could be neither timed out nor taken back.
+const MOST_REQUESTS: usize = 96;
+/// A connection that has gone silent never says so. One that fails this slowly is replaced.
+const SUSPICIOUS: Duration = Duration::from_secs(1);
+
 pub(crate) struct Publisher {
     endpoint: String,
     credentials: Credentials,
     connected: Mutex<Option<BasePublisher>>,
+    requests: Semaphore,
+}
+
+/// Replaces the connection when it is dropped, unless `since` has been cleared.
+struct Doubt<'a> {
+    publisher: &'a Publisher,
+    since: Option<Instant>,
+}
+
+impl Drop for Doubt<'_> {
+    fn drop(&mut self) {
+        if self.since.is_some_and(|since| since.elapsed() > SUSPICIOUS) {
+            *lock(&self.publisher.connected) = None;
+        }
+    }
 }
 
 impl Publisher {
     pub fn new(endpoint: String, credentials: Credentials) -> Self {
-        Self { endpoint, credentials, connected: Mutex::default() }
+        Self {
+            endpoint,
+            credentials,
+            connected: Mutex::default(),
+            requests: Semaphore::new(MOST_REQUESTS),
+        }
     }
 
     async fn client(&self) -> Result<BasePublisher> {
-        let mut connected = self.connected.lock().await;
-        if let Some(client) = &*connected {
+        if let Some(client) = &*lock(&self.connected) {
             return Ok(client.clone());
         }
         let building = BasePublisher::builder()
             .with_endpoint(&self.endpoint)
             .with_credentials(self.credentials.clone())
             .with_retry_policy(NeverRetry.with_time_limit(REQUEST_TIMEOUT));
-        Ok(connected.insert(building.build().await.map_err(|cause| unusable(&cause))?).clone())
+        let client = building.build().await.map_err(|cause| unusable(&cause))?;
+        Ok(lock(&self.connected).get_or_insert(client).clone())
     }
 
     /// With ordering keys, a key's messages are stored in order, and none after one that failed.
@@ -52,34 +81,45 @@ impl Publisher {
         parcels: Vec<Parcel>,
         is_ordered: bool,
     ) -> Vec<Result<()>> {
-        // A failure pauses its key in that publisher alone. So each batch has its own, and the
-        // runtime decides what of the key is sent next.
-        let publisher = match self.client().await {
-            Ok(client) => client.publisher(topic).set_message_count_threshold(1000).build(),
-            Err(error) => return vec![Err(error); parcels.len()],
-        };
-        let sending = Vec::from_iter(parcels.iter().map(|parcel| {
+        let mut by_key = BTreeMap::<_, (Vec<usize>, Vec<Message>)>::new();
+        for (place, parcel) in parcels.iter().enumerate() {
             let key = is_ordered.then(|| native_key(&parcel.message));
             let Attributed { attributes, body } = RULES.spread(parcel, key.as_deref());
             let message = Message::new().set_data(body).set_attributes(attributes);
-            publisher.publish(message.set_ordering_key(key.unwrap_or_default()))
-        }));
+            let message = message.set_ordering_key(key.as_deref().unwrap_or_default());
+            by_key.entry(key).or_default().extend([(place, message)]);
+        }
+        let (places, keys): (Vec<_>, Vec<_>) = by_key.into_values().unzip();
+        let sent =
+            join_all(keys.into_iter().map(|messages| self.publish_key(topic, messages))).await;
+        let mut results =
+            Vec::from_iter(places.into_iter().flatten().zip(sent.into_iter().flatten()));
+        results.sort_by_key(|(place, _)| *place);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    async fn publish_key(&self, topic: &str, messages: Vec<Message>) -> Vec<Result<()>> {
+        let _turn = self.requests.acquire().await;
+        // A failure pauses its key in that publisher alone. So each send has its own, which resumes
+        // the key, and the runtime decides what of it is sent next.
+        let publisher = match self.client().await {
+            Ok(client) => client.publisher(topic).set_message_count_threshold(1000).build(),
+            Err(error) => return vec![Err(error); messages.len()],
+        };
+        let sending =
+            Vec::from_iter(messages.into_iter().map(|message| publisher.publish(message)));
         // This sends them at once.
         drop(publisher);
-        let started = tokio::time::Instant::now();
-        let results = Vec::from_iter(join_all(sending).await.into_iter().map(|sent| match sent {
-            Ok(_) => Ok(()),
-            Err(PublishError::Rpc(cause)) => Err(failed(&cause)),
-            Err(PublishError::OrderingKeyPaused) => Err(Error::new(
-                ErrorKind::EarlierSendFailed,
-                "an earlier message of its key failed",
-            )),
-            Err(cause) => Err(Error::new(ErrorKind::Unavailable, cause.to_string())),
-        }));
-        // A connection that has gone silent never says so.
-        if started.elapsed() > REQUEST_TIMEOUT / 2 && results.iter().any(Result::is_err) {
-            *self.connected.lock().await = None;
-        }
-        results
+        let mut doubt = Doubt { publisher: self, since: Some(Instant::now()) };
+        let results = join_all(sending).await;
+        doubt.since.take_if(|_| results.iter().all(Result::is_ok));
+        let convert = |cause| match cause {
+            PublishError::Rpc(cause) => failed(&cause),
+            PublishError::OrderingKeyPaused => {
+                Error::new(ErrorKind::EarlierSendFailed, "an earlier message of its key failed")
+            }
+            cause => Error::new(ErrorKind::Unavailable, cause.to_string()),
+        };
+        results.into_iter().map(|sent| sent.map(drop).map_err(convert)).collect()
     }
 }

@@ -159,13 +159,15 @@ impl Puller {
                 grpc.unary(request, PathAndQuery::from_static(method), ProstCodec::default()).await;
             Ok(answer.map(tonic::Response::into_inner))
         };
-        tokio::time::timeout(REQUEST_TIMEOUT, calling).await.unwrap_or_else(|_| {
-            let mut current = lock(&self.channel);
-            if Arc::ptr_eq(&current, &channel) {
-                *current = self.endpoint.connect_lazy().into();
-            }
-            Err(silence())
-        })
+        tokio::time::timeout(wait.unwrap_or_default() + REQUEST_TIMEOUT, calling)
+            .await
+            .unwrap_or_else(|_| {
+                let mut current = lock(&self.channel);
+                if Arc::ptr_eq(&current, &channel) {
+                    *current = self.endpoint.connect_lazy().into();
+                }
+                Err(silence())
+            })
     }
 
     pub async fn pull(

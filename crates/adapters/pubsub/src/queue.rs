@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
-use ferrybus_support::{Fetched, Parcel, Queue, gather, in_chunks};
+use ferrybus_support::{Audience, Fetched, Parcel, Queue, gather, in_chunks};
 
 use crate::client::Clients;
 use crate::puller::Received;
@@ -23,6 +23,7 @@ pub(crate) struct PubSubQueue {
     pub is_ordered: bool,
     /// The one group that should get what is put here.
     pub target: Option<String>,
+    pub audience: Audience,
 }
 
 fn read(Received { ack_id, message }: Received) -> Fetched {
@@ -41,6 +42,15 @@ fn read(Received { ack_id, message }: Received) -> Fetched {
 impl Queue for PubSubQueue {
     fn fetch_limit(&self) -> usize {
         MOST_PULLED
+    }
+
+    /// Google may lend messages to a pull just as it times out, so pulls must seldom do that.
+    fn long_poll(&self) -> Option<Duration> {
+        Some(Duration::from_secs(20))
+    }
+
+    fn misses_when_empty(&self) -> u32 {
+        if self.clients.is_emulator { 1 } else { 6 }
     }
 
     async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
@@ -73,6 +83,12 @@ impl Queue for PubSubQueue {
     }
 
     async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+        // With no subscription, the topic would accept them and keep nothing.
+        if let Err(error) =
+            self.audience.require(&self.topic, self.clients.has_subscription(&self.topic)).await
+        {
+            return vec![Err(error); parcels.len()];
+        }
         let addressed = |parcel: &Parcel| Parcel { target: self.target.clone(), ..parcel.clone() };
         let parcels = parcels.iter().map(addressed).collect();
         self.clients.publisher.publish(&self.topic, parcels, self.is_ordered).await

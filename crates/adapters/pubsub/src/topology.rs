@@ -1,7 +1,7 @@
 //! The topics and subscriptions behind a topic and its groups.
 
 use ferrybus_core::adapter::{Provision, Resource, errors};
-use ferrybus_core::{ErrorKind, Result, Topic};
+use ferrybus_core::{Error, ErrorKind, Result, Topic};
 use ferrybus_support::{TARGET, found, hashed_name, permitted, unless};
 use google_cloud_pubsub::model::{ExpirationPolicy, Subscription};
 
@@ -22,15 +22,6 @@ pub(crate) struct GroupPaths {
     /// For an unordered topic: its retries and replays.
     pub retry: Pair,
     pub dead: Pair,
-}
-
-impl GroupPaths {
-    /// The main one comes last, so that a group gets no message before it has the rest.
-    fn used_by(&self, topic: &Topic) -> impl Iterator<Item = &Pair> {
-        [Some(&self.dead), (!topic.is_ordered()).then_some(&self.retry), Some(&self.main)]
-            .into_iter()
-            .flatten()
-    }
 }
 
 fn resource(kind: &'static str, path: &str) -> Resource {
@@ -85,9 +76,8 @@ impl PubSub {
 
     /// `ordered_for` is the group, if this is its subscription to an ordered topic.
     async fn create_subscription(&self, pair: &Pair, ordered_for: Option<&str>) -> Result<()> {
-        let filter = ordered_for.map(|group| {
-            format!(r#"NOT attributes:{TARGET} OR attributes.{TARGET} = "{group}""#)
-        });
+        let filter = ordered_for
+            .map(|group| format!(r#"NOT attributes:{TARGET} OR attributes.{TARGET} = "{group}""#));
         // The longest that each allows.
         let days = if self.clients.is_emulator { 7 } else { 31 };
         let request = self
@@ -137,19 +127,22 @@ pub(crate) async fn provision_group(
     mode: Provision,
 ) -> Result<()> {
     let paths = pubsub.group_paths(topic.name(), group);
-    for pair in paths.used_by(topic) {
+    let provision = async |pair: &Pair| {
         let is_main = pair.subscription == paths.main.subscription;
+        let name = resource("subscription", &pair.subscription);
         match found(permitted(pubsub.subscription(&pair.subscription).await))? {
-            Some(Some(existing))
-                if is_main && existing.enable_message_ordering != topic.is_ordered() =>
-            {
-                return Err(errors::order_mismatch(topic)
-                    .context(resource("subscription", &pair.subscription)));
+            // Google may name a project by its number.
+            Some(Some(it)) if resource("topic", &it.topic) != resource("topic", &pair.topic) => {
+                let text =
+                    format!("{name} gets the messages of {}, not of {}", it.topic, pair.topic);
+                Err(Error::new(ErrorKind::Config, text))
             }
-            Some(_) => {}
+            Some(Some(it)) if is_main && it.enable_message_ordering != topic.is_ordered() => {
+                Err(errors::order_mismatch(topic).context(name))
+            }
+            Some(_) => Ok(()),
             None if mode != Provision::Create => {
-                let lacking = resource("subscription", &pair.subscription);
-                return Err(errors::missing_resource(topic.name(), group, &lacking));
+                Err(errors::missing_resource(topic.name(), group, &name))
             }
             None => {
                 if !is_main {
@@ -157,25 +150,28 @@ pub(crate) async fn provision_group(
                 }
                 pubsub
                     .create_subscription(pair, (is_main && topic.is_ordered()).then_some(group))
-                    .await?;
+                    .await
             }
         }
-    }
-    Ok(())
+    };
+    // The main one comes last, so that a group gets no message before it has the rest.
+    let retry = async { if topic.is_ordered() { Ok(()) } else { provision(&paths.retry).await } };
+    tokio::try_join!(provision(&paths.dead), retry)?;
+    provision(&paths.main).await
 }
 
 pub(crate) async fn missing(pubsub: &PubSub, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
     found(provision_topic(pubsub, topic, Provision::Verify).await)?;
     let mut missing = Vec::new();
-    for pair in pubsub.group_paths(topic.name(), group).used_by(topic) {
-        if found(pubsub.subscription(&pair.subscription).await)?.is_none() {
-            missing.push(resource("subscription", &pair.subscription));
-        }
+    let GroupPaths { main, retry, dead } = pubsub.group_paths(topic.name(), group);
+    for pair in [main, dead].into_iter().chain((!topic.is_ordered()).then_some(retry)) {
         if found(pubsub.declared_order(&pair.topic).await)?.is_none() {
             missing.push(resource("topic", &pair.topic));
         }
+        if found(pubsub.subscription(&pair.subscription).await)?.is_none() {
+            missing.push(resource("subscription", &pair.subscription));
+        }
     }
-    missing.reverse();
     Ok(missing)
 }
 

@@ -182,10 +182,11 @@ pub(crate) async fn provision_group(
 ) -> Result<()> {
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout(rabbit, topic).await?);
     let absent = absent_queues(rabbit, &queues).await?;
-    if mode != Provision::Create {
-        let name =
-            |queue| errors::missing_resource(topic.name(), group, &Resource::new("queue", queue));
-        return absent.last().map_or(Ok(()), |queue| Err(name(queue.as_str())));
+    // An aliased queue is never bound, so creating one would lose the group's messages.
+    let is_theirs = |queue: &String| rabbit.names.is_alias(queue) && queues.shards.contains(queue);
+    if let Some(queue) = absent.iter().rfind(|queue| mode != Provision::Create || is_theirs(queue))
+    {
+        return Err(errors::missing_resource(topic.name(), group, &Resource::new("queue", *queue)));
     }
     let channel = rabbit.link.channel().await?;
     for queue in absent {

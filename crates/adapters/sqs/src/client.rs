@@ -1,6 +1,5 @@
 //! The SDK's clients, and its errors in our terms.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
@@ -16,7 +15,7 @@ use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::with_causes;
+use ferrybus_support::{is_loopback, with_causes};
 use http::Uri;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -81,11 +80,6 @@ impl Clients {
     }
 }
 
-fn is_loopback(endpoint: &Uri) -> bool {
-    let host = endpoint.host().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
 async fn configure(region: &str, endpoint: Option<Uri>) -> Result<SdkConfig> {
     let mut loader = aws_config::defaults(BehaviorVersion::latest())
         .region(Region::new(region.to_owned()))
@@ -98,7 +92,10 @@ async fn configure(region: &str, endpoint: Option<Uri>) -> Result<SdkConfig> {
         .timeout_config(
             TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build(),
         );
-    let is_local = endpoint.as_ref().is_some_and(is_loopback);
+    let from_environment = ["AWS_ENDPOINT_URL_SQS", "AWS_ENDPOINT_URL"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok()?.parse().ok());
+    let is_local = endpoint.as_ref().or(from_environment.as_ref()).is_some_and(is_loopback);
     if is_local {
         // A local stand-in takes any key, and must not cause a call to the metadata address.
         let dummy = Credentials::new("test", "test", None, None, "ferrybus");

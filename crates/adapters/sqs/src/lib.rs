@@ -20,7 +20,7 @@ use ferrybus_core::adapter::{
     Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{GroupQueues, Instance, Parcel, Queue, Scan, Terms};
+use ferrybus_support::{GroupQueues, Instance, Parcel, Queue, Scan, Terms, permitted};
 
 use crate::client::Clients;
 use crate::fanout::Fanout;
@@ -68,7 +68,8 @@ impl Sqs {
 
     async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
         let GroupPlaces { main, dead, trials } = self.group_places(topic, group);
-        let urls = tokio::try_join!(self.find(&main), self.find(&dead), self.find(&trials))?;
+        let optional = async { permitted(self.find(&trials).await).map(Option::flatten) };
+        let urls = tokio::try_join!(self.find(&main), self.find(&dead), optional)?;
         let (Some(main), Some(dead), trials) = urls else {
             return Err(errors::missing_group(topic.name(), group));
         };

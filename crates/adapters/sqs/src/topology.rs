@@ -1,5 +1,7 @@
 //! The SNS topic, queues and subscriptions behind a topic and its groups.
 
+use std::time::Duration;
+
 use aws_sdk_sqs::types::QueueAttributeName as Setting;
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
@@ -44,7 +46,13 @@ impl Sqs {
             request = request.attributes(Setting::Policy, policy);
         }
         let created = request.send().await.map(drop).map_err(failed);
-        created.map_err(|error| error.context(format_args!("cannot create queue `{}`", queue.name)))
+        created
+            .map_err(|error| error.context(format_args!("cannot create queue `{}`", queue.name)))?;
+        // A new queue takes a moment to be seen. The runtime's deadline ends the wait.
+        while self.find(queue).await?.is_none() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        Ok(())
     }
 
     async fn delete_queue(&self, queue: &Place) -> Result<()> {
@@ -86,7 +94,8 @@ impl Sqs {
         let (mut all, wanted) = (request.into_paginator().items().send(), self.arn("sqs", queue));
         while let Some(one) = found(all.try_next().await.map_err(failed))?.flatten() {
             if one.endpoint() == Some(&wanted) {
-                return Ok(one.subscription_arn);
+                // One that is not yet confirmed has no ARN, and gets nothing.
+                return Ok(one.subscription_arn.filter(|arn| arn.starts_with("arn:")));
             }
         }
         Ok(None)
@@ -107,6 +116,22 @@ impl Sqs {
             "Condition": {"ArnEquals": {"aws:SourceArn": self.arn("sns", topic)}},
         });
         json!({"Version": "2012-10-17", "Statement": [statement]}).to_string()
+    }
+
+    async fn check_policy(&self, topic: &Place, queue: &Place) -> Result<()> {
+        let request =
+            self.clients.sqs.get_queue_attributes().set_queue_url(self.find(queue).await?);
+        let settings =
+            request.attribute_names(Setting::Policy).send().await.map_err(failed)?.attributes;
+        let arn = self.arn("sns", topic);
+        if settings.iter().flatten().any(|(_, policy)| policy.contains(&format!("{arn:?}"))) {
+            return Ok(());
+        }
+        let text = format!(
+            "the policy of queue `{}` does not admit {arn}, so it would get nothing",
+            queue.name
+        );
+        Err(Error::new(ErrorKind::Config, text))
     }
 
     /// The queue's URL, and the group that it is marked for.
@@ -185,15 +210,20 @@ pub(crate) async fn provision_group(
         (&trials, TRIAL_NOTE_LIFE, None),
         (&main, LONGEST_RETENTION, policy),
     ];
+    let mut is_new = false;
     for (queue, retention, policy) in queues {
-        if sqs.find(queue).await?.is_some() {
-            continue;
-        } else if *queue == main && main.is_alias {
+        is_new = sqs.find(queue).await?.is_none();
+        if is_new && *queue == main && main.is_alias {
             return lacks(Resource::new("queue", &queue.name));
+        } else if is_new {
+            sqs.create_queue(queue, retention, policy).await?;
         }
-        sqs.create_queue(queue, retention, policy).await?;
     }
-    if sqs.lacks_subscription(&source, &main).await? {
+    let is_lacking = permitted(sqs.lacks_subscription(&source, &main).await)?;
+    if is_lacking.unwrap_or(is_new) {
+        if !is_new {
+            sqs.check_policy(&source, &main).await?;
+        }
         let request =
             sqs.clients.sns.subscribe().topic_arn(sqs.arn("sns", &source)).protocol("sqs");
         let request =

@@ -23,14 +23,23 @@ impl Audience {
         topic: &Topic,
         ask: impl Future<Output = Result<bool>>,
     ) -> Result<()> {
+        if topic.allows_no_group() { Ok(()) } else { self.require(topic.name(), ask).await }
+    }
+
+    /// As `check`, for a topic that always needs one.
+    pub async fn require(
+        &self,
+        topic: &str,
+        ask: impl Future<Output = Result<bool>>,
+    ) -> Result<()> {
         let mut confirmed = self.confirmed.lock().await;
         let is_fresh = |at: Option<Instant>| at.is_none_or(|at| at.elapsed() < TRUSTED_FOR);
-        if topic.allows_no_group() || confirmed.is_some_and(is_fresh) {
+        if confirmed.is_some_and(is_fresh) {
             return Ok(());
         }
         match ask.await {
             Ok(true) => *confirmed = Some(Some(Instant::now())),
-            Ok(false) => return Err(errors::no_group(topic.name())),
+            Ok(false) => return Err(errors::no_group(topic)),
             Err(error) if error.kind() == ErrorKind::Denied => {
                 tracing::warn!(%topic, %error, "cannot check that the topic has a group");
                 *confirmed = Some(None);

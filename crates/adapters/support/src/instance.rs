@@ -1,6 +1,6 @@
 //! One instance of a group, on [`Queue`]s.
 //!
-//! A poll is never abandoned, because it may still take messages and hide them. Each runs as a task
+//! A poll is not abandoned if that can be helped, because it may still take messages and hide them. Each runs as a task
 //! of its own, and closing waits for them before it gives everything back.
 
 use std::collections::BTreeMap;
@@ -23,6 +23,8 @@ use crate::{Fetched, Parcel, Queue, lock};
 
 /// A stop waits this long for the last poll.
 const POLL_WAIT: Duration = Duration::from_secs(2);
+/// How long a stop waits for a long poll, whose answer may be on its way.
+const LAST_ANSWER: Duration = Duration::from_secs(1);
 /// A retry that is due sooner waits in the instance. Any other waits in the broker.
 const NEARLY_DUE: Duration = Duration::from_secs(2);
 
@@ -87,13 +89,13 @@ struct Shared {
     arrived: Notify,
     /// Polls and renewals. One that landed after the release would hide messages again.
     requests: TaskTracker,
+    closing: CancellationToken,
 }
 
 /// A subscription to [`GroupQueues`].
 pub struct Instance {
     shared: Arc<Shared>,
     trial: Mutex<Option<Trial>>,
-    closing: CancellationToken,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
@@ -110,21 +112,21 @@ impl Instance {
             holdings: Holdings::new(feeds.iter().map(|feed| feed.0.fetch_limit())).into(),
             arrived: Notify::new(),
             requests: TaskTracker::new(),
+            closing: CancellationToken::new(),
             request,
             terms,
             topics,
             feeds,
         });
-        let (closing, closed) = (CancellationToken::new(), CancellationToken::new());
-        let (leaving, signal, done) =
-            (shared.clone(), closing.clone(), closed.clone().drop_guard());
+        let closed = CancellationToken::new();
+        let (leaving, done) = (shared.clone(), closed.clone().drop_guard());
         tokio::spawn(async move {
-            signal.cancelled().await;
+            leaving.closing.cancelled().await;
             leaving.give_everything_back().await;
             drop(done);
         });
-        let _close_on_drop = closing.clone().drop_guard();
-        Self { shared, trial: Mutex::default(), closing, closed, _close_on_drop }
+        let _close_on_drop = shared.closing.clone().drop_guard();
+        Self { shared, trial: Mutex::default(), closed, _close_on_drop }
     }
 
     /// Stores copies in the queue that `pick` gives, and then deletes their originals.
@@ -135,8 +137,12 @@ impl Instance {
     ) -> Vec<Result<()>> {
         let receipts = Vec::from_iter(copies.iter().map(|copy| copy.0));
         let mut by_topic = BTreeMap::<usize, (Vec<usize>, Vec<Parcel>)>::new();
-        for (place, (_, topic, parcel)) in copies.into_iter().enumerate() {
-            by_topic.entry(topic).or_default().extend([(place, parcel)]);
+        for (place, (receipt, topic, parcel)) in copies.into_iter().enumerate() {
+            // Otherwise an earlier call stored this copy, and failed to delete the original.
+            let holdings = lock(&self.shared.holdings);
+            if holdings.loans.get(&receipt.position()).is_some_and(|loan| !loan.deleting) {
+                by_topic.entry(topic).or_default().extend([(place, parcel)]);
+            }
         }
         let mut results = vec![Ok(()); receipts.len()];
         for (topic, (places, parcels)) in by_topic {
@@ -144,23 +150,26 @@ impl Instance {
             places.into_iter().zip(stored).for_each(|(place, result)| results[place] = result);
         }
         let stored = receipts.into_iter().zip(&results).filter(|(_, result)| result.is_ok());
-        let mut originals = Vec::from_iter(stored.map(|(receipt, _)| receipt));
-        // Reporting a failure here would store the copies again.
-        while !originals.is_empty() {
-            let mut deleted = self.acknowledge(&originals).await.into_iter();
-            originals.retain(|_| deleted.next().is_some_and(|result| result.is_err()));
-            if !originals.is_empty() {
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
-        }
+        let originals = Vec::from_iter(stored.map(|(receipt, _)| receipt));
+        let mut deleted = self.acknowledge(&originals).await.into_iter();
         results
+            .into_iter()
+            .map(|stored| stored.and_then(|()| deleted.next().unwrap_or(Ok(()))))
+            .collect()
     }
 }
 
 impl Shared {
     async fn poll(self: Arc<Self>, feed: usize, count: usize) {
         let (queue, topic) = &self.feeds[feed];
-        let result = queue.fetch(count, self.terms.loan, POLL_WAIT).await;
+        let abandon = async {
+            self.closing.cancelled().await;
+            tokio::time::sleep(LAST_ANSWER).await;
+        };
+        let result = tokio::select! {
+            result = queue.fetch(count, self.terms.loan, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
+            () = abandon, if queue.long_poll().is_some() => return,
+        };
         let got = result.as_ref().ok().map(Vec::len);
         let (mut parked, mut unwanted) = (BTreeMap::<u64, Vec<String>>::new(), Vec::new());
         let signal = {
@@ -389,7 +398,7 @@ impl Subscription for Instance {
     }
 
     async fn close(&self) {
-        self.closing.cancel();
+        self.shared.closing.cancel();
         self.closed.cancelled().await;
     }
 }

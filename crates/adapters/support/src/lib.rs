@@ -13,6 +13,7 @@ mod scan;
 mod spool;
 mod trials;
 
+use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use attributes::{Attributed, Rules, TARGET, gather};
@@ -28,6 +29,12 @@ pub fn is_endpoint(uri: &http::Uri) -> bool {
     matches!(uri.scheme_str(), Some("http" | "https"))
         && uri.authority().is_some_and(|authority| !authority.as_str().contains('@'))
         && uri.path_and_query().is_none_or(|rest| rest == "/")
+}
+
+/// Whether it is on this machine, where no cloud credentials are looked for.
+pub fn is_loopback(uri: &http::Uri) -> bool {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// An error's text and its causes', since an HTTP client's own says little.

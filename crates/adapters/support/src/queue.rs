@@ -52,6 +52,16 @@ pub trait Queue: Send + Sync + 'static {
     /// The most messages that one `fetch` can give.
     fn fetch_limit(&self) -> usize;
 
+    /// How long an idle consumer's fetch waits, if it must be so long that a stop has to abandon it.
+    fn long_poll(&self) -> Option<Duration> {
+        None
+    }
+
+    /// How many fetches in a row must find nothing before the queue counts as empty.
+    fn misses_when_empty(&self) -> u32 {
+        1
+    }
+
     /// Borrows up to `max` messages for `lease`. If there are none, it waits for about `wait`.
     async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>>;
 

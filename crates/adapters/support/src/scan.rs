@@ -82,7 +82,7 @@ impl Scan {
 
     async fn take_all(&mut self) -> Result<()> {
         let (newest, most) = (SystemTime::now() + CLOCK_SKEW, self.dead.fetch_limit());
-        let mut width = 1;
+        let (mut width, mut misses) = (1, 0);
         while self.unread.len() < MOST_LETTERS {
             let round = join_all((0..width).map(|_| self.dead.fetch(most, LOAN, FETCH_WAIT))).await;
             let (mut found, mut outcome) = (Vec::new(), Ok(()));
@@ -98,7 +98,7 @@ impl Scan {
             });
             outcome?;
             // Newer ones may never stop coming.
-            let is_last = found.iter().all(|one| one.stored_at > newest);
+            misses = if found.iter().all(|one| one.stored_at > newest) { misses + 1 } else { 0 };
             width = (2 * found.len() / most).clamp(1, MOST_FETCHES);
             for Fetched { parcel, id, .. } in found {
                 let failure = parcel.failure.unwrap_or_default();
@@ -106,7 +106,7 @@ impl Scan {
                 let letter = parcel.dead_letter.unwrap_or_else(|| id.clone());
                 self.unread.entry(letter).or_insert((place, Vec::new())).1.push(id);
             }
-            if is_last {
+            if misses == self.dead.misses_when_empty() {
                 return Ok(());
             }
         }

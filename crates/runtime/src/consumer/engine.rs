@@ -35,6 +35,8 @@ pub(super) struct Engine {
     /// Tells running handlers to look at their leases, and at `cancelling`.
     pub interruption: Notify,
     pub cancelling: AtomicBool,
+    /// Whether the latest handler call took long enough to be worth another worker.
+    pub wants_help: AtomicBool,
     /// The board, and how many tasks wait for each need.
     state: Mutex<(Board, [usize; Need::ALL.len()])>,
     wakeups: [Semaphore; Need::ALL.len()],
@@ -75,6 +77,7 @@ impl Engine {
             origins: origins.collect(),
             interruption: Notify::new(),
             cancelling: AtomicBool::new(false),
+            wants_help: AtomicBool::new(true),
             state: Mutex::new((board, Default::default())),
             wakeups: Need::ALL.map(|_| Semaphore::new(0)),
             bus,

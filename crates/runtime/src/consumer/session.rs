@@ -262,7 +262,8 @@ async fn keep_leases(engine: &Engine, subscription: &dyn Subscription) -> Error 
     let mut expires = Instant::now() + lease;
     let mut last_error = None;
     loop {
-        sleep_until(expires.min(Instant::now() + lease / 4)).await;
+        let pause = if last_error.is_some() { lease / 32 } else { lease / 4 };
+        sleep_until(expires.min(Instant::now() + pause)).await;
         let asked = Instant::now();
         if asked >= expires {
             let error = last_error

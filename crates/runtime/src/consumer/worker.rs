@@ -28,7 +28,7 @@ use crate::{HandlerError, HandlerResult, Incoming};
 const FATAL_TRIALS: u32 = 2;
 
 /// A worker whose handlers take less than this works alone: others would only fight it for the board.
-/// It calls for help as soon as a handler waits or takes longer.
+/// It calls for help as soon as a handler waits, or has taken longer.
 const BRIEF: Duration = Duration::from_micros(10);
 
 /// `None` if the call was interrupted.
@@ -38,9 +38,9 @@ pub(super) async fn work(engine: Arc<Engine>, subscription: Arc<dyn Subscription
     let mut job = Job::default();
     let mut outcomes = Vec::new();
     let mut finished = Vec::new();
-    let mut wants_help = true;
     loop {
         engine.until(Need::Job).await;
+        let mut wants_help = engine.wants_help.load(Ordering::Relaxed);
         let mut has_job = engine.update_and_wake(wants_help, |board| board.take(&mut job));
         let mut started = Instant::now();
         while has_job {
@@ -61,6 +61,7 @@ pub(super) async fn work(engine: Arc<Engine>, subscription: Arc<dyn Subscription
             // These are the last references, so the messages are freed outside the board's lock.
             std::mem::swap(&mut finished, &mut job.messages);
             wants_help = now - started > BRIEF;
+            engine.wants_help.store(wants_help, Ordering::Relaxed);
             has_job = engine.update_and_wake(wants_help, |board| {
                 board.finish(&mut job, outcomes.drain(..), now);
                 board.take(&mut job)

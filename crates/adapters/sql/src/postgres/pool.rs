@@ -4,7 +4,7 @@
 //! of its places would stay taken until TCP gives up.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use sqlx::postgres::PgConnectOptions;
@@ -16,6 +16,8 @@ use super::failed;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A gateway on the way may have forgotten an older connection without a word.
+const LONGEST_IDLE: Duration = Duration::from_secs(50);
 /// A claim must see what was committed while it waited for its turn.
 const READ_COMMITTED: &str =
     "SELECT set_config('default_transaction_isolation', 'read committed', false)
@@ -24,7 +26,7 @@ const READ_COMMITTED: &str =
 pub(crate) struct Pool {
     options: PgConnectOptions,
     places: Semaphore,
-    idle: Mutex<Vec<PgConnection>>,
+    idle: Mutex<Vec<(PgConnection, Instant)>>,
 }
 
 /// A connection in use. Unless it is given back, those that were idle beside it are dropped too.
@@ -49,7 +51,7 @@ impl Drop for Doubt<'_> {
 impl Doubt<'_> {
     pub fn give_back(mut self, connection: PgConnection) {
         if let Some(pool) = self.pool.take() {
-            pool.idle().push(connection);
+            pool.idle().push((connection, Instant::now()));
         }
     }
 }
@@ -69,16 +71,17 @@ impl Pool {
         Self { options, places: Semaphore::new(size), idle: Mutex::default() }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<PgConnection>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<(PgConnection, Instant)>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub async fn borrow(&self) -> Result<Borrowed<'_>> {
         let closed = |_| Error::new(ErrorKind::Closed, "the bus is closed");
         let place = self.places.acquire().await.map_err(closed)?;
+        self.idle().retain(|(_, since)| since.elapsed() < LONGEST_IDLE);
         let idle = self.idle().pop();
         let connection = match idle {
-            Some(connection) => connection,
+            Some((connection, _)) => connection,
             None => self.connect().await?,
         };
         Ok(Borrowed { connection, doubt: Doubt { pool: Some(self), _place: place } })
@@ -99,7 +102,7 @@ impl Pool {
     pub async fn close(&self) {
         self.places.close();
         let idle = std::mem::take(&mut *self.idle());
-        for connection in idle {
+        for (connection, _) in idle {
             // It is as closed if this fails.
             let _ = connection.close().await;
         }

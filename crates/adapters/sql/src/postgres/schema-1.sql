@@ -108,36 +108,53 @@ BEGIN
     RETURN true;
 END $$;
 
+-- The planner takes this for a short list, and so always hashes it.
+CREATE FUNCTION ferrybus_keys_of_others(me bigint, source bigint) RETURNS SETOF bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT key_hash FROM ferrybus_messages WHERE queue = source AND owner <> me;
+END $$;
+
 -- Gives only ids, since a long answer would wait for the client with the locks held. Gives NULL if
--- the lease has run out.
+-- the lease has run out. Here and below, `coalesce` leaves the primary key as the only index that fits.
 CREATE FUNCTION ferrybus_claim(me bigint, source bigint, in_order boolean, max_count bigint, max_bytes bigint)
 RETURNS bigint[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE ids bigint[];
 BEGIN
-    -- This search may pass over a long backlog of other instances' keys, so it takes no lock.
-    PERFORM FROM ferrybus_messages WHERE queue = source AND owner IS NULL AND due_at <= now()
-    AND NOT (in_order AND key_hash IN (SELECT key_hash FROM ferrybus_messages WHERE queue = source AND owner <> me))
-    ORDER BY due_at, id LIMIT 1;
-    IF NOT FOUND THEN RETURN '{}'; END IF;
-    IF NOT ferrybus_pin(me) THEN RETURN NULL; END IF;
-    -- Claims take turns, so that each sees which keys the one before took.
-    IF in_order THEN
-        PERFORM pg_advisory_xact_lock('ferrybus_queues'::regclass::oid::integer, (source % 2147483647)::integer);
+    -- A second round follows a lost race, and has the lock from its start.
+    FOR round IN 1..2 LOOP
+        IF in_order THEN
+            -- This may pass over a long backlog of other instances' keys, so it comes before the lock.
+            ids := ARRAY(
+                SELECT id FROM ferrybus_messages WHERE queue = source AND owner IS NULL
+                AND key_hash NOT IN (SELECT * FROM ferrybus_keys_of_others(me, source))
+                ORDER BY due_at, id LIMIT max_count);
+        ELSE
+            ids := ARRAY(
+                SELECT id FROM ferrybus_messages WHERE queue = source AND owner IS NULL AND due_at <= now()
+                ORDER BY due_at, id LIMIT max_count FOR UPDATE SKIP LOCKED);
+        END IF;
+        EXIT WHEN ids = '{}';
+        IF NOT ferrybus_pin(me) THEN RETURN NULL; END IF;
+        -- Claims take turns, so that each sees which keys the one before took.
+        IF in_order THEN
+            PERFORM pg_advisory_xact_lock('ferrybus_queues'::regclass::oid::integer, (source % 2147483647)::integer);
+        END IF;
+        ids := ARRAY(
+            SELECT id FROM (
+                SELECT id, sum(coalesce(length(payload), 0) + length(headers))
+                    OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes_before
+                FROM ferrybus_messages WHERE id = ANY (ids) AND coalesce(owner, 0) = 0
+                AND NOT (in_order AND key_hash IN (SELECT * FROM ferrybus_keys_of_others(me, source)))
+            ) AS free WHERE coalesce(bytes_before, 0) < max_bytes);
+        EXIT WHEN ids <> '{}';
+    END LOOP;
+    IF ids <> '{}' THEN
+        UPDATE ferrybus_messages SET owner = me WHERE id = ANY (ids);
     END IF;
-    SELECT coalesce(array_agg(id), '{}') INTO ids FROM (
-        SELECT id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
-            SELECT id, coalesce(length(payload), 0) + length(headers) AS size FROM ferrybus_messages
-            WHERE queue = source AND owner IS NULL AND due_at <= now()
-            AND NOT (in_order AND key_hash IN (SELECT key_hash FROM ferrybus_messages WHERE queue = source AND owner <> me))
-            ORDER BY due_at, id LIMIT max_count FOR UPDATE SKIP LOCKED
-        ) AS oldest
-    ) AS counted WHERE bytes_before < max_bytes;
-    UPDATE ferrybus_messages SET owner = me WHERE id = ANY (ids);
     RETURN ids;
 END $$;
 
--- Here and below, `coalesce` leaves the primary key as the only index that fits.
 CREATE FUNCTION ferrybus_read(me bigint, ids bigint[]) RETURNS SETOF ferrybus_messages LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET jit = off AS $$
 BEGIN
@@ -147,6 +164,7 @@ END $$;
 CREATE FUNCTION ferrybus_acknowledge(me bigint, ids bigint[]) RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off AS $$
 BEGIN
+    IF NOT ferrybus_pin(me) THEN RETURN; END IF;
     DELETE FROM ferrybus_messages WHERE id = ANY (ids) AND coalesce(owner, 0) = me;
 END $$;
 
