@@ -7,8 +7,10 @@ mod container;
 mod native;
 
 use std::net::{SocketAddr, TcpListener};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 
 /// A server that this process may kill. Dropping it stops what this process started.
 trait Control: Send + Sync {
@@ -41,14 +43,12 @@ fn loopback(port: u16) -> SocketAddr {
     ([127, 0, 0, 1], port).into()
 }
 
+/// They are below the range of outgoing connections, which could take one before it is used.
 fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    let (mut ports, mut held) = ([0; N], Vec::new());
-    for port in &mut ports {
-        let listener = TcpListener::bind(loopback(0))?;
-        *port = listener.local_addr()?.port();
-        held.push(listener);
-    }
-    Ok(ports)
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(26_000..31_000).into());
+    let candidates = (0..1000).map(|_| NEXT.fetch_add(1, Ordering::Relaxed));
+    let free = candidates.filter(|port| TcpListener::bind(loopback(*port)).is_ok());
+    Vec::from_iter(free.take(N)).try_into().ok().context("no port is free")
 }
 
 impl TestBroker {

@@ -51,6 +51,14 @@ fn target(name: &str, url: &str) -> Result<Target> {
     Ok(target.hasty_options(hasty))
 }
 
+fn embedded(name: &str, url: &str, server: &str) -> Result<Target> {
+    let faults = ["a_broker_restart", "a_cut_connection", "a_silent_network"];
+    Ok(faults.iter().fold(target(name, url)?.server(server, "embedded"), |target, fault| {
+        let reason = "the broker is embedded, with no server and no network";
+        target.unsupported(&format!("work_resumes_after_{fault}"), reason)
+    }))
+}
+
 fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
     let target = target(&broker.name, &broker.url)?.server(&broker.server, broker.launcher);
     if !broker.is_ours() {
@@ -87,13 +95,15 @@ fn main() -> Result<ExitCode> {
     let mut is_whole = names.is_none() && std::env::args().len() == 1;
     for name in names.as_deref().unwrap_or(ALL).split(',') {
         suite = match name {
-            "memory" => suite
-                .trials(mutant_trials())
-                .target(target(name, "memory://contract")?.server("in-process", "embedded")),
-            "sqlite" => suite.target(
-                target(name, &format!("sqlite://{}/bus.db", folder.path().display()))?
-                    .server("SQLite (bundled)", "embedded"),
-            ),
+            "memory" => suite.trials(mutant_trials()).target(embedded(
+                name,
+                "memory://contract",
+                "in-process",
+            )?),
+            "sqlite" => {
+                let url = format!("sqlite://{}/bus.db", folder.path().display());
+                suite.target(embedded(name, &url, "SQLite (bundled)")?)
+            }
             _ => match target(name, "").map(|_| TestBroker::start(name))?.map(Arc::new) {
                 Ok(broker) => {
                     is_whole &= broker.launcher == "native";

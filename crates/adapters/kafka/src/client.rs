@@ -2,12 +2,12 @@
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -62,6 +62,21 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(call)
         .await
         .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?
+}
+
+/// Repeats a blocking call for a few seconds while a partition, such as a new one, has no leader.
+pub(crate) fn once_led<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
+    loop {
+        let result = call();
+        let code = result.as_ref().err().and_then(KafkaError::rdkafka_error_code);
+        if !matches!(code, Some(Code::NotLeaderForPartition | Code::LeaderNotAvailable))
+            || Instant::now() > deadline
+        {
+            return result;
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 /// Sends librdkafka's log to `tracing`, and keeps its latest complaint.

@@ -16,7 +16,7 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset, TopicPartitionList};
 
 use crate::Kafka;
-use crate::client::{Detached, Logging, REQUEST_TIMEOUT, blocking, failed};
+use crate::client::{Detached, Logging, REQUEST_TIMEOUT, blocking, failed, once_led};
 use crate::producer::Record;
 use crate::topology::GroupTopics;
 use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
@@ -48,9 +48,8 @@ impl Reader {
     /// Lets `read` go on to what the topic holds now.
     async fn find_end(&mut self) -> Result<()> {
         let (consumer, topic) = (self.consumer.clone(), self.topic.clone());
-        let (start, end) =
-            blocking(move || consumer.fetch_watermarks(&topic, 0, REQUEST_TIMEOUT).map_err(failed))
-                .await?;
+        let ask = move || consumer.fetch_watermarks(&topic, 0, REQUEST_TIMEOUT);
+        let (start, end) = blocking(|| once_led(ask).map_err(failed)).await?;
         (self.next, self.end) = (self.next.max(start), end);
         Ok(())
     }

@@ -7,7 +7,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 
 use crate::Kafka;
 use crate::admin::Spec;
-use crate::client::{Logging, blocking, failed};
+use crate::client::{Logging, blocking, failed, once_led};
 use crate::config::BATCH_BYTES;
 use crate::start::Start;
 
@@ -147,16 +147,18 @@ async fn pin_start(kafka: &Kafka, source: String, group: &str) -> Result<()> {
     let pin = move || {
         let outsider: BaseConsumer<_> =
             config.create_with_context(Logging::default()).map_err(failed)?;
-        start.pin(&outsider, &source).or_else(|cause| match cause.rdkafka_error_code() {
-            // A running group takes commits from its members alone.
-            Some(Code::UnknownMemberId | Code::RebalanceInProgress) => {
-                tracing::warn!(
-                    source,
-                    "the group is running, so its start is set when a member subscribes"
-                );
-                Ok(())
+        once_led(|| start.pin(&outsider, &source)).or_else(|cause| {
+            match cause.rdkafka_error_code() {
+                // A running group takes commits from its members alone.
+                Some(Code::UnknownMemberId | Code::RebalanceInProgress) => {
+                    tracing::warn!(
+                        source,
+                        "the group is running, so its start is set when a member subscribes"
+                    );
+                    Ok(())
+                }
+                _ => Err(failed(cause).context("cannot set the group's start")),
             }
-            _ => Err(failed(cause).context("cannot set the group's start")),
         })
     };
     blocking(pin).await
