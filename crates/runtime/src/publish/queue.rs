@@ -1,6 +1,7 @@
 //! Decides which messages go out together. It does no I/O.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::hash::BuildHasher;
 
 use bytes::Bytes;
@@ -12,13 +13,20 @@ use foldhash::{HashMap, HashSet};
 pub(super) struct SendQueue<T> {
     ordered: bool,
     limits: Capabilities,
-    waiting: VecDeque<(Message, T)>,
-    /// How many messages have left `waiting`: the number of the one at its front.
-    taken: u64,
+    waiting: VecDeque<Queued<T>>,
+    /// Where a batch holds one message of a key, the rest of that key step aside, by its hash.
+    aside: HashMap<u64, VecDeque<Queued<T>>>,
+    next_number: u64,
     /// Hashes of the keys that are in a batch under way. A collision only costs a wait.
     busy: HashSet<u64>,
     /// For each key that failed, the number of the first message that was queued after that.
     failed: HashMap<Bytes, (u64, Error)>,
+}
+
+struct Queued<T> {
+    number: u64,
+    message: Message,
+    caller: T,
 }
 
 pub(super) struct Batch<T> {
@@ -29,16 +37,17 @@ pub(super) struct Batch<T> {
 
 impl<T> SendQueue<T> {
     pub fn new(ordered: bool, limits: Capabilities) -> Self {
-        let (waiting, busy, failed) = Default::default();
-        Self { ordered, limits, waiting, taken: 0, busy, failed }
+        let (waiting, aside, busy, failed) = Default::default();
+        Self { ordered, limits, waiting, aside, next_number: 0, busy, failed }
     }
 
     pub fn push(&mut self, message: Message, caller: T) {
-        self.waiting.push_back((message, caller));
+        self.waiting.push_back(Queued { number: self.next_number, message, caller });
+        self.next_number += 1;
     }
 
     pub fn front(&self) -> Option<&T> {
-        self.waiting.front().map(|(_, caller)| caller)
+        self.waiting.front().map(|queued| &queued.caller)
     }
 
     /// Takes the longest run from the front that may be sent now. Messages that fail `check`, or
@@ -52,8 +61,16 @@ impl<T> SendQueue<T> {
         let mut batch =
             Batch { messages: Vec::new(), callers: Vec::new(), keys: HashSet::default() };
         let mut bytes = 0;
-        while let Some((message, caller)) = self.waiting.front() {
-            let verdict = self.check_key(message).and_then(|()| check(message, caller));
+        while let Some(Queued { number, message, caller }) = self.waiting.front() {
+            let key =
+                message.key().filter(|_| self.ordered).map(|key| self.busy.hasher().hash_one(key));
+            if let Some(key) =
+                key.filter(|key| !self.limits.keeps_batch_order && self.busy.contains(key))
+            {
+                self.aside.entry(key).or_default().extend(self.waiting.pop_front());
+                continue;
+            }
+            let verdict = self.check_key(*number, message).and_then(|()| check(message, caller));
             if verdict.is_ok() {
                 bytes += message.size();
                 let full = batch.messages.len() >= self.limits.max_batch_messages
@@ -61,17 +78,15 @@ impl<T> SendQueue<T> {
                 if batch.callers.first().is_some_and(|first| full || !go_together(first, caller)) {
                     break;
                 }
-                if let Some(key) = message.key().filter(|_| self.ordered) {
-                    let key = self.busy.hasher().hash_one(key);
+                if let Some(key) = key {
                     if self.busy.insert(key) {
                         batch.keys.insert(key);
-                    } else if !(self.limits.keeps_batch_order && batch.keys.contains(&key)) {
+                    } else if !batch.keys.contains(&key) {
                         break;
                     }
                 }
             }
-            let (message, caller) = self.waiting.pop_front()?;
-            self.taken += 1;
+            let Queued { message, caller, .. } = self.waiting.pop_front()?;
             match verdict {
                 Ok(()) => {
                     batch.messages.push(message);
@@ -81,11 +96,12 @@ impl<T> SendQueue<T> {
                     if error.kind() != ErrorKind::EarlierSendFailed {
                         self.fail_key(&message, &error);
                     }
+                    key.into_iter().for_each(|key| self.call_back(key));
                     refuse(message, caller, error);
                 }
             }
         }
-        if self.waiting.is_empty() {
+        if self.waiting.is_empty() && self.aside.is_empty() {
             self.failed.clear();
         }
         (!batch.messages.is_empty()).then_some(batch)
@@ -95,6 +111,7 @@ impl<T> SendQueue<T> {
     pub fn finish(&mut self, batch: &Batch<T>, results: &[Result<()>]) {
         for key in &batch.keys {
             self.busy.remove(key);
+            self.call_back(*key);
         }
         for (message, result) in batch.messages.iter().zip(results) {
             if let Err(error) = result {
@@ -103,16 +120,26 @@ impl<T> SendQueue<T> {
         }
     }
 
-    fn fail_key(&mut self, message: &Message, error: &Error) {
-        if let Some(key) = message.key().filter(|_| self.ordered) {
-            self.failed
-                .insert(key.clone(), (self.taken + self.waiting.len() as u64, error.clone()));
+    /// Puts a free key's next message first, so that it is ahead of the key's later ones.
+    fn call_back(&mut self, key: u64) {
+        let Entry::Occupied(mut line) = self.aside.entry(key) else { return };
+        if let Some(next) = line.get_mut().pop_front() {
+            self.waiting.push_front(next);
+        }
+        if line.get().is_empty() {
+            line.remove();
         }
     }
 
-    fn check_key(&self, message: &Message) -> Result<()> {
+    fn fail_key(&mut self, message: &Message, error: &Error) {
+        if let Some(key) = message.key().filter(|_| self.ordered) {
+            self.failed.insert(key.clone(), (self.next_number, error.clone()));
+        }
+    }
+
+    fn check_key(&self, number: u64, message: &Message) -> Result<()> {
         match message.key().and_then(|key| self.failed.get(key)) {
-            Some((until, cause)) if self.taken < *until => Err(Error::new(
+            Some((until, cause)) if number < *until => Err(Error::new(
                 ErrorKind::EarlierSendFailed,
                 format!("not sent, because an earlier message with this key failed: {cause}"),
             )),
@@ -155,11 +182,27 @@ mod tests {
         let mut queue = queue("aaba", |limits| limits.keeps_batch_order = false);
         let mut refused = Vec::new();
         let first = take(&mut queue, &mut refused).unwrap();
-        assert_eq!(first.callers, [0]);
-        queue.finish(&first, &[Err(Error::new(ErrorKind::Other, "refused"))]);
+        assert_eq!(first.callers, [0, 2]);
+        queue.finish(&first, &[Err(Error::new(ErrorKind::Other, "refused")), Ok(())]);
         queue.push(Message::new("payload").with_key("a"), 4);
-        assert_eq!(take(&mut queue, &mut refused).unwrap().callers, [2, 4]);
+        assert_eq!(take(&mut queue, &mut refused).unwrap().callers, [4]);
         assert_eq!(refused, [1, 3]);
+    }
+
+    #[test]
+    fn with_one_message_of_a_key_in_a_batch_other_keys_go_ahead() {
+        let mut queue = queue("aaabbbc", |limits| limits.keeps_batch_order = false);
+        let mut waves = Vec::new();
+        while let Some(mut batch) = take(&mut queue, &mut vec![]) {
+            assert!(take(&mut queue, &mut vec![]).is_none());
+            if waves.is_empty() {
+                queue.push(Message::new("payload").with_key("a"), 7);
+            }
+            queue.finish(&batch, &vec![Ok(()); batch.callers.len()]);
+            batch.callers.sort();
+            waves.push(batch.callers);
+        }
+        assert_eq!(waves, [&[0, 3, 6][..], &[1, 4], &[2, 5], &[7]]);
     }
 
     #[test]
