@@ -17,7 +17,8 @@ install_server() {
 
 start_server() {
   export BIND_HOST=127.0.0.1 GATEWAY_PORT=$port SFTP_ENABLED=0 IOT_MTLS_ENABLED=0
-  export STATE_DIR=$run/data TMPDIR=$run LOG_LEVEL=WARNING AWS_EC2_METADATA_DISABLED=true
+  mkdir -p "$run/data"
+  export STATE_DIR=$run/data TMPDIR=$run/data LOG_LEVEL=WARNING AWS_EC2_METADATA_DISABLED=true
   # If it found an engine, it would remove containers.
   export DOCKER_HOST=unix://$run/no-docker
   spawn server "$venv/bin/ministack"
