@@ -12,6 +12,10 @@ test:
 contract *brokers:
     scripts/test contract "$@"
 
-# Compare ferrybus with the raw clients
-bench *filter:
-    cargo bench -p ferrybus-benches --bench brokers -- "$@"
+# Compare the brokers, and ferrybus with their raw clients: just bench [BROKER] [SCENARIO]
+bench *arguments:
+    cargo run --locked --profile bench -p ferrybus-benches -- "$@"
+
+# The same in every scenario and payload size
+bench-full *arguments:
+    cargo run --locked --profile bench -p ferrybus-benches -- --full "$@"

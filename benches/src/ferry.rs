@@ -1,26 +1,46 @@
 //! ferrybus, as its README shows it.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use anyhow::Result;
-use ferrybus::{Bus, Context};
+use anyhow::{Result, ensure};
+use ferrybus::adapter::async_trait;
+use ferrybus::{Batch, Bus, Context};
+use futures_util::StreamExt;
 
-use crate::workload::{Finish, GROUP, Reading, Workload};
+use crate::job::{Client, GROUP, Job, Reading, Scenario, Step, Subject};
+use crate::pace::Numbers;
+use crate::tally::Tally;
 
-/// How many publishes the caller leaves unawaited.
+pub const SLOW_HANDLER: Duration = Duration::from_millis(10);
+pub const SLOW_CONCURRENCY: usize = 256;
+const KEYS: u64 = 1000;
+/// How much the caller leaves unawaited.
 const IN_FLIGHT: usize = 16_384;
+const IN_FLIGHT_BYTES: usize = 32 << 20;
 
-pub async fn publish(bus: &Bus, workload: Workload) -> Result<Duration> {
-    let mut reading = workload.reading();
-    let mut send = async |numbers: Range<u64>| {
+type Cx = Context<Arc<Tally>>;
+
+pub struct Ferry(pub Bus, pub Job);
+
+#[async_trait(?Send)]
+impl Client for Ferry {
+    async fn publish(&self, numbers: Numbers) -> Result<()> {
+        let Self(bus, job) = self;
+        let (mut step, mut numbers) = (Step { key: 0, reading: job.reading() }, numbers.each());
+        let (most, is_ordered) =
+            (IN_FLIGHT.min(IN_FLIGHT_BYTES / job.payload_bytes), job.topic().is_ordered());
         let mut window = VecDeque::new();
-        for number in numbers {
-            reading.number = number;
-            window.push_back(bus.publish(&reading));
-            if window.len() == IN_FLIGHT
+        while let Some(number) = numbers.next().await {
+            (step.key, step.reading.number) = (number % KEYS, number);
+            window.push_back(if is_ordered {
+                bus.publish(&step)
+            } else {
+                bus.publish(&step.reading)
+            });
+            if window.len() == most
                 && let Some(oldest) = window.pop_front()
             {
                 oldest.await?;
@@ -29,20 +49,51 @@ pub async fn publish(bus: &Bus, workload: Workload) -> Result<Duration> {
         for publish in window {
             publish.await?;
         }
-        anyhow::Ok(())
-    };
-    send(0..workload.warm_up()).await?;
-    let start = Instant::now();
-    send(workload.warm_up()..workload.total()).await?;
-    Ok(start.elapsed())
-}
-
-pub async fn consume(bus: &Bus, workload: Workload) -> Result<Duration> {
-    let finish = Arc::new(Finish::new(workload));
-    let handler = async |reading: Reading, cx: Context<Arc<Finish>>| {
-        cx.state().add(&reading);
         Ok(())
-    };
-    bus.consumer(GROUP).state(finish.clone()).on(handler).run_until(finish.reached()).await?;
-    finish.elapsed()
+    }
+
+    async fn consume(&self, tally: Arc<Tally>) -> Result<()> {
+        let Self(bus, job) = self;
+        let consumer = bus.consumer(GROUP).state(tally.clone());
+        let overtaken = Arc::new(AtomicU64::new(0));
+        let consumer = match (job.scenario, job.subject) {
+            (Scenario::ConsumeBatch, _) => {
+                let count = async |batch: Batch<Reading, Arc<Tally>>| {
+                    batch.events().for_each(|reading| _ = batch.state().add(reading.number));
+                    batch.all_ok()
+                };
+                consumer.on_batch(256, Duration::from_millis(5), count)
+            }
+            (Scenario::RetryMix, Subject::Ferrybus) => {
+                consumer.on(async |reading: Reading, cx: Cx| {
+                    if cx.attempt() == 1 {
+                        cx.state().add(reading.number);
+                    }
+                    let fails = cx.attempt() == 1 && reading.number.is_multiple_of(100);
+                    if fails { Err("as planned".into()) } else { Ok(()) }
+                })
+            }
+            (Scenario::SlowOrdered, _) => {
+                let (next, overtaken) =
+                    (Arc::<[_]>::from_iter((0..KEYS).map(AtomicU64::new)), overtaken.clone());
+                consumer.concurrency(SLOW_CONCURRENCY).on(move |Step { key, reading }, cx: Cx| {
+                    let (next, overtaken) = (next.clone(), overtaken.clone());
+                    async move {
+                        tokio::time::sleep(SLOW_HANDLER).await;
+                        let expected = next[key as usize].fetch_add(KEYS, Ordering::Relaxed);
+                        overtaken.fetch_add((expected != reading.number).into(), Ordering::Relaxed);
+                        cx.state().add(reading.number);
+                        Ok(())
+                    }
+                })
+            }
+            _ => consumer.on(async |reading: Reading, cx: Cx| {
+                cx.state().add(reading.number);
+                Ok(())
+            }),
+        };
+        consumer.run_until(tally.complete()).await?;
+        ensure!(overtaken.load(Ordering::SeqCst) == 0, "{overtaken:?} messages were out of order");
+        Ok(())
+    }
 }

@@ -1,125 +1,167 @@
-use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ferrybus::IntegrationEvent;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use ferrybus::adapter::{BrokerUrl, async_trait};
+use futures_util::StreamExt;
+use rdkafka::consumer::{BaseConsumer, Consumer, StreamConsumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::{Header, Headers, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::message::{BorrowedMessage, Header, Headers, OwnedHeaders};
+use rdkafka::producer::{
+    BaseRecord, DeliveryResult, FutureProducer, FutureRecord, ProducerContext, ThreadedProducer,
+};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 
-use super::{attributes, id_and_time};
-use crate::workload::{Arena, Finish, GROUP, Reading, TOPIC, Workload};
+use super::{Stamp, handle};
+use crate::job::{Client, GROUP, Job, Scenario, TOPIC};
+use crate::pace::Numbers;
+use crate::tally::Tally;
 
-const NAMES: [&str; 6] =
-    ["ce_dataversion", "ce_id", "ce_source", "ce_specversion", "ce_time", "ce_type"];
+const NAMES: [&str; 7] = [
+    "ce_dataversion",
+    "ce_id",
+    "ce_source",
+    "ce_specversion",
+    "ce_time",
+    "ce_type",
+    "content-type",
+];
 const STORE_EVERY: u64 = 1000;
+const PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
-struct Confirmed(AtomicU64);
+struct Reports {
+    stored: AtomicU64,
+    failed: AtomicU64,
+}
 
-impl ClientContext for Confirmed {}
+impl ClientContext for Reports {}
 
-impl ProducerContext for Confirmed {
+impl ProducerContext for Reports {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        self.0.fetch_add(result.is_ok().into(), Ordering::Relaxed);
+        (if result.is_ok() { &self.stored } else { &self.failed }).fetch_add(1, Ordering::Relaxed);
     }
 }
 
-fn client(arena: &Arena) -> Result<ClientConfig> {
+struct Tuned(Job, ClientConfig, ThreadedProducer<Reports>);
+struct Naive(Job, ClientConfig, FutureProducer);
+
+pub async fn connect(job: Job) -> Result<Box<dyn Client>> {
     let mut config = ClientConfig::new();
-    config.set(
-        "bootstrap.servers",
-        ferrybus::adapter::BrokerUrl::parse(&arena.broker_url)?.address(),
-    );
+    config.set("bootstrap.servers", BrokerUrl::parse(&job.url)?.address());
     config.set("socket.nagle.disable", "true");
-    Ok(config)
-}
-
-pub fn publish(arena: &Arena, workload: Workload) -> Result<Duration> {
-    let producer: ThreadedProducer<Confirmed> = client(arena)?
-        .set("enable.idempotence", "true")
-        .set("acks", "all")
-        .set("linger.ms", "5")
+    let mut producer = config.clone();
+    producer.set("enable.idempotence", "true").set("acks", "all");
+    config.set("group.id", job.name(GROUP)).set("auto.offset.reset", "earliest");
+    if job.is_naive() {
+        return Ok(Box::new(Naive(job, config, producer.create()?)));
+    }
+    producer
+        .set("linger.ms", if job.scenario == Scenario::Latency { "0" } else { "5" })
         .set("queue.buffering.max.messages", "32768")
-        .create_with_context(Confirmed::default())?;
-    let (topic, mut reading, mut payload) =
-        (arena.name(TOPIC.name()), workload.reading(), Vec::new());
-    let mut send = |numbers: Range<u64>| {
-        for number in numbers.clone() {
-            reading.number = number;
-            payload.clear();
-            serde_json::to_writer(&mut payload, &reading)?;
-            let (id, time) = id_and_time();
-            let all = NAMES
-                .into_iter()
-                .zip(attributes(&id, &time).map(|attribute| attribute.1))
-                .chain([("content-type", "application/json")]);
-            let headers = all.fold(OwnedHeaders::new_with_capacity(7), |list, (key, value)| {
-                list.insert(Header { key, value: Some(value) })
-            });
-            let mut record = BaseRecord::<(), _>::to(&topic).payload(&payload).headers(headers);
-            while let Err((error, unsent)) = producer.send(record) {
-                ensure!(error == KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), error);
-                std::thread::sleep(Duration::from_millis(1));
-                record = unsent;
-            }
-        }
-        // `flush` polls in steps of 100 ms.
-        while producer.in_flight_count() > 0 {
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        ensure!(
-            producer.context().0.load(Ordering::SeqCst) == numbers.end,
-            "some were not confirmed"
-        );
-        Ok(())
-    };
-    send(0..workload.warm_up())?;
-    let start = Instant::now();
-    send(workload.warm_up()..workload.total())?;
-    Ok(start.elapsed())
-}
-
-pub fn consume(arena: &Arena, workload: Workload) -> Result<Duration> {
-    let consumer: BaseConsumer = client(arena)?
-        .set("group.id", arena.name(GROUP))
-        .set("auto.offset.reset", "earliest")
+        .set("queue.buffering.max.kbytes", "65536");
+    config
         .set("enable.auto.offset.store", "false")
         .set("auto.commit.interval.ms", "250")
         .set("fetch.queue.backoff.ms", "5")
         .set("fetch.wait.max.ms", "100")
-        .set("queued.max.messages.kbytes", "16384")
-        .create()?;
-    let (topic, finish) = (arena.name(TOPIC.name()), Finish::new(workload));
-    consumer.subscribe(&[&topic])?;
-    let mut handled = vec![0; TOPIC.partitions().into()];
-    for count in 1.. {
-        let record = std::iter::repeat_with(|| consumer.poll(Duration::from_secs(1)))
-            .take(60)
-            .flatten()
-            .next()
-            .context("no record")??;
-        let event_type = record
-            .headers()
-            .and_then(|headers| headers.iter().find(|header| header.key == "ce_type")?.value);
-        ensure!(event_type == Some(Reading::NAME.as_bytes()), "another type");
-        let is_last = finish.add(&serde_json::from_slice(record.payload().unwrap_or_default())?);
-        handled[record.partition() as usize] = record.offset() + 1;
-        if is_last || count % STORE_EVERY == 0 {
-            let mut offsets = TopicPartitionList::new();
-            for (partition, offset) in (0..).zip(&handled).filter(|(_, offset)| **offset > 0) {
-                offsets.add_partition_offset(&topic, partition, Offset::Offset(*offset))?;
+        .set("queued.max.messages.kbytes", "16384");
+    Ok(Box::new(Tuned(job, config, producer.create_with_context(Reports::default())?)))
+}
+
+fn headers() -> OwnedHeaders {
+    let stamp = Stamp::new();
+    let add = |list: OwnedHeaders, (key, value)| list.insert(Header { key, value: Some(value) });
+    NAMES.into_iter().zip(stamp.values()).fold(OwnedHeaders::new_with_capacity(7), add)
+}
+
+fn handle_record(tally: &Tally, record: &BorrowedMessage<'_>) -> Result<bool> {
+    let event_type =
+        record.headers().and_then(|all| all.iter().find(|it| it.key == "ce_type")?.value);
+    handle(tally, event_type, record.payload().unwrap_or_default())
+}
+
+#[async_trait(?Send)]
+impl Client for Tuned {
+    async fn publish(&self, numbers: Numbers) -> Result<()> {
+        let Self(job, _, producer) = self;
+        let reports = rdkafka::producer::Producer::context(producer);
+        let expected =
+            reports.stored.load(Ordering::SeqCst) + numbers.range.end - numbers.range.start;
+        let (topic, mut reading, mut payload) = (job.name(TOPIC.name()), job.reading(), Vec::new());
+        let mut numbers = numbers.each();
+        while let Some(number) = numbers.next().await {
+            reading.number = number;
+            payload.clear();
+            serde_json::to_writer(&mut payload, &reading)?;
+            let mut record = BaseRecord::<(), _>::to(&topic).payload(&payload).headers(headers());
+            while let Err((error, unsent)) = producer.send(record) {
+                ensure!(error == KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), error);
+                std::thread::sleep(PAUSE);
+                record = unsent;
             }
-            consumer.store_offsets(&offsets)?;
         }
-        if is_last {
-            break;
+        // `flush` polls in steps of 100 ms.
+        while reports.stored.load(Ordering::SeqCst) < expected {
+            ensure!(reports.failed.load(Ordering::SeqCst) == 0, "some were not stored");
+            std::thread::sleep(PAUSE);
         }
+        Ok(())
     }
-    finish.elapsed()
+
+    async fn consume(&self, tally: Arc<Tally>) -> Result<()> {
+        let (consumer, topic) = (self.1.create::<BaseConsumer>()?, self.0.name(TOPIC.name()));
+        consumer.subscribe(&[&topic])?;
+        let drain = move || {
+            let mut handled = vec![0; TOPIC.partitions().into()];
+            for count in 1.. {
+                let record = (0..60)
+                    .find_map(|_| consumer.poll(Duration::from_secs(1)))
+                    .context("no record")??;
+                let is_last = handle_record(&tally, &record)?;
+                handled[record.partition() as usize] = record.offset() + 1;
+                if is_last || count % STORE_EVERY == 0 {
+                    let mut offsets = TopicPartitionList::new();
+                    for (partition, offset) in
+                        (0..).zip(&handled).filter(|(_, offset)| **offset > 0)
+                    {
+                        offsets.add_partition_offset(&topic, partition, Offset::Offset(*offset))?;
+                    }
+                    consumer.store_offsets(&offsets)?;
+                }
+                if is_last {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        tokio::task::spawn_blocking(drain).await?
+    }
+}
+
+#[async_trait(?Send)]
+impl Client for Naive {
+    async fn publish(&self, numbers: Numbers) -> Result<()> {
+        let topic = self.0.name(TOPIC.name());
+        for payload in super::payloads(&self.0, numbers.range)? {
+            let record = FutureRecord::<(), _>::to(&topic).payload(&payload).headers(headers());
+            self.2.send(record, Duration::ZERO).await.map_err(|(error, _)| error)?;
+        }
+        Ok(())
+    }
+
+    async fn consume(&self, tally: Arc<Tally>) -> Result<()> {
+        let consumer: StreamConsumer =
+            self.1.clone().set("enable.auto.offset.store", "false").create()?;
+        consumer.subscribe(&[&self.0.name(TOPIC.name())])?;
+        while !tally.is_complete() {
+            let record = consumer.recv().await?;
+            handle_record(&tally, &record)?;
+            consumer.store_offset_from_message(&record)?;
+        }
+        Ok(())
+    }
 }

@@ -1,44 +1,76 @@
-//! Each broker's own client, tuned by hand. It sends the same headers, checks the type, and decodes
-//! the same JSON. It has no retries, dead letters, timeouts or parallel handlers.
+//! Each broker's own client: `raw` is tuned by hand, and `naive` waits for each message in turn. Both
+//! send the same headers, check the type, and decode the same JSON. They have no retries, dead
+//! letters, timeouts or parallel handlers.
 
-mod kafka;
-mod rabbitmq;
+pub mod kafka;
+pub mod postgres;
+pub mod pubsub;
+pub mod rabbitmq;
+pub mod sqlite;
+pub mod sqs;
 
-use std::time::Duration;
+use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use ferrybus::IntegrationEvent;
 
-use crate::workload::{Arena, Reading, Workload};
+use crate::job::{Job, Reading};
+use crate::tally::Tally;
 
-/// The CloudEvents attributes of a new message, without their prefix.
-fn attributes<'a>(id: &'a str, time: &'a str) -> [(&'static str, &'a str); 6] {
-    [
-        ("dataversion", "1"),
-        ("id", id),
-        ("source", "/bench"),
-        ("specversion", "1.0"),
-        ("time", time),
-        ("type", Reading::NAME),
-    ]
-}
+const NAMES: [&str; 7] = [
+    "ce-dataversion",
+    "ce-id",
+    "ce-source",
+    "ce-specversion",
+    "ce-time",
+    "ce-type",
+    "content-type",
+];
 
-fn id_and_time() -> (String, String) {
-    (uuid::Uuid::now_v7().to_string(), format!("{:.3}", jiff::Timestamp::now()))
-}
+/// The id and time of a new message.
+struct Stamp(String, String);
 
-pub async fn publish(arena: &Arena, workload: Workload) -> Result<Duration> {
-    match arena.broker_url.split(':').next() {
-        Some("kafka") => tokio::task::block_in_place(|| kafka::publish(arena, workload)),
-        Some("amqp") => rabbitmq::publish(arena, workload).await,
-        _ => bail!("there is no raw client for this broker"),
+impl Stamp {
+    fn new() -> Self {
+        Self(uuid::Uuid::now_v7().to_string(), format!("{:.3}", jiff::Timestamp::now()))
+    }
+
+    /// In the order of `NAMES`.
+    fn values(&self) -> [&str; 7] {
+        ["1", &self.0, "/bench", "1.0", &self.1, Reading::NAME, "application/json"]
+    }
+
+    fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        NAMES.into_iter().zip(self.values())
+    }
+
+    /// For a table, one header on each line.
+    fn lines(&self) -> String {
+        self.headers().flat_map(|(name, value)| [name, "=", value, "\n"]).collect()
     }
 }
 
-pub async fn consume(arena: &Arena, workload: Workload) -> Result<Duration> {
-    match arena.broker_url.split(':').next() {
-        Some("kafka") => tokio::task::block_in_place(|| kafka::consume(arena, workload)),
-        Some("amqp") => rabbitmq::consume(arena, workload).await,
-        _ => bail!("there is no raw client for this broker"),
-    }
+fn payloads(job: &Job, numbers: Range<u64>) -> Result<Vec<String>> {
+    let mut reading = job.reading();
+    let encode = |number| {
+        reading.number = number;
+        Ok(serde_json::to_string(&reading)?)
+    };
+    numbers.map(encode).collect()
+}
+
+/// Gives whether that was the last.
+fn handle(tally: &Tally, event_type: Option<&[u8]>, payload: &[u8]) -> Result<bool> {
+    ensure!(event_type == Some(Reading::NAME.as_bytes()), "another type");
+    Ok(tally.add(serde_json::from_slice::<Reading>(payload)?.number))
+}
+
+fn handle_row(tally: &Tally, (headers, payload): &(String, Vec<u8>)) -> Result<()> {
+    let event_type = headers.lines().find_map(|line| line.strip_prefix("ce-type="));
+    handle(tally, event_type.map(str::as_bytes), payload).map(drop)
+}
+
+/// How many messages go together: one for `naive`, and else up to `most` within `bytes`.
+fn batch_size(job: &Job, most: u64, bytes: usize) -> u64 {
+    if job.is_naive() { 1 } else { most.min((bytes / (job.payload_bytes + 300)) as u64) }
 }

@@ -1,0 +1,229 @@
+//! The brokers that are compared, and a trip of messages through one.
+
+use std::process::{Command, Stdio};
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use ferrybus::Bus;
+use ferrybus_contract_tests::brokers::TestBroker;
+use futures_util::future::LocalBoxFuture;
+use tokio::runtime::Runtime;
+
+use crate::job::{Client, GROUP, Job, Scenario, Subject};
+use crate::measure::{client, measure};
+use crate::pace::Numbers;
+use crate::raw;
+use crate::tally::Measured;
+
+const JOB: &str = "FERRYBUS_BENCH_JOB";
+
+type Open = dyn Fn(String) -> LocalBoxFuture<'static, ferrybus::Result<Bus>>;
+pub(crate) type Connect = fn(Job) -> LocalBoxFuture<'static, Result<Box<dyn Client>>>;
+
+/// A broker to compare.
+#[derive(Clone)]
+pub struct Backend {
+    pub(crate) name: String,
+    /// With none, it is one of the test brokers.
+    url: Option<String>,
+    pub(crate) open: Rc<Open>,
+    pub(crate) raw: Option<Connect>,
+    pub(crate) is_in_process: bool,
+    /// How many messages of 1 KiB take a second or two: usually, and for `naive` to publish and to consume.
+    messages: [u64; 3],
+}
+
+impl Backend {
+    /// A durable broker that is running already. `open` makes a bus from `url` with a `namespace`
+    /// option added. Each run times about `messages` of 1 KiB.
+    pub fn new<F>(
+        name: &str,
+        url: &str,
+        messages: u64,
+        open: impl Fn(String) -> F + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ferrybus::Result<Bus>> + 'static,
+    {
+        Self {
+            name: name.to_owned(),
+            url: Some(url.to_owned()),
+            open: Rc::new(move |url| Box::pin(open(url))),
+            raw: None,
+            is_in_process: false,
+            messages: [messages; 3],
+        }
+    }
+
+    /// Those of this repository.
+    pub fn all() -> Vec<Self> {
+        let ours = |name, messages| {
+            Self::new(name, "", messages, async |url| ferrybus::connect(&url).await)
+        };
+        let with_client = |name, messages, raw: Connect| Self {
+            url: None,
+            raw: Some(raw),
+            messages,
+            ..ours(name, 0)
+        };
+        vec![
+            Self {
+                url: Some("memory://bench".into()),
+                is_in_process: true,
+                ..ours("memory", 200_000)
+            },
+            with_client("sqlite", [40_000, 500, 500], |job| Box::pin(raw::sqlite::connect(job))),
+            with_client("postgres", [30_000, 500, 500], |job| {
+                Box::pin(raw::postgres::connect(job))
+            }),
+            with_client("kafka", [300_000, 100, 50_000], |job| Box::pin(raw::kafka::connect(job))),
+            with_client("rabbitmq", [30_000, 500, 5_000], |job| {
+                Box::pin(raw::rabbitmq::connect(job))
+            }),
+            with_client("sqs", [2_000, 200, 200], |job| Box::pin(raw::sqs::connect(job))),
+            with_client("pubsub", [5_000, 50, 500], |job| Box::pin(raw::pubsub::connect(job))),
+        ]
+    }
+
+    /// Its name on the command line.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Starts the broker if need be.
+    pub fn start(&self) -> Result<Server> {
+        let (url, server, _running): (_, _, Box<dyn std::any::Any>) = match &self.url {
+            Some(url) => (url.clone(), self.name.clone(), Box::new(())),
+            None if self.name == "sqlite" => {
+                let folder = tempfile::tempdir()?;
+                (
+                    format!("sqlite://{}/bus.db", folder.path().display()),
+                    "SQLite (bundled)".into(),
+                    Box::new(folder),
+                )
+            }
+            None => {
+                let broker = TestBroker::start(&self.name)?;
+                (broker.url.clone(), broker.server.clone(), Box::new(broker))
+            }
+        };
+        Ok(Server {
+            backend: self.clone(),
+            url,
+            server,
+            scale: 1.0,
+            runtime: Runtime::new()?,
+            _running,
+        })
+    }
+}
+
+/// If this process was started for one run, makes that run and gives `true`.
+pub(crate) fn serve(backends: &[Backend]) -> Result<bool> {
+    let Ok(json) = std::env::var(JOB) else { return Ok(false) };
+    let job: Job = serde_json::from_str(&json)?;
+    for backend in backends.iter().filter(|backend| backend.name == job.backend) {
+        let runtime = Runtime::new()?;
+        println!("{}", serde_json::to_string(&runtime.block_on(measure(backend, &job))?)?);
+        runtime.shutdown_background();
+    }
+    Ok(true)
+}
+
+/// A process of its own gives each run its own CPU time and peak memory.
+fn measure_apart(job: &Job) -> Result<Measured> {
+    let mut command = Command::new(std::env::current_exe()?);
+    let output = command.env(JOB, serde_json::to_string(job)?).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "{:?} by {:?} failed", job.scenario, job.subject);
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+/// A running [`Backend`].
+pub struct Server {
+    pub(crate) backend: Backend,
+    url: String,
+    pub(crate) server: String,
+    pub(crate) scale: f64,
+    runtime: Runtime,
+    _running: Box<dyn std::any::Any>,
+}
+
+impl Server {
+    pub(crate) fn job(
+        &self,
+        scenario: Scenario,
+        subject: Subject,
+        payload_bytes: usize,
+        rate: f64,
+    ) -> Job {
+        let [usual, naive_publish, naive_consume] = self.backend.messages.map(|count| count as f64);
+        let messages = match (scenario, subject) {
+            (Scenario::Latency, _) => rate * 4.0,
+            (Scenario::SlowOrdered, Subject::Ferrybus | Subject::Ideal) => usual.min(50_000.0),
+            (Scenario::Publish, Subject::Naive) => naive_publish,
+            (_, Subject::Naive) => naive_consume,
+            _ => usual,
+        };
+        Job {
+            backend: self.backend.name.clone(),
+            url: self.url.clone(),
+            namespace: format!("b{}", uuid::Uuid::now_v7().simple()),
+            messages: ((messages * self.scale * 2048.0 / (1024 + payload_bytes) as f64) as u64)
+                .max(30),
+            scenario,
+            subject,
+            payload_bytes,
+            rate,
+        }
+    }
+
+    /// Runs a job on a fresh topic. `publish` is followed by `consume`, which checks what was stored.
+    pub(crate) fn trip(
+        &self,
+        job: &Job,
+        measure: &dyn Fn(&Job) -> Result<Measured>,
+    ) -> Result<Vec<(Scenario, Measured)>> {
+        let bus = self.runtime.block_on((self.backend.open)(job.bus_url()))?;
+        self.runtime.block_on(bus.provision(job.topic(), GROUP))?;
+        let travel = || {
+            let (mut results, mut job, mut stored) = (Vec::new(), job.clone(), 0);
+            if job.scenario == Scenario::Publish {
+                results.push((job.scenario, measure(&job)?));
+                stored = job.total();
+                job.messages =
+                    self.job(Scenario::Consume, job.subject, job.payload_bytes, 0.0).messages;
+                job.scenario = Scenario::Consume;
+            }
+            let needs_backlog = job.scenario != Scenario::Latency && job.subject != Subject::Ideal;
+            if needs_backlog && stored < job.total() && !self.backend.is_in_process {
+                let subject = if job.is_naive() { Subject::Raw } else { job.subject };
+                let (filler, rest) =
+                    (Job { subject, ..job.clone() }, Numbers::at_once(stored..job.total()));
+                self.runtime.block_on(async {
+                    client(&self.backend, &filler).await?.publish(rest).await
+                })?;
+            }
+            results.push((job.scenario, measure(&job)?));
+            Ok(results)
+        };
+        let results = travel();
+        self.runtime.block_on(async {
+            bus.delete_group(job.topic(), GROUP).await?;
+            bus.delete_topic(job.topic()).await?;
+            bus.close().await;
+            results
+        })
+    }
+
+    pub(crate) fn trip_apart(&self, job: &Job) -> Result<Vec<(Scenario, Measured)>> {
+        self.trip(job, &measure_apart)
+    }
+
+    /// Publishes and then consumes messages of 1 KiB in this process. Gives how many there were, and
+    /// the two rates.
+    pub fn publish_and_consume(&self, subject: Subject) -> Result<(u64, [f64; 2])> {
+        let job = self.job(Scenario::Publish, subject, 1024, 0.0);
+        let results = self.trip(&job, &|job| self.runtime.block_on(measure(&self.backend, job)))?;
+        Ok((job.messages, [0, 1].map(|step| results[step].1.msgs_per_sec)))
+    }
+}

@@ -1,0 +1,134 @@
+//! What one run does, and its messages.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use ferrybus::adapter::async_trait;
+use ferrybus::{IntegrationEvent, Topic};
+use serde::{Deserialize, Serialize};
+
+use crate::pace::Numbers;
+use crate::tally::Tally;
+
+pub const TOPIC: Topic = Topic::unordered("readings");
+pub const ORDERED: Topic = Topic::ordered("steps");
+pub const GROUP: &str = "bench";
+
+/// What is timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum Scenario {
+    /// Encoding and publishing, until the last confirmation
+    Publish,
+    /// Draining a backlog, and decoding each message
+    Consume,
+    /// The same with a batch handler
+    ConsumeBatch,
+    /// From the intended send time to the handler, at a tenth of the peak rate
+    Latency,
+    /// A 10 ms handler on 1,000 keys, 256 at a time
+    SlowOrdered,
+    /// Draining a backlog of which 1 % fail once
+    RetryMix,
+}
+
+/// Who does the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    /// ferrybus on its default settings, through its public API.
+    Ferrybus,
+    /// The broker's own client, tuned by hand.
+    Raw,
+    /// The loop that the client's tutorial shows.
+    Naive,
+    /// The handlers alone, with no broker.
+    Ideal,
+    /// ferrybus with no failures.
+    NoFailures,
+}
+
+/// Almost all of it is one string, which is the cheapest JSON to decode and so hides the least overhead.
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "bench.reading", topic = TOPIC)]
+pub struct Reading {
+    pub number: u64,
+    pub text: String,
+}
+
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "bench.step", topic = ORDERED, key = key)]
+pub struct Step {
+    pub key: u64,
+    pub reading: Reading,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Job {
+    pub backend: String,
+    /// With no namespace.
+    pub url: String,
+    pub namespace: String,
+    pub scenario: Scenario,
+    pub subject: Subject,
+    /// How many are timed. A tenth as many go first, as a warm-up.
+    pub messages: u64,
+    pub payload_bytes: usize,
+    /// The offered messages a second, for `latency`.
+    pub rate: f64,
+}
+
+impl Job {
+    pub fn warm_up(&self) -> u64 {
+        self.messages.div_ceil(10)
+    }
+
+    pub fn total(&self) -> u64 {
+        self.warm_up() + self.messages
+    }
+
+    /// Each publisher encodes this again and again, with a new number.
+    pub fn reading(&self) -> Reading {
+        let text = "x".repeat(self.payload_bytes - r#"{"number":100000,"text":""}"#.len());
+        Reading { number: 0, text }
+    }
+
+    pub fn topic(&self) -> &'static Topic {
+        let is_ordered =
+            (self.scenario, self.subject) == (Scenario::SlowOrdered, Subject::Ferrybus);
+        if is_ordered { Step::TOPIC } else { Reading::TOPIC }
+    }
+
+    pub fn bus_url(&self) -> String {
+        format!(
+            "{}{}namespace={}",
+            self.url,
+            if self.url.contains('?') { '&' } else { '?' },
+            self.namespace
+        )
+    }
+
+    /// A resource that ferrybus provisioned.
+    pub fn name(&self, name: &str) -> String {
+        format!("{}--{name}", self.namespace)
+    }
+
+    pub fn queue(&self) -> String {
+        self.name(&format!("{TOPIC}--{GROUP}--main"))
+    }
+
+    pub fn is_naive(&self) -> bool {
+        self.subject == Subject::Naive
+    }
+}
+
+/// A subject, connected for one job.
+#[async_trait(?Send)]
+pub trait Client {
+    /// Ends when the broker has confirmed them all.
+    async fn publish(&self, numbers: Numbers) -> Result<()>;
+
+    /// Ends when the tally is complete, and acknowledged.
+    async fn consume(&self, tally: Arc<Tally>) -> Result<()>;
+}

@@ -1,0 +1,7 @@
+//! `just bench`.
+
+use ferrybus_benches::{Backend, compare};
+
+fn main() -> anyhow::Result<()> {
+    compare(Backend::all())
+}

@@ -1,0 +1,32 @@
+//! The comparison runs and reports. No figure is judged here.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+fn compare(folder: &Path, arguments: &[&str]) -> Vec<Value> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_compare"));
+    command.args(arguments).args(["--runs", "1", "--percent", "1", "--out"]).arg(folder);
+    let output = command.output().expect("it runs");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&std::fs::read(folder.join("bench.json")).expect("a report"))
+        .expect("JSON")
+}
+
+#[test]
+fn every_scenario_is_reported_and_a_later_run_replaces_only_its_own_rows() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = compare(folder.path(), &["sqlite", "--full"]);
+    let count = |scenario: &str| first.iter().filter(|row| row["scenario"] == scenario).count();
+    let scenarios = ["publish", "consume", "consume_batch", "latency", "slow_ordered", "retry_mix"];
+    assert_eq!(scenarios.map(count), [9, 9, 2, 2, 3, 2]);
+    assert!(first.iter().all(|row| row["msgs_per_sec"].as_f64() > Some(0.0) && row["runs"] == 1));
+    let second = compare(folder.path(), &["sqlite", "retry_mix"]);
+    assert!(
+        second.len() == first.len() && second[..25] == first[..25] && second[25..] != first[25..]
+    );
+    assert!(
+        std::fs::read_to_string(folder.path().join("bench.html")).unwrap().contains("slow_ordered")
+    );
+}
