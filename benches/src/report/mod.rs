@@ -53,10 +53,14 @@ pub fn name_of(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
 }
 
+fn rounded(figure: f64) -> f64 {
+    (figure * 1000.0).round() / 1000.0
+}
+
 fn median(figures: impl Iterator<Item = f64>) -> Option<f64> {
     let mut figures = Vec::from_iter(figures);
     figures.sort_by(f64::total_cmp);
-    Some((figures.get(figures.len() / 2)? + figures[(figures.len() - 1) / 2]) / 2.0)
+    Some(rounded((figures.get(figures.len() / 2)? + figures[(figures.len() - 1) / 2]) / 2.0))
 }
 
 impl Row {
@@ -83,7 +87,8 @@ impl Row {
                 peak_memory_bytes: of(&|run| run.peak_memory_bytes),
                 latency_ms: p50.zip(p99).zip(p999).map(|((p50, p99), p999)| [p50, p99, p999]),
             },
-            msgs_per_sec_range: [rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max)],
+            msgs_per_sec_range: [rates().fold(f64::MAX, f64::min), rates().fold(0.0, f64::max)]
+                .map(rounded),
             runs: runs.measured.len(),
             ferrybus_ratio: median(
                 ours.flat_map(|ours| &ours.measured)
