@@ -162,7 +162,8 @@ impl Config {
             ("partitioner", "murmur2_random"),
             // Otherwise a burst of messages with no key lands in one partition, for one instance.
             ("sticky.partitioning.linger.ms", "0"),
-            ("linger.ms", "1"),
+            // With less, a busy producer sends many small requests, and loses a fifth of its rate.
+            ("linger.ms", "5"),
             ("batch.size", &batch_bytes.to_string()),
             // Sizes are checked before this point, and a dead letter is larger than its message.
             ("message.max.bytes", "1000000000"),
