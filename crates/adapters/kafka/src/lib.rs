@@ -8,6 +8,7 @@ mod client;
 mod config;
 mod dead_letters;
 mod group;
+mod hurry;
 mod native_headers;
 mod producer;
 mod start;

@@ -13,6 +13,7 @@ use rdkafka::{ClientConfig, ClientContext};
 use tokio::sync::Notify;
 
 use crate::client::{Detached, Logging, failed, lock};
+use crate::hurry::Hurry;
 use crate::wire::{self, Trailer};
 
 pub(crate) struct Record<'a> {
@@ -33,7 +34,7 @@ impl<'a> Record<'a> {
 }
 
 /// The delivery reports of one batch.
-struct Reports {
+pub(crate) struct Reports {
     missing: AtomicUsize,
     failures: Mutex<Vec<(usize, Error)>>,
     complete: Notify,
@@ -50,7 +51,7 @@ impl Reports {
     }
 }
 
-struct Reporting(Logging);
+pub(crate) struct Reporting(Logging);
 
 impl ClientContext for Reporting {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
@@ -70,12 +71,13 @@ impl ProducerContext for Reporting {
     }
 }
 
-type Client = Arc<Detached<ThreadedProducer<Reporting>>>;
+pub(crate) type Client = Arc<Detached<ThreadedProducer<Reporting>>>;
 
 pub(crate) struct Producer {
     config: ClientConfig,
     logging: Logging,
     client: Mutex<Client>,
+    hurry: Hurry,
 }
 
 fn create(config: &ClientConfig, logging: &Logging) -> Result<Client> {
@@ -85,7 +87,8 @@ fn create(config: &ClientConfig, logging: &Logging) -> Result<Client> {
 impl Producer {
     pub fn new(config: ClientConfig) -> Result<Self> {
         let logging = Logging::default();
-        Ok(Self { client: Mutex::new(create(&config, &logging)?), config, logging })
+        let client = Mutex::new(create(&config, &logging)?);
+        Ok(Self { config, logging, client, hurry: Hurry::new()? })
     }
 
     pub fn last_error(&self) -> Option<Error> {
@@ -144,6 +147,9 @@ impl Producer {
                 failed_keys.extend(message.key());
                 reports.add(index, Some(error));
             }
+        }
+        if let Ok(client) = &client {
+            self.hurry.if_quiet(client);
         }
         Box::pin(async move {
             if count > 0 {
