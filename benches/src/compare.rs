@@ -28,7 +28,7 @@ struct Options {
     /// The messages in a run, as a percentage of the usual number
     #[arg(long, default_value_t = 100)]
     percent: u16,
-    /// Where bench.json and bench.html go
+    /// Where bench.json, bench.html and bench.svg go
     #[arg(long, default_value = "target/reports")]
     out: PathBuf,
 }
@@ -142,7 +142,7 @@ pub fn compare(backends: Vec<Backend>) -> Result<()> {
         }
     }
     println!(
-        "\n{}\nwrote bench.json and bench.html in {}",
+        "\n{}\nwrote bench.json, bench.html and bench.svg in {}",
         report::table(&rows),
         options.out.display()
     );

@@ -26,7 +26,7 @@ fn every_scenario_is_reported_and_a_later_run_replaces_only_its_own_rows() {
     assert!(
         second.len() == first.len() && second[..25] == first[..25] && second[25..] != first[25..]
     );
-    assert!(
-        std::fs::read_to_string(folder.path().join("bench.html")).unwrap().contains("slow_ordered")
-    );
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(read("bench.html").contains("slow_ordered"));
+    assert_eq!(read("bench.svg").matches(">sqlite ").count(), 2);
 }

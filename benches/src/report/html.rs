@@ -1,6 +1,6 @@
 //! A page with a bar chart for each scenario and size.
 
-use super::{HEADINGS, Row, STAND_INS};
+use super::{HEADINGS, Row, STAND_INS, escape};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>ferrybus benchmarks</title>
@@ -15,10 +15,6 @@ tbody { border-top: 1px solid #ccc }
 <p>Medians of interleaved runs. Bars show messages a second, or p99 for latency.</p>
 "#;
 const BAR_PIXELS: f64 = 360.0;
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
-}
 
 fn charted(row: &Row) -> f64 {
     row.medians.latency_ms.map_or(row.medians.msgs_per_sec, |[_, p99, _]| p99)

@@ -1,6 +1,7 @@
 //! The results, as JSON and as a table.
 
 mod html;
+mod svg;
 
 use std::path::Path;
 
@@ -51,6 +52,10 @@ pub struct Row {
 
 pub fn name_of(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().to_owned()
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;")
 }
 
 fn rounded(figure: f64) -> f64 {
@@ -154,5 +159,6 @@ pub fn write(folder: &Path, fresh: &[Row]) -> Result<()> {
     rows.extend_from_slice(fresh);
     std::fs::create_dir_all(folder)?;
     std::fs::write(path, serde_json::to_string_pretty(&rows)?)?;
+    std::fs::write(folder.join("bench.svg"), svg::chart(&rows))?;
     Ok(std::fs::write(folder.join("bench.html"), html::page(rows))?)
 }
