@@ -220,7 +220,8 @@ pub(crate) async fn provision_group(
                 options,
                 arguments,
             );
-            binding.await.map_err(failed)?;
+            // The queue was there a moment ago, so a deletion of the group is under way.
+            found(binding.await)?.ok_or_else(|| errors::group_deleted(topic.name()))?;
         }
     }
     Ok(())
