@@ -21,6 +21,8 @@ crate::native_cases!(
     settings_that_break_a_guarantee_are_refused,
     a_new_group_starts_at_the_end_or_at_a_time_and_only_once,
     a_topic_and_a_group_that_someone_else_named_can_be_used,
+    a_full_rung_resumes_where_it_paused,
+    a_full_rung_resumes_after_a_rebalance,
 );
 
 fn client(t: &Fixture) -> Result<ClientConfig> {
@@ -202,4 +204,40 @@ async fn a_topic_and_a_group_that_someone_else_named_can_be_used(t: Fixture) -> 
     ensure!(reader.committed_offsets(partition, WAIT)?.elements()[0].offset() == Offset::Offset(1));
     bus.delete_group(&JOBS, "workers").await?;
     Ok(bus.delete_topic(&JOBS).await?)
+}
+
+/// Puts 3 MiB of retries on one rung, and maybe has an instance come and go while they wait.
+async fn fill_a_rung(t: &Fixture, rebalance: bool) -> Result<()> {
+    const COUNT: usize = 96;
+    let probe = t.probe();
+    let start = async || {
+        let handler = probe.deciding(|call| match call.attempt {
+            1 => Err(HandlerError::retry_after(Duration::from_secs(8), "later")),
+            _ => Ok(()),
+        });
+        anyhow::Ok(t.group(&JOBS, "workers").await?.on_raw(&JOBS, handler).start().await?)
+    };
+    let running = start().await?;
+    let message = |number| Message::new(format!("{number:<32768}"));
+    t.publish(&JOBS, &Vec::from_iter((0..COUNT).map(message))).await?;
+    probe.count(COUNT).await?;
+    if rebalance {
+        start().await?.stop().await?;
+    }
+    probe.count(2 * COUNT).await?;
+    t.finish(running).await?;
+    let mut calls = [0; COUNT];
+    for text in probe.texts() {
+        calls[text.trim().parse::<usize>()?] += 1;
+    }
+    ensure!(calls == [2; COUNT], "{calls:?}");
+    Ok(())
+}
+
+async fn a_full_rung_resumes_where_it_paused(t: Fixture) -> Result<()> {
+    fill_a_rung(&t, false).await
+}
+
+async fn a_full_rung_resumes_after_a_rebalance(t: Fixture) -> Result<()> {
+    fill_a_rung(&t, true).await
 }

@@ -1,8 +1,8 @@
 //! Membership of a consumer group: assignments, commits, and the thread that serves them.
 //!
 //! Each partition has its own queue, which is read only when there is demand. The group's own
-//! queue then holds events alone, and its thread never stops polling. So nothing is ever paused,
-//! and a slow handler or a long retry delay cannot cost the membership.
+//! queue then holds events alone, and its thread never stops polling. So a slow handler or a long
+//! retry delay cannot cost the membership.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use ferrybus_core::adapter::{Delivery, Lease, Monitor, OffsetTracker, Signal};
+use ferrybus_core::adapter::{Lease, Monitor, OffsetTracker, Signal};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::base_consumer::PartitionQueue;
@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 
 use crate::client::{Logging, REQUEST_TIMEOUT, failed, lock};
 use crate::start::Start;
+use crate::waiting::Waiting;
 
 /// How long a rebalance waits for running handlers.
 const REVOKE_GRACE: Duration = Duration::from_secs(10);
@@ -47,8 +48,8 @@ pub(crate) struct Partition {
     pub offsets: OffsetTracker,
     pub changed: bool,
     pub spare: BytesMut,
-    /// The head of a rung, and when it may leave.
-    pub waiting: Option<(Delivery, Instant)>,
+    pub waiting: Waiting,
+    is_paused: bool,
 }
 
 pub(crate) struct Assignment {
@@ -177,6 +178,20 @@ impl Group {
         }
     }
 
+    /// A pause also empties the partition's queue, and fetching resumes after the last record read.
+    pub fn set_paused(&self, partition: &mut Partition, pause: bool) {
+        if partition.is_paused == pause {
+            return;
+        }
+        let Some(consumer) = self.consumer.get().and_then(Weak::upgrade) else { return };
+        let mut list = TopicPartitionList::new();
+        list.add_partition(&partition.name, partition.number);
+        match if pause { consumer.pause(&list) } else { consumer.resume(&list) } {
+            Ok(()) => partition.is_paused = pause,
+            Err(cause) => self.fail(failed(cause)),
+        }
+    }
+
     fn fail(&self, error: Error) {
         self.monitor.signal(Signal::Failed(error));
     }
@@ -209,7 +224,8 @@ impl Group {
                 offsets,
                 changed: false,
                 spare: BytesMut::new(),
-                waiting: None,
+                waiting: Waiting::default(),
+                is_paused: false,
             });
         }
         let mut generation = lock(&self.generations);
@@ -247,7 +263,11 @@ impl Group {
             );
         }
         lease.lose();
-        let assignment = lock(&self.assignment).take();
+        let mut assignment = lock(&self.assignment).take();
+        // A pause would outlast the assignment, and stall the partition if it came back.
+        for partition in assignment.iter_mut().flat_map(|held| &mut held.partitions) {
+            self.set_paused(partition, false);
+        }
         if is_lost {
             self.monitor.signal(Signal::Outage(Error::new(
                 ErrorKind::Unavailable,

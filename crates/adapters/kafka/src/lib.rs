@@ -14,6 +14,7 @@ mod producer;
 mod start;
 mod subscription;
 mod topology;
+mod waiting;
 mod wire;
 
 use std::fmt;

@@ -22,7 +22,7 @@ use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
 /// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
 /// event looks like an empty queue. So an idle reader looks again this often.
 const IDLE_POLL: Duration = Duration::from_millis(50);
-/// How many finished records one partition may skip before the others get their turn.
+/// How many records one partition may skip or set aside before the others get their turn.
 const SKIPS_PER_TURN: usize = 4096;
 /// So few are still in the processor's cache when their handlers run.
 const MOST_AT_ONCE: usize = 128;
@@ -104,15 +104,21 @@ impl Instance {
         lease: &Lease,
         now: Instant,
     ) -> Result<Delivery, Option<Instant>> {
-        if let Some((delivery, _)) = partition.waiting.take_if(|(_, until)| *until <= now) {
+        if let Some(delivery) = partition.waiting.take_due(now) {
+            if partition.waiting.is_low() {
+                self.group.set_paused(partition, false);
+            }
             return Ok(delivery);
-        } else if let Some((_, until)) = partition.waiting {
-            return Err(Some(until));
         }
         for _ in 0..SKIPS_PER_TURN {
-            let record = partition.queue.poll(Duration::ZERO).ok_or(None)?.map_err(|cause| {
+            let due = partition.waiting.next_due();
+            if partition.waiting.is_full() {
+                self.group.set_paused(partition, true);
+                return Err(due);
+            }
+            let record = partition.queue.poll(Duration::ZERO).ok_or(due)?.map_err(|cause| {
                 self.group.report(cause);
-                None
+                due
             })?;
             let offset = record.offset() as u64;
             if !partition.offsets.deliver(offset) {
@@ -138,12 +144,10 @@ impl Instance {
                 failure.and_then(|json| FailureRecord::decode(&json).ok()).map(Box::new);
             let wait =
                 ladder::remaining(partition.number as usize, wire::parse(leaves_at).unwrap_or(0));
-            if wait.is_zero() {
+            if wait.is_zero() && due.is_none() {
                 return Ok(delivery);
             }
-            let until = Instant::now() + wait;
-            partition.waiting = Some((delivery, until));
-            return Err(Some(until));
+            partition.waiting.push(delivery, Instant::now() + wait);
         }
         Err(Some(now))
     }
