@@ -83,7 +83,7 @@ pub(crate) fn missing_tables() -> Error {
 #[async_trait]
 pub(crate) trait Database: Send + Sync {
     fn system(&self) -> &'static str;
-    /// How many publishes are worth overlapping.
+    /// How many publishes, or claims, are worth overlapping.
     fn writers(&self) -> usize;
 
     /// `None` if there is no such topic.

@@ -6,6 +6,7 @@ use ferrybus_core::adapter::{
     errors,
 };
 use ferrybus_core::{Error, FailureRecord, Message, Result};
+use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Sql;
@@ -14,6 +15,8 @@ use crate::database::{Claimed, Queue, lease_ran_out};
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
+/// A smaller claim takes little longer than its commit, so splitting it gains nothing.
+const WORTH_SPLITTING: usize = 256;
 
 /// If it is dropped without `close`, its lease runs out.
 pub(crate) struct Instance {
@@ -25,6 +28,8 @@ pub(crate) struct Instance {
     ready: AtomicBool,
     /// Topics take turns at being first, so that a busy one starves no other.
     turn: AtomicUsize,
+    /// For each queue, whether its last claim got all that it asked for.
+    has_backlog: Vec<AtomicBool>,
 }
 
 impl Instance {
@@ -36,7 +41,8 @@ impl Instance {
         let owner = sql.database.join(&sql.names.plain(&request.group), sql.lease).await?;
         let (lease, ready, turn) =
             (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
-        let instance = Self { sql, request, queues, owner, lease, ready, turn };
+        let has_backlog = queues.iter().map(|_| AtomicBool::new(false)).collect();
+        let instance = Self { sql, request, queues, owner, lease, ready, turn, has_backlog };
         instance.check_ready().await?;
         Ok(instance)
     }
@@ -50,6 +56,21 @@ impl Instance {
             self.request.monitor.signal(Signal::Ready);
         }
         Ok(())
+    }
+
+    /// One connection keeps one of the server's cores busy, so a backlog is claimed over several.
+    async fn claim(&self, topic: usize, demand: Demand) -> Result<Vec<Claimed>> {
+        let (database, queue) = (&self.sql.database, self.queues[topic]);
+        let is_split = !queue.ordered
+            && demand.messages >= WORTH_SPLITTING
+            && self.has_backlog[topic].load(Ordering::Relaxed);
+        let parts = if is_split { database.writers() } else { 1 };
+        let share = Demand::new(demand.messages / parts, demand.bytes.div_ceil(parts));
+        let claims =
+            try_join_all((0..parts).map(|_| database.claim(self.owner, queue, share))).await?;
+        let is_full = claims.iter().all(|rows| rows.len() == share.messages);
+        self.has_backlog[topic].store(is_full, Ordering::Relaxed);
+        Ok(claims.into_iter().flatten().collect())
     }
 
     fn deliver(&self, topic: usize, row: Claimed) -> Delivery {
@@ -75,7 +96,7 @@ impl Subscription for Instance {
                 if !demand.is_open() {
                     break;
                 }
-                for row in self.sql.database.claim(self.owner, self.queues[topic], demand).await? {
+                for row in self.claim(topic, demand).await? {
                     let delivery = self.deliver(topic, row);
                     demand.take(&delivery.message);
                     deliveries.push(delivery);
