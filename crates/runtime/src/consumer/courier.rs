@@ -18,6 +18,8 @@ use crate::support::{Pause, each_within};
 
 /// How long an acknowledgement waits for others to share its round trip.
 const ACK_LINGER: Duration = Duration::from_millis(2);
+/// The gap after a small round of retries, so that steady failures share their round trips.
+const RETRY_GAP: Duration = Duration::from_millis(10);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a round of dead letters waits for hooks that are far behind.
 const HOOK_PATIENCE: Duration = Duration::from_secs(1);
@@ -100,6 +102,10 @@ async fn retry(engine: &Engine, subscription: &dyn Subscription) {
             board.outgoing.retries.extend(again);
         });
         conclude(engine, "store retries", &results, &mut pause).await;
+        // Retries that wait here fill the window, so the gap must not be what limits a consumer.
+        if results.len() <= engine.settings.prefetch() / 4 {
+            tokio::time::sleep(RETRY_GAP).await;
+        }
     }
 }
 
