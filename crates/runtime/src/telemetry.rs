@@ -2,6 +2,7 @@
 
 use ferrybus_core::{Error, FailureKind};
 use metrics::{Counter, Histogram, Label, counter, histogram};
+use tracing::level_filters::LevelFilter;
 use tracing::{Span, field, info_span};
 
 use crate::Incoming;
@@ -71,6 +72,10 @@ pub(crate) fn send_span(system: &'static str, topic: &str, count: usize) -> Span
 }
 
 pub(crate) fn process_span(system: &'static str, first: &Incoming, count: usize) -> Span {
+    // With tracing's `log` feature, a span looks up its fields even when there is no subscriber.
+    if LevelFilter::current() < LevelFilter::INFO {
+        return Span::none();
+    }
     let alone = (count == 1).then_some(first);
     info_span!(
         parent: None,
