@@ -19,3 +19,7 @@ bench *arguments:
 # The same in every scenario and payload size
 bench-full *arguments:
     cargo run --locked --profile bench -p ferrybus-benches -- --full "$@"
+
+# Compare with other toolkits on Kafka and RabbitMQ: just bench-peers [BROKER] [SCENARIO]
+bench-peers *arguments:
+    scripts/bench-peers "$@"

@@ -1,21 +1,21 @@
 //! The brokers that are compared, and a trip of messages through one.
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ferrybus::Bus;
 use ferrybus_contract_tests::brokers::TestBroker;
 use futures_util::future::LocalBoxFuture;
 use tokio::runtime::Runtime;
 
-use crate::job::{Client, GROUP, Job, Scenario, Subject};
+use crate::job::{Client, GROUP, JOB, Job, Scenario, Subject};
 use crate::measure::{client, measure};
 use crate::pace::Numbers;
-use crate::raw;
+use crate::report::name_of;
 use crate::tally::Measured;
-
-const JOB: &str = "FERRYBUS_BENCH_JOB";
+use crate::{peers, raw};
 
 type Open = dyn Fn(String) -> LocalBoxFuture<'static, ferrybus::Result<Bus>>;
 pub(crate) type Connect = fn(Job) -> LocalBoxFuture<'static, Result<Box<dyn Client>>>;
@@ -112,6 +112,7 @@ impl Backend {
             url,
             server,
             scale: 1.0,
+            peers: None,
             runtime: Runtime::new()?,
             _running,
         })
@@ -130,20 +131,14 @@ pub(crate) fn serve(backends: &[Backend]) -> Result<bool> {
     Ok(true)
 }
 
-/// A process of its own gives each run its own CPU time and peak memory.
-fn measure_apart(job: &Job) -> Result<Measured> {
-    let mut command = Command::new(std::env::current_exe()?);
-    let output = command.env(JOB, serde_json::to_string(job)?).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "{:?} by {:?} failed", job.scenario, job.subject);
-    Ok(serde_json::from_slice(&output.stdout)?)
-}
-
 /// A running [`Backend`].
 pub struct Server {
     pub(crate) backend: Backend,
     url: String,
     pub(crate) server: String,
     pub(crate) scale: f64,
+    /// The folder with the peers' programs.
+    pub(crate) peers: Option<PathBuf>,
     runtime: Runtime,
     _running: Box<dyn std::any::Any>,
 }
@@ -159,11 +154,11 @@ impl Server {
         let [usual, naive_publish, naive_consume] = self.backend.messages.map(|count| count as f64);
         let messages = match (scenario, subject) {
             (Scenario::Latency, _) => rate * 4.0,
-            (Scenario::SlowOrdered, Subject::Ferrybus | Subject::Ideal) => usual.min(50_000.0),
+            (Scenario::SlowOrdered, _) if subject != Subject::Raw => usual.min(50_000.0),
             (Scenario::Publish, Subject::Naive) => naive_publish,
             (_, Subject::Naive) => naive_consume,
             _ => usual,
-        };
+        } * peers::scale(&self.backend.name, scenario, subject);
         Job {
             backend: self.backend.name.clone(),
             url: self.url.clone(),
@@ -174,6 +169,7 @@ impl Server {
             subject,
             payload_bytes,
             rate,
+            fills: false,
         }
     }
 
@@ -195,7 +191,10 @@ impl Server {
                 job.scenario = Scenario::Consume;
             }
             let needs_backlog = job.scenario != Scenario::Latency && job.subject != Subject::Ideal;
-            if needs_backlog && stored < job.total() && !self.backend.is_in_process {
+            let lacks_backlog = needs_backlog && stored < job.total();
+            if lacks_backlog && peers::is_peer(job.subject) {
+                measure(&Job { fills: true, ..job.clone() })?;
+            } else if lacks_backlog && !self.backend.is_in_process {
                 let subject = if job.is_naive() { Subject::Raw } else { job.subject };
                 let (filler, rest) =
                     (Job { subject, ..job.clone() }, Numbers::at_once(stored..job.total()));
@@ -215,8 +214,21 @@ impl Server {
         })
     }
 
+    /// A process of its own gives each run its own CPU time and peak memory.
+    fn measure_apart(&self, job: &Job) -> Result<Measured> {
+        let mut command = Command::new(match &self.peers {
+            Some(folder) if peers::is_peer(job.subject) => folder.join(name_of(job.subject)),
+            _ => std::env::current_exe()?,
+        });
+        let output =
+            command.env(JOB, serde_json::to_string(job)?).stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        ensure!(output.status.success(), "{:?} by {:?} failed", job.scenario, job.subject);
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
     pub(crate) fn trip_apart(&self, job: &Job) -> Result<Vec<(Scenario, Measured)>> {
-        self.trip(job, &measure_apart)
+        self.trip(job, &|job| self.measure_apart(job))
     }
 
     /// Publishes and then consumes messages of 1 KiB in this process. Gives how many there were, and

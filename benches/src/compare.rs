@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use clap::builder::ArgPredicate;
 
 use crate::backend::{Server, serve};
 use crate::report::{self, Row, Runs, name_of};
-use crate::{Backend, Scenario, Subject};
+use crate::{Backend, Scenario, Subject, peers};
 
 const KIB: usize = 1024;
 
@@ -30,7 +31,11 @@ struct Options {
     percent: u16,
     /// Where bench.json, bench.html and bench.svg go
     #[arg(long, default_value = "target/reports")]
+    #[arg(default_value_if("peers", ArgPredicate::IsPresent, "target/reports/peers"))]
     out: PathBuf,
+    /// Compare with other toolkits instead; `just bench-peers` builds this folder
+    #[arg(long, value_name = "FOLDER")]
+    peers: Option<PathBuf>,
 }
 
 impl Options {
@@ -40,7 +45,9 @@ impl Options {
         let scenarios = match self.scenario {
             Some(Consume) => vec![Publish],
             Some(one) => vec![one],
-            None if self.full => vec![Publish, ConsumeBatch, Latency, SlowOrdered, RetryMix],
+            None if self.full || self.peers.is_some() => {
+                vec![Publish, ConsumeBatch, Latency, SlowOrdered, RetryMix]
+            }
             None => vec![Publish],
         };
         let sizes = |scenario| {
@@ -54,14 +61,16 @@ impl Options {
 }
 
 /// ferrybus comes first.
-fn subjects(scenario: Scenario, has_client: bool) -> Vec<Subject> {
+fn subjects(server: &Server, scenario: Scenario) -> Vec<Subject> {
     use Subject::*;
     let others: &[Subject] = match scenario {
+        _ if server.peers.is_some() => peers::on(&server.backend.name, scenario),
         Scenario::Publish | Scenario::Consume => &[Raw, Naive],
         Scenario::ConsumeBatch | Scenario::Latency => &[Raw],
         Scenario::SlowOrdered => &[Ideal, Raw],
         Scenario::RetryMix => &[NoFailures],
     };
+    let has_client = server.backend.raw.is_some();
     let can_run = |subject: &Subject| has_client || !matches!(subject, Raw | Naive);
     [Ferrybus].iter().chain(others).copied().filter(can_run).collect()
 }
@@ -78,8 +87,7 @@ fn interleave(
     rounds: u16,
 ) -> Result<Vec<Row>> {
     let rate = if scenario == Scenario::Latency { tenth_of_peak(server)? } else { 0.0 };
-    let (mut subjects, mut all) =
-        (subjects(scenario, server.backend.raw.is_some()), Vec::<Runs>::new());
+    let (mut subjects, mut all) = (subjects(server, scenario), Vec::<Runs>::new());
     for round in 1..=rounds {
         eprintln!(
             "{} {} {payload_bytes} B: round {round} of {rounds}",
@@ -109,11 +117,14 @@ fn interleave(
 /// Runs what the command line selects, prints a table, and writes the reports.
 ///
 /// It starts this program again for each run, so `main` must reach it with the same backends.
-pub fn compare(backends: Vec<Backend>) -> Result<()> {
+pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
     if serve(&backends)? {
         return Ok(());
     }
     let (options, mut rows) = (Options::parse(), Vec::new());
+    if options.peers.is_some() {
+        backends.retain(|backend| !peers::on(backend.name(), Scenario::Publish).is_empty());
+    }
     let names = Vec::from_iter(backends.iter().map(Backend::name));
     let is_known = options.broker == "all" || names.contains(&&*options.broker);
     ensure!(
@@ -132,6 +143,7 @@ pub fn compare(backends: Vec<Backend>) -> Result<()> {
             }
             started => started?,
         };
+        server.peers = options.peers.clone();
         server.scale = f64::from(options.percent) / 100.0;
         for (scenario, payload_bytes) in options.trips() {
             rows.extend(

@@ -3,20 +3,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferrybus::adapter::async_trait;
 use ferrybus::{Batch, Bus, Context};
 use futures_util::StreamExt;
 
-use crate::job::{Client, GROUP, Job, Reading, Scenario, Step, Subject};
+use crate::job::{
+    BATCH, BATCH_WAIT, Client, GROUP, Job, KEYS, Reading, SLOW_CONCURRENCY, SLOW_HANDLER, Scenario,
+    Step, Subject,
+};
 use crate::pace::Numbers;
 use crate::tally::Tally;
 
-pub const SLOW_HANDLER: Duration = Duration::from_millis(10);
-pub const SLOW_CONCURRENCY: usize = 256;
-const KEYS: u64 = 1000;
 /// How much the caller leaves unawaited.
 const IN_FLIGHT: usize = 16_384;
 const IN_FLIGHT_BYTES: usize = 32 << 20;
@@ -62,7 +61,7 @@ impl Client for Ferry {
                     batch.events().for_each(|reading| _ = batch.state().add(reading.number));
                     batch.all_ok()
                 };
-                consumer.on_batch(256, Duration::from_millis(5), count)
+                consumer.on_batch(BATCH, BATCH_WAIT, count)
             }
             (Scenario::RetryMix, Subject::Ferrybus) => {
                 consumer.on(async |reading: Reading, cx: Cx| {

@@ -1,6 +1,7 @@
 //! What one run does, and its messages.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use ferrybus::adapter::async_trait;
@@ -10,14 +11,22 @@ use serde::{Deserialize, Serialize};
 use crate::pace::Numbers;
 use crate::tally::Tally;
 
+/// The variable that holds a process's job, as JSON.
+pub const JOB: &str = "FERRYBUS_BENCH_JOB";
 pub const TOPIC: Topic = Topic::unordered("readings");
 pub const ORDERED: Topic = Topic::ordered("steps");
 pub const GROUP: &str = "bench";
+pub const KEYS: u64 = 1000;
+pub const SLOW_HANDLER: Duration = Duration::from_millis(10);
+pub const SLOW_CONCURRENCY: usize = 256;
+pub const BATCH: usize = 256;
+pub const BATCH_WAIT: Duration = Duration::from_millis(5);
 
 /// What is timed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Scenario {
     /// Encoding and publishing, until the last confirmation
     Publish,
@@ -36,6 +45,7 @@ pub enum Scenario {
 /// Who does the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Subject {
     /// ferrybus on its default settings, through its public API.
     Ferrybus,
@@ -47,6 +57,14 @@ pub enum Subject {
     Ideal,
     /// ferrybus with no failures.
     NoFailures,
+    /// The `shove` crate.
+    Shove,
+    /// The `ruststream` crate.
+    Ruststream,
+    /// Watermill, in Go.
+    Watermill,
+    /// Spring for Apache Kafka, in Java.
+    SpringKafka,
 }
 
 /// Almost all of it is one string, which is the cheapest JSON to decode and so hides the least overhead.
@@ -77,6 +95,8 @@ pub struct Job {
     pub payload_bytes: usize,
     /// The offered messages a second, for `latency`.
     pub rate: f64,
+    /// Asks a peer only to publish the backlog that the scenario needs.
+    pub fills: bool,
 }
 
 impl Job {

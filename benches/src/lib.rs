@@ -9,8 +9,10 @@ mod ferry;
 mod job;
 mod measure;
 mod pace;
+mod peers;
 mod raw;
 mod report;
+mod run;
 mod tally;
 
 pub use backend::{Backend, Server};

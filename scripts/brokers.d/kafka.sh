@@ -34,7 +34,7 @@ offsets.topic.num.partitions=4
 transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 transaction.state.log.num.partitions=1
-group.initial.rebalance.delay.ms=0
+group.initial.rebalance.delay.ms=$((${FERRYBUS_FOR_PEERS:-0} * 1000))
 CONFIG
   local java=(java -cp "$jars/*" -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
   if [[ ! -e $run/data/meta.properties ]]; then

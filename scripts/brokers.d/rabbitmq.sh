@@ -18,6 +18,10 @@ log.console = true
 log.file = false
 CONFIG
   echo '[].' >"$run/enabled_plugins"
+  if [[ -n ${FERRYBUS_FOR_PEERS:-} ]]; then
+    echo 'default_queue_type = quorum' >>"$run/rabbitmq.conf"
+    echo '[rabbitmq_consistent_hash_exchange].' >"$run/enabled_plugins"
+  fi
   export HOME=$run ERL_EPMD_PORT=14369
   export RABBITMQ_NODENAME=ferrybus@localhost RABBITMQ_DIST_PORT=25673
   export RABBITMQ_CONFIG_FILE=$run/rabbitmq.conf RABBITMQ_ENABLED_PLUGINS_FILE=$run/enabled_plugins
