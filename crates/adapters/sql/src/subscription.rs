@@ -105,8 +105,8 @@ impl Subscription for Instance {
             if !deliveries.is_empty() {
                 return Ok(deliveries);
             }
-            // A search through other instances' backlog must not take most of the time.
-            if began.elapsed() > FIRST_POLL {
+            // A search through other instances' keys must not take most of the time.
+            if began.elapsed() > FIRST_POLL && self.queues.iter().any(|queue| queue.ordered) {
                 sleep((4 * began.elapsed()).min(LONGEST_REST)).await;
             }
             let _ = timeout(poll, changed).await;
