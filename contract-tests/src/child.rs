@@ -1,14 +1,17 @@
-//! A consumer in a process of its own, which a case can kill or freeze.
+//! A consumer or an operator in a process of its own, which a case can kill or freeze.
 //!
 //! The test binary starts itself again with a script in its environment. The child prints a line
 //! when it is ready, when a handler starts and when one ends.
 
+use std::num::NonZeroU32;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::{Bus, Context, HandlerError, Message};
+use ferrybus::adapter::async_trait;
+use ferrybus::{Audit, AuditRecord, Bus, Context, Filter, HandlerError, Message};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::Command;
@@ -31,9 +34,39 @@ pub(crate) struct Script {
     pub fails: Option<String>,
     /// Its handler kills the process.
     pub crashes: Option<String>,
+    /// It is no consumer. It replays this many dead letters, and hangs within the next batch.
+    pub replays_until: Option<usize>,
 }
 
 pub(crate) const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+pub(crate) const REPLAY_BATCH: usize = 20;
+
+/// Reports the start of the batch that follows `until` dead letters, and never lets that batch end.
+struct Tripwire<R>(R, usize, AtomicUsize);
+
+#[async_trait]
+impl<R: Fn(&str, u32, &str) + Send + Sync> Audit for Tripwire<R> {
+    async fn record(&self, record: &AuditRecord) -> ferrybus::Result<()> {
+        let (Self(report, until, done), json) = (self, record.as_json());
+        match (done.load(Ordering::SeqCst) >= *until, json.contains(r#""stage":"begun""#)) {
+            (true, true) => report("started", 0, ""),
+            (true, false) => std::future::pending().await,
+            (false, false) => {
+                _ = done.fetch_add(json.matches("message_id").count(), Ordering::SeqCst)
+            }
+            (false, true) => {}
+        }
+        Ok(())
+    }
+}
+
+async fn replay(bus: Bus, audit: impl Audit + 'static) -> Result<()> {
+    // A batch is a tenth of the rate.
+    let rate = NonZeroU32::try_from(10 * REPLAY_BATCH as u32)?;
+    let queue = bus.dead_letters(ORDERS.name(), GROUP).with_rate(rate).with_audit(Arc::new(audit));
+    Ok(queue.replay(&Filter::all()).await.map(drop)?)
+}
 
 /// Says so if it is dropped before the handler ends.
 struct Running<R: Fn(&str, u32, &str)>(R, u32, Option<String>);
@@ -46,11 +79,14 @@ impl<R: Fn(&str, u32, &str)> Drop for Running<R> {
     }
 }
 
-async fn consume(
+async fn follow(
     bus: Bus,
     script: Script,
     report: impl Fn(&str, u32, &str) + Clone + Send + Sync + 'static,
 ) -> Result<()> {
+    if let Some(until) = script.replays_until {
+        return replay(bus, Tripwire(report, until, AtomicUsize::new(0))).await;
+    }
     let topic = if script.ordered { ORDERS } else { JOBS };
     let say = report.clone();
     let handler = move |message: Message, cx: Context| {
@@ -92,7 +128,7 @@ pub(crate) fn role() -> Option<(String, String, Script)> {
 pub(crate) async fn serve(target: &Target, url: String, script: Script) -> Result<()> {
     let bus = connect(target, url, Arc::new(Passive)).await?;
     tokio::select! {
-        result = consume(bus, script, |event, attempt, text| println!("{event} {attempt} {text}")) => result,
+        result = follow(bus, script, |event, attempt, text| println!("{event} {attempt} {text}")) => result,
         // The parent is gone.
         _ = async { tokio::io::stdin().read_u8().await } => std::process::exit(1),
     }
@@ -142,7 +178,7 @@ impl Child {
                 .worker_threads(1)
                 .enable_all()
                 .build()?;
-            runtime.spawn(consume(
+            runtime.spawn(follow(
                 t.connect(options).await?,
                 script,
                 move |event, attempt, text| reports.add(event, attempt, text),

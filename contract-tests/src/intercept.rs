@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ferrybus::adapter::{
-    Adapter, Burial, Capabilities, DeadLetterScan, Delivery, Demand, Provision, Receipt, Resource,
-    Retry, Sender, Subscribe, Subscription, async_trait,
+    Adapter, Archive, Burial, Capabilities, DeadLetterStore, Delivery, Demand, Provision, Receipt,
+    Resource, Retry, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus::{Message, Result, Topic};
 
@@ -72,8 +72,24 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
         Ok(Box::new(Intercepted(self.0.subscribe(request).await?, self.1.clone())))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        self.0.groups().await
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         self.0.dead_letters(topic, group).await
+    }
+
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        self.0.foreign_dead_letters(name, replay_to).await
+    }
+
+    fn archive(&self) -> Option<&dyn Archive> {
+        self.0.archive()
     }
 
     async fn ping(&self) -> Result<()> {

@@ -32,6 +32,7 @@ pub struct Target {
     pub(crate) patience: Duration,
     pub(crate) restart: Option<(Action, Action)>,
     pub(crate) detour: Option<Detour>,
+    pub(crate) archive: Option<String>,
     pub(crate) limits: Vec<(String, String)>,
     pub(crate) own_cases: Vec<Case>,
 }
@@ -61,6 +62,7 @@ impl Target {
             patience: Duration::from_secs(60),
             restart: None,
             detour: None,
+            archive: None,
             limits: Vec::new(),
             own_cases: Vec::new(),
         }
@@ -97,6 +99,12 @@ impl Target {
     /// Lets the suite run a TCP proxy from `listen` to `upstream`. `url` must lead through it.
     pub fn proxy(mut self, listen: SocketAddr, upstream: SocketAddr, url: &str) -> Self {
         self.detour = Some(Detour { listen, upstream, url: url.to_owned() });
+        self
+    }
+
+    /// A `sqlite://` or `postgres://` URL that dead letters can be moved to. It needs that feature of `ferrybus`.
+    pub fn archive(mut self, url: &str) -> Self {
+        self.archive = Some(url.to_owned());
         self
     }
 

@@ -37,7 +37,7 @@ async fn check_every_hop(t: &Fixture, topic: &Topic, messages: &[Message]) -> Re
     failing.count(2 * count).await?;
     running.stop().await?;
     let letters = t.dead_letters(topic, GROUP, count).await?;
-    t.bus.dead_letters(topic.name(), GROUP).replay(|_| true).await?;
+    t.bus.dead_letters(topic.name(), GROUP).replay(&Filter::all()).await?;
     let running = t.bus.consumer(GROUP).on_raw(topic, mended.accepting()).start().await?;
     let calls = [failing.seen(), mended.count(count).await?].concat();
     for arrived in

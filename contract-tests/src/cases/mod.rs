@@ -29,6 +29,7 @@ macro_rules! ensure_eq {
 mod bytes;
 mod dead_letters;
 mod delivery;
+mod edits;
 mod handlers;
 mod limits;
 mod order;
@@ -36,8 +37,10 @@ mod publish;
 mod recovery;
 mod replay;
 mod retries;
+mod search;
 mod slow;
 mod stopping;
+mod transfer;
 
 /// What every module needs.
 mod prelude {
@@ -46,7 +49,7 @@ mod prelude {
 
     pub use anyhow::{Context as _, Result, ensure};
     pub use ferrybus::{
-        Context, ErrorKind, FailureKind, HandlerError, HandlerResult, Message, Topic,
+        Context, ErrorKind, FailureKind, Filter, HandlerError, HandlerResult, Message, Topic,
     };
     pub use tokio::time::sleep;
 
@@ -114,7 +117,10 @@ pub(crate) fn all() -> Vec<Case> {
         order::cases,
         retries::cases,
         dead_letters::cases,
+        search::cases,
         replay::cases,
+        edits::cases,
+        transfer::cases,
         bytes::cases,
         slow::cases,
         stopping::cases,

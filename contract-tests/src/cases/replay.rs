@@ -1,9 +1,13 @@
 //! Listing, replaying and discarding dead letters.
 
+use std::num::NonZeroU32;
+use std::ops::ControlFlow;
+
 use ferrybus::DeadLetter;
 use tokio::sync::Semaphore;
 
 use super::prelude::*;
+use crate::child::{Child, Reports, Script};
 
 cases!("replay":
     listing_changes_nothing,
@@ -11,18 +15,23 @@ cases!("replay":
     a_replay_keeps_the_order_of_a_key,
     a_replay_never_runs_beside_its_key,
     a_replay_ends_even_if_its_messages_fail_again,
-    an_edited_replay_carries_the_new_payload,
+    a_replay_keeps_to_its_rate_and_can_be_stopped,
+    a_replay_that_is_killed_halfway_loses_nothing,
     discarding_removes_only_what_was_selected,
     two_operators_never_both_replay_one_dead_letter,
 );
 
 /// Dead-letters these messages, and leaves no consumer running.
-async fn bury(t: &Fixture, topic: &Topic, messages: &[Message]) -> Result<Vec<DeadLetter>> {
+pub(super) async fn bury(
+    t: &Fixture,
+    topic: &Topic,
+    messages: &[Message],
+) -> Result<Vec<DeadLetter>> {
     let probe = t.probe();
     let running =
         t.group(topic, GROUP).await?.on_raw(topic, probe.deciding(refuse)).start().await?;
     t.publish(topic, messages).await?;
-    probe.distinct(messages.len()).await?;
+    probe.count(messages.len()).await?;
     running.stop().await?;
     t.dead_letters(topic, GROUP, messages.len()).await
 }
@@ -43,7 +52,7 @@ async fn a_replay_reaches_only_the_failed_group(t: Fixture) -> Result<()> {
             t.group(topic, "healthy").await?.on_raw(topic, healthy.accepting()).start().await?;
         bury(&t, topic, &[keyed("a", "job").with_id("one")]).await?;
         let queue = t.bus.dead_letters(topic.name(), GROUP);
-        ensure_eq!(queue.replay(|_| true).await?, 1);
+        ensure_eq!(queue.replay(&Filter::all()).await?, 1);
         let running = t.bus.consumer(GROUP).on_raw(topic, mended.accepting()).start().await?;
         let replayed = mended.text("job").await?;
         ensure_eq!((replayed.attempt, replayed.message.id()), (1, Some("one")));
@@ -60,7 +69,7 @@ async fn a_replay_reaches_only_the_failed_group(t: Fixture) -> Result<()> {
 async fn a_replay_keeps_the_order_of_a_key(t: Fixture) -> Result<()> {
     let (probe, messages) = (t.probe(), numbered(30, 10));
     bury(&t, &ORDERS, &messages).await?;
-    ensure_eq!(t.bus.dead_letters("orders", GROUP).replay(|_| true).await?, messages.len());
+    ensure_eq!(t.bus.dead_letters("orders", GROUP).replay(&Filter::all()).await?, messages.len());
     let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
     probe.distinct(messages.len()).await?;
     probe.check_key_order()
@@ -88,7 +97,7 @@ async fn a_replay_never_runs_beside_its_key(t: Fixture) -> Result<()> {
     }
     t.publish(&ORDERS, &[keyed("a", "new")]).await?;
     started.text("new").await?;
-    t.bus.dead_letters("orders", GROUP).replay(|_| true).await?;
+    t.bus.dead_letters("orders", GROUP).replay(&Filter::all()).await?;
     done.text("other").await?;
     // Once a later message of the other key is through, the replay has had its chance to start.
     t.publish(&ORDERS, &[keyed("b", "last")]).await?;
@@ -102,7 +111,7 @@ async fn a_replay_ends_even_if_its_messages_fail_again(t: Fixture) -> Result<()>
     let (before, probe) = (bury(&t, &JOBS, &numbered(20, 1)).await?, t.probe());
     let running = t.bus.consumer(GROUP).on_raw(&JOBS, probe.deciding(refuse)).start().await?;
     t.within("the consumer to join", running.ready()).await?;
-    ensure_eq!(t.bus.dead_letters("jobs", GROUP).replay(|_| true).await?, 20);
+    ensure_eq!(t.bus.dead_letters("jobs", GROUP).replay(&Filter::all()).await?, 20);
     probe.distinct(20).await?;
     t.finish(running).await?;
     let after = t.dead_letters(&JOBS, GROUP, 20).await?;
@@ -113,29 +122,10 @@ async fn a_replay_ends_even_if_its_messages_fail_again(t: Fixture) -> Result<()>
     Ok(())
 }
 
-async fn an_edited_replay_carries_the_new_payload(t: Fixture) -> Result<()> {
-    let (letters, probe) =
-        (bury(&t, &JOBS, &[Message::new("tpyo").with_header("kept", "yes")]).await?, t.probe());
-    let (queue, id) = (t.bus.dead_letters("jobs", GROUP), letters[0].id());
-    let too_much = vec![0; t.bus.capabilities().max_message_bytes];
-    ensure_eq!(
-        kind_of(queue.replay_edited(id, |message| message.with_payload(too_much.clone())).await),
-        Some(ErrorKind::TooLarge)
-    );
-    ensure_eq!(
-        kind_of(queue.replay_edited("unknown", |message| message).await),
-        Some(ErrorKind::NotFound)
-    );
-    queue.replay_edited(id, |message| message.with_payload("typo")).await?;
-    let _running = t.bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?;
-    ensure_eq!(probe.text("typo").await?.message.headers().get_str("kept"), Some("yes"));
-    Ok(())
-}
-
 async fn discarding_removes_only_what_was_selected(t: Fixture) -> Result<()> {
     let mut letters = bury(&t, &JOBS, &numbered(5, 1)).await?;
     let (queue, unwanted) = (t.bus.dead_letters("jobs", GROUP), letters.remove(2));
-    ensure_eq!(queue.discard(|letter| letter.id() == unwanted.id()).await?, 1);
+    ensure_eq!(queue.discard(&Filter::all().ids([unwanted.id()])).await?, 1);
     ensure_eq!(queue.list().await?, letters);
     let probe = t.probe();
     t.finish(t.bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?).await?;
@@ -147,16 +137,66 @@ async fn two_operators_never_both_replay_one_dead_letter(t: Fixture) -> Result<(
     bury(&t, &JOBS, &messages).await?;
     let queues =
         [t.connect("").await?, t.connect("").await?].map(|bus| bus.dead_letters("jobs", GROUP));
-    let (first, second) = tokio::join!(queues[0].replay(|_| true), queues[1].replay(|_| true));
+    let all = Filter::all();
+    let (first, second) = tokio::join!(queues[0].replay(&all), queues[1].replay(&all));
     ensure!(
         [first, second]
             .map(kind_of)
             .iter()
             .all(|kind| matches!(kind, None | Some(ErrorKind::Conflict)))
     );
-    queues[0].replay(|_| true).await?;
+    queues[0].replay(&Filter::all()).await?;
     let running = t.bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?;
     probe.distinct(messages.len()).await?;
     t.finish(running).await?;
     probe.check_once_each(&messages)
+}
+
+async fn a_replay_keeps_to_its_rate_and_can_be_stopped(t: Fixture) -> Result<()> {
+    let letters = bury(&t, &JOBS, &numbered(12, 1)).await?;
+    let (heard, queue) = (t.probe(), t.bus.dead_letters("jobs", GROUP));
+    let hear = heard.clone();
+    let paced = queue.clone().with_rate(NonZeroU32::new(10).context("no rate")?).with_progress(
+        move |done| {
+            hear.push(Sighting::new(&Message::default(), done as u32));
+            if done == 7 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        },
+    );
+    let began = Instant::now();
+    ensure_eq!(paced.replay(&Filter::all()).await?, 7);
+    ensure!(began.elapsed() >= millis(600), "seven took {:?}", began.elapsed());
+    ensure_eq!(Vec::from_iter(heard.seen().iter().map(|call| call.attempt)), [1, 2, 3, 4, 5, 6, 7]);
+    ensure_eq!(queue.list().await?, letters[7..]);
+    Ok(())
+}
+
+async fn a_replay_that_is_killed_halfway_loses_nothing(t: Fixture) -> Result<()> {
+    let (messages, reports, probe) = (numbered(10, 20), Reports::new(&t), t.probe());
+    bury(&t, &ORDERS, &messages).await?;
+    let script = Script { replays_until: Some(messages.len() / 2), ..Script::default() };
+    let child = Child::start(&t, &t.target.hasty_options, script, &reports).await?;
+    // By then a batch is under way, whose replays may be stored and not yet removed.
+    reports.started.count(1).await?;
+    sleep(Duration::from_micros(fastrand::u64(..5000))).await;
+    child.kill().await?;
+    let (queue, mut rest) = (t.bus.dead_letters("orders", GROUP), 0);
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+    let finishing = async || {
+        match queue.replay(&Filter::all()).await {
+            // The claims of the dead last a while.
+            Err(error) if error.kind() == ErrorKind::Conflict => sleep(millis(1000)).await,
+            replayed => rest += replayed?,
+        }
+        let texts = std::collections::HashSet::<String>::from_iter(probe.texts());
+        Ok((texts.len() == messages.len() && queue.list().await?.is_empty()).then_some(()))
+    };
+    t.eventually("the rest to be replayed", finishing).await?;
+    t.finish(running).await?;
+    ensure!(rest > 0, "the replay had ended before it was killed");
+    ensure!(
+        probe.seen().len() <= messages.len() + crate::child::REPLAY_BATCH,
+        "{} came",
+        probe.seen().len()
+    );
+    probe.check_key_order()
 }

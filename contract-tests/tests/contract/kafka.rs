@@ -25,7 +25,7 @@ crate::native_cases!(
     a_full_rung_resumes_after_a_rebalance,
 );
 
-fn client(t: &Fixture) -> Result<ClientConfig> {
+pub fn client(t: &Fixture) -> Result<ClientConfig> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", ferrybus::adapter::BrokerUrl::parse(&t.url(""))?.address());
     config.set("group.id", format!("{}--workers", t.namespace()));

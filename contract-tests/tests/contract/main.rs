@@ -1,6 +1,7 @@
 //! Runs the suite on this repository's adapters. `FERRYBUS_BROKERS` picks some, with commas between them.
 
 mod behaviour;
+mod foreign;
 mod kafka;
 mod postgres;
 mod pubsub;
@@ -80,7 +81,7 @@ fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
         "kafka" => kafka::add_cases(target),
         _ => rabbitmq::add_cases(target),
     };
-    let same = broker.clone();
+    let (target, same) = (foreign::add_cases(&broker.name, target), broker.clone());
     Ok(target.restart(move || broker.kill(), move || same.restart()))
 }
 
@@ -93,22 +94,26 @@ fn main() -> Result<ExitCode> {
     let (mut suite, mut servers) = (Suite::new().report(&report), Vec::new());
     let names = std::env::var("FERRYBUS_BROKERS").ok().filter(|names| !names.is_empty());
     let mut is_whole = names.is_none() && std::env::args().len() == 1;
+    let archive = format!("sqlite://{}/archive.db", folder.path().display());
     for name in names.as_deref().unwrap_or(ALL).split(',') {
         suite = match name {
-            "memory" => suite.trials(mutant_trials()).target(embedded(
-                name,
-                "memory://contract",
-                "in-process",
-            )?),
+            "memory" => suite
+                .trials(mutant_trials())
+                .target(embedded(name, "memory://contract", "in-process")?.archive(&archive)),
             "sqlite" => {
                 let url = format!("sqlite://{}/bus.db", folder.path().display());
-                suite.target(embedded(name, &url, "SQLite (bundled)")?)
+                suite.target(embedded(name, &url, "SQLite (bundled)")?.archive(&archive))
             }
             _ => match target(name, "").map(|_| TestBroker::start(name))?.map(Arc::new) {
                 Ok(broker) => {
                     is_whole &= broker.launcher == "native";
                     servers.push(broker.clone());
-                    suite.target(on_server(broker)?)
+                    let archive = if name == "postgres" && broker.is_ours() {
+                        broker.url.clone()
+                    } else {
+                        archive.clone()
+                    };
+                    suite.target(on_server(broker)?.archive(&archive))
                 }
                 Err(error) if std::env::var_os("CI").is_some() => return Err(error),
                 Err(error) => {

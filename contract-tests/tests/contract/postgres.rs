@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::adapter::BrokerUrl;
-use ferrybus::{ErrorKind, Message, Topic};
+use ferrybus::{ErrorKind, Filter, Message, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
 use futures_util::future::try_join_all;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
@@ -84,7 +84,7 @@ async fn a_role_that_may_only_use_the_tables_can_work(t: Fixture) -> Result<()> 
     bus.publish_message(&JOBS, Message::new("job")).await?;
     t.dead_letters(&JOBS, "workers", 1).await?;
     running.stop().await?;
-    ensure!(bus.dead_letters("jobs", "workers").replay(|_| true).await? == 1);
+    ensure!(bus.dead_letters("jobs", "workers").replay(&Filter::all()).await? == 1);
     ensure!(
         bus.provision(&JOBS, "other").await.is_err_and(|error| error.kind() == ErrorKind::Denied)
     );
@@ -119,6 +119,15 @@ async fn schema_1_still_opens_whole_and_a_newer_one_is_refused(t: Fixture) -> Re
         letters.len() == 1
             && letters[0].message().body() == b"dead"
             && letters[0].failure().reason() == "no"
+    );
+    let archived = bus.dead_letters("orders", "payment").in_archive(&bus);
+    ensure!(
+        archived
+            .select(&Filter::all().key(vec![0xff]).event_type("order.placed"))
+            .await?
+            .summary()
+            .count()
+            == 1
     );
     bus.consumer("sender")
         .on_raw(&Topic::unordered("mail"), probe.accepting())

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::adapter::BrokerUrl;
-use ferrybus::{Bus, ErrorKind, HandlerError, Message};
+use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
 use futures_util::future::join_all;
 use google_cloud_auth::credentials::anonymous;
@@ -35,6 +35,7 @@ macro_rules! admin {
             .await?
     };
 }
+pub(crate) use admin;
 
 async fn a_subscription_that_someone_else_made_can_be_consumed(t: Fixture) -> Result<()> {
     let [topic, subscription] = ["topics", "subscriptions"]
@@ -59,7 +60,7 @@ async fn a_subscription_that_someone_else_made_can_be_consumed(t: Fixture) -> Re
     bus.consumer("workers").on_raw(&ORDERS, handler).run_until(probe.count(1)).await?;
     // A replay would reach the topic's other subscribers.
     let queue = bus.dead_letters("orders", "workers");
-    let refusal = queue.replay(|_| true).await.err().context("it was replayed")?;
+    let refusal = queue.replay(&Filter::all()).await.err().context("it was replayed")?;
     ensure!(refusal.kind() == ErrorKind::Config && queue.list().await?.len() == 1, "{refusal}");
     bus.delete_group(&ORDERS, "workers").await?;
     Ok(bus.delete_topic(&ORDERS).await?)

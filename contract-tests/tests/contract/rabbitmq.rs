@@ -1,7 +1,7 @@
 //! What only RabbitMQ can get wrong, checked with its own client.
 
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::{ErrorKind, HandlerError, Message, RetryPolicy};
+use ferrybus::{ErrorKind, Filter, HandlerError, Message, RetryPolicy};
 use ferrybus_contract_tests::{Fixture, JOBS};
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
@@ -16,7 +16,7 @@ crate::native_cases!(
     custom_bindings_select_by_routing_key,
 );
 
-async fn channel(t: &Fixture) -> Result<Channel> {
+pub async fn channel(t: &Fixture) -> Result<Channel> {
     let url = t.url("");
     Ok(Connection::connect(url.split('?').next().unwrap_or_default(), Default::default())
         .await?
@@ -144,7 +144,8 @@ async fn a_user_with_no_admin_rights_can_use_someone_elses_queue(t: Fixture) -> 
         bus.publish_message(&JOBS, us).await.is_err_and(|error| error.kind() == ErrorKind::NoGroup)
     );
     let dead = bus.dead_letters("jobs", "workers");
-    t.eventually("a replay", async || Ok((dead.replay(|_| true).await? > 0).then_some(()))).await?;
+    t.eventually("a replay", async || Ok((dead.replay(&Filter::all()).await? > 0).then_some(())))
+        .await?;
     probe.count(3).await?;
     running.stop().await?;
     ensure!(

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use aws_sdk_sqs::config::{BehaviorVersion, Credentials, Region};
 use aws_sdk_sqs::types::{MessageAttributeValue, QueueAttributeName};
 use ferrybus::adapter::BrokerUrl;
-use ferrybus::{ErrorKind, HandlerError, Message, RetryPolicy};
+use ferrybus::{ErrorKind, Filter, HandlerError, Message, RetryPolicy};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
 use serde_json::Value;
 
@@ -33,6 +33,10 @@ macro_rules! client {
                 .build(),
         )
     };
+}
+
+pub fn sqs_client(t: &Fixture) -> Result<aws_sdk_sqs::Client> {
+    Ok(client!(aws_sdk_sqs, t))
 }
 
 async fn main_queue(t: &Fixture) -> Result<String> {
@@ -63,8 +67,10 @@ async fn a_plain_queue_retries_and_replays_and_has_one_group(t: Fixture) -> Resu
             .start()
             .await?;
         let queue = bus.dead_letters(topic.name(), "workers");
-        t.eventually("a replay", async || Ok((queue.replay(|_| true).await? > 0).then_some(())))
-            .await?;
+        t.eventually("a replay", async || {
+            Ok((queue.replay(&Filter::all()).await? > 0).then_some(()))
+        })
+        .await?;
         let seen = probe.count(3).await?;
         ensure!(
             seen[2].attempt == 1

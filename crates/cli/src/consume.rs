@@ -9,7 +9,7 @@ use clap::Args;
 use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy};
 use tokio::sync::mpsc;
 
-use crate::terminal::printable;
+use crate::terminal::{printable, termination};
 use crate::{TopicOptions, exec};
 
 #[derive(Args)]
@@ -64,25 +64,6 @@ async fn print(message: Message, cx: Context<mpsc::Sender<io::Error>>) -> Handle
         pending::<()>().await;
     }
     Ok(())
-}
-
-/// Listens from this call on, and not only from the first poll.
-#[cfg(unix)]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
 }
 
 pub async fn run(bus: &Bus, options: Options) -> Result<()> {

@@ -1,11 +1,16 @@
 //! The `ferrybus` command. Results go to standard output; progress and logs go to standard error.
 
+mod console;
 mod consume;
+mod desk;
+mod details;
 mod dlq;
 mod exec;
 mod lines;
+mod payload;
 mod provision;
 mod publish;
+mod query;
 mod terminal;
 
 use std::io::IsTerminal;
@@ -13,7 +18,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use ferrybus::{Order, Topic};
+use ferrybus::{Bus, Order, Topic};
 use tracing_subscriber::EnvFilter;
 
 /// Publish, consume, and manage dead letters, on any broker.
@@ -36,9 +41,10 @@ enum Command {
     Publish(publish::Options),
     /// Print each message, or hand it to a shell command
     Consume(consume::Options),
-    /// List, replay or discard a group's dead letters
-    #[command(subcommand)]
-    Dlq(dlq::Command),
+    /// Find, inspect, fix and replay dead letters
+    Dlq(dlq::Options),
+    /// Do the same in a browser
+    Console(console::Options),
 }
 
 #[derive(Args)]
@@ -56,22 +62,30 @@ impl TopicOptions {
     }
 }
 
-async fn run(cli: Cli) -> Result<()> {
-    let command = match cli.command {
-        Command::Provision(options) if options.dry_run => {
-            return provision::dry_run(&cli.broker, options).await;
-        }
-        command => command,
-    };
-    let bus = ferrybus::connect(&cli.broker).await?.with_source("/ferrybus-cli");
-    let result = match command {
-        Command::Provision(options) => provision::run(&bus, options).await,
-        Command::Publish(options) => publish::run(&bus, options).await,
-        Command::Consume(options) => consume::run(&bus, options).await,
-        Command::Dlq(command) => dlq::run(&bus, command).await,
-    };
+async fn with_bus(url: &str, work: impl AsyncFnOnce(&Bus) -> Result<()>) -> Result<()> {
+    let bus = ferrybus::connect(url).await?.with_source("/ferrybus-cli");
+    let result = work(&bus).await;
     bus.close().await;
     result
+}
+
+async fn run(Cli { broker, command }: Cli) -> Result<()> {
+    match command {
+        Command::Provision(options) if options.dry_run => {
+            provision::dry_run(&broker, options).await
+        }
+        Command::Provision(options) => {
+            with_bus(&broker, async |bus| provision::run(bus, options).await).await
+        }
+        Command::Publish(options) => {
+            with_bus(&broker, async |bus| publish::run(bus, options).await).await
+        }
+        Command::Consume(options) => {
+            with_bus(&broker, async |bus| consume::run(bus, options).await).await
+        }
+        Command::Dlq(options) => dlq::run(&broker, options).await,
+        Command::Console(options) => console::run(&broker, options).await,
+    }
 }
 
 fn main() -> ExitCode {

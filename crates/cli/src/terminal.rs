@@ -1,6 +1,7 @@
 //! Showing other people's text, and asking the operator.
 
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -21,6 +22,40 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// The same for several lines, which keep their tabs.
+pub fn printable_lines(bytes: &[u8]) -> String {
+    let line =
+        |line: &[u8]| Vec::from_iter(line.split(|byte| *byte == b'\t').map(printable)).join("\t");
+    Vec::from_iter(bytes.split(|byte| *byte == b'\n').map(line)).join("\n")
+}
+
+pub fn excerpt(bytes: &[u8], width: usize) -> String {
+    let text = printable(&bytes[..bytes.len().min(4 * width + 4)]);
+    if text.chars().count() <= width {
+        text
+    } else {
+        text.chars().take(width - 1).chain(['…']).collect()
+    }
+}
+
+pub fn json_line(value: &serde_json::Value) -> String {
+    ferrybus::escape_controls(value.to_string())
+}
+
+/// In its two largest units.
+pub fn roughly(time: Duration) -> String {
+    let seconds = time.as_secs();
+    let parts = [
+        (seconds / 86_400, 'd'),
+        (seconds / 3600 % 24, 'h'),
+        (seconds / 60 % 60, 'm'),
+        (seconds % 60, 's'),
+    ];
+    let largest = parts.iter().skip_while(|part| part.0 == 0).take(2).filter(|part| part.0 > 0);
+    let text = Vec::from_iter(largest.map(|(count, unit)| format!("{count}{unit}"))).join(" ");
+    if text.is_empty() { "0s".to_owned() } else { text }
+}
+
 pub fn is_closed_pipe(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::BrokenPipe
 }
@@ -36,6 +71,25 @@ pub fn confirm(action: &str) -> Result<()> {
     let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
     ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     Ok(())
+}
+
+/// Listens from this call on, and not only from the first poll.
+#[cfg(unix)]
+pub fn termination() -> io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+pub fn termination() -> io::Result<impl Future<Output = ()>> {
+    Ok(async { drop(tokio::signal::ctrl_c().await) })
 }
 
 #[cfg(test)]

@@ -14,7 +14,9 @@ mod retry;
 mod topic;
 
 pub use codec::{Codec, Json, RawBytes};
-pub use dead_letter::DeadLetter;
+#[doc(hidden)]
+pub use dead_letter::escape_controls;
+pub use dead_letter::{Cause, DeadLetter, Filter, Summary};
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use event::{DomainEvent, IntegrationEvent};
 pub use failure::{FailedAttempt, FailureKind, FailureRecord};

@@ -33,7 +33,7 @@ async fn main() -> ferrybus::Result<()> {
 
     let dead_letters = bus.dead_letters("payouts", "bank");
     for letter in dead_letters.list().await? {
-        dead_letters.replay_edited(letter.id(), |message| message.with_payload("1250")).await?;
+        dead_letters.replay_edited(&letter, letter.message().clone().with_payload("1250")).await?;
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
     bank.stop().await

@@ -53,10 +53,12 @@
 //! ```
 
 pub use bytes::Bytes;
+#[doc(hidden)]
+pub use ferrybus_core::escape_controls;
 pub use ferrybus_core::{
-    BoxError, Codec, DeadLetter, DomainEvent, Error, ErrorKind, FailedAttempt, FailureKind,
-    FailureRecord, Headers, IntegrationEvent, Json, Message, Order, RawBytes, Result, RetryPolicy,
-    Topic, adapter,
+    BoxError, Cause, Codec, DeadLetter, DomainEvent, Error, ErrorKind, FailedAttempt, FailureKind,
+    FailureRecord, Filter, Headers, IntegrationEvent, Json, Message, Order, RawBytes, Result,
+    RetryPolicy, Summary, Topic, adapter,
 };
 #[cfg(feature = "kafka")]
 pub use ferrybus_kafka::{Kafka, KafkaBuilder};
@@ -67,9 +69,9 @@ pub use ferrybus_pubsub::PubSub;
 #[cfg(feature = "rabbitmq")]
 pub use ferrybus_rabbitmq::{RabbitMq, RabbitMqBuilder};
 pub use ferrybus_runtime::{
-    Batch, BatchResult, Bus, Consumer, Context, DeadLetters, Dispatcher, DomainHandler,
-    HandlerError, HandlerResult, Health, Incoming, Publish, ResultExt, RunningConsumer, Scan,
-    Unhandled, middleware,
+    Audit, AuditFile, AuditRecord, Batch, BatchResult, Bus, Consumer, Context, DeadLetters,
+    Dispatcher, DomainHandler, HandlerError, HandlerResult, Health, Incoming, Publish, ResultExt,
+    RunningConsumer, Scan, Selection, Unhandled, middleware,
 };
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use ferrybus_sql::Sql;

@@ -8,7 +8,7 @@ use ferrybus_core::{IntegrationEvent, Message, Result, Topic, envelope};
 use crate::health::ConsumerStatus;
 use crate::publish::Publisher;
 use crate::support::{lock, within};
-use crate::{Consumer, DeadLetters, Health, Publish, handler};
+use crate::{Consumer, Health, Publish, handler};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -16,7 +16,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Bus {
     pub(crate) shared: Arc<Shared>,
-    source: Arc<str>,
+    pub(crate) source: Arc<str>,
     pub(crate) timeout: Duration,
 }
 
@@ -88,11 +88,6 @@ impl Bus {
     /// Starts to describe one instance of a group.
     pub fn consumer(&self, group: &str) -> Consumer {
         Consumer::new(self.clone(), group)
-    }
-
-    /// The dead letters of one group on one topic.
-    pub fn dead_letters(&self, topic: &str, group: &str) -> DeadLetters {
-        DeadLetters::new(self.clone(), topic, group)
     }
 
     /// Creates the topic and the group if they are missing, even with `provision=false`. The group

@@ -14,7 +14,7 @@ mod telemetry;
 
 pub use bus::Bus;
 pub use consumer::{Consumer, RunningConsumer, Unhandled};
-pub use dead_letters::{DeadLetters, Scan};
+pub use dead_letters::{Audit, AuditFile, AuditRecord, DeadLetters, Scan, Selection};
 pub use domain::{Dispatcher, DomainHandler};
 pub use handler::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming, ResultExt};
 pub use health::Health;

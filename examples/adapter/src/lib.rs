@@ -1,16 +1,18 @@
 //! The example of `docs/adapters.md`. Its broker is a list in the process, which it polls.
 
+mod dead_letters;
 mod instance;
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ferrybus::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Provision, Resolution, Sender, Subscribe,
-    Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Provision, Sender, Subscribe, Subscription,
+    async_trait, errors,
 };
 use ferrybus::{DeadLetter, Message, Result, Topic};
 
+use crate::dead_letters::Store;
 use crate::instance::{Entry, Instance};
 
 #[derive(Default)]
@@ -103,9 +105,19 @@ impl Adapter for Toy {
         Ok(Box::new(Instance::join(self.clone(), request)))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
-        let unread = self.queue(topic, group, |queue| queue.dead.clone())?.into_iter();
-        Ok(Box::new(Scan { toy: self.clone(), topic: topic.into(), group: group.into(), unread }))
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        let names = self.0.names();
+        Ok(broker(|topics| {
+            let all = topics
+                .iter()
+                .flat_map(|(topic, (_, groups))| groups.keys().map(move |group| (topic, group)));
+            all.filter_map(|(topic, group)| names.group_on(topic, group)).collect()
+        }))
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
+        self.queue(topic, group, |_| ())?;
+        Ok(Arc::new(Store { toy: self.clone(), topic: topic.into(), group: group.into() }))
     }
 
     async fn ping(&self) -> Result<()> {
@@ -129,32 +141,5 @@ impl Sender for ToySender {
             is_kept.then_some(()).ok_or_else(|| errors::no_group(topic.name()))
         });
         vec![result; batch.len()]
-    }
-}
-
-struct Scan {
-    toy: Toy,
-    topic: String,
-    group: String,
-    unread: std::vec::IntoIter<DeadLetter>,
-}
-
-#[async_trait]
-impl DeadLetterScan for Scan {
-    async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        Ok(self.unread.by_ref().take(max).collect())
-    }
-
-    async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>> {
-        let take = |queue: &mut Queue, entry: &Resolution| {
-            let place = queue.dead.iter().position(|letter| letter.id() == entry.id);
-            queue.dead.remove(place.ok_or_else(|| errors::taken(&entry.id))?);
-            queue.entries.extend(entry.replay.iter().map(Entry::new));
-            Ok(())
-        };
-        batch
-            .iter()
-            .map(|entry| self.toy.queue(&self.topic, &self.group, |queue| take(queue, entry))?)
-            .collect()
     }
 }

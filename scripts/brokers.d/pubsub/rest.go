@@ -25,6 +25,7 @@ func restRoutes(s strict) http.Handler {
 	routes.Handle("GET "+topic, forward("topic", s.GetTopic))
 	routes.Handle("DELETE "+topic, forward("topic", s.DeleteTopic))
 	routes.Handle("GET "+topic+"/subscriptions", forward("topic", s.ListTopicSubscriptions))
+	routes.Handle("GET /v1/projects/{project}/subscriptions", forward("project", s.ListSubscriptions))
 	routes.Handle("PUT "+subscription, forward("name", s.CreateSubscription))
 	routes.Handle("GET "+subscription, forward("subscription", s.GetSubscription))
 	routes.Handle("DELETE "+subscription, forward("subscription", s.DeleteSubscription))
@@ -48,7 +49,10 @@ func forward[T any, Q interface {
 		if err != nil {
 			return nil, invalid("%v", err)
 		}
-		name, _, _ := strings.Cut(strings.Join(strings.Split(r.URL.Path, "/")[2:6], "/"), ":")
+		name := "projects/" + r.PathValue("project")
+		if id, _, _ := strings.Cut(r.PathValue("id"), ":"); id != "" {
+			name += "/" + strings.Split(r.URL.Path, "/")[4] + "/" + id
+		}
 		fields := request.ProtoReflect()
 		fields.Set(fields.Descriptor().Fields().ByName(field), protoreflect.ValueOfString(name))
 		result, err := call(r.Context(), request)

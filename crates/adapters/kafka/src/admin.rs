@@ -54,21 +54,31 @@ impl Admin {
         Ok(Self(Detached::new(config.create_with_context(Logging::default()).map_err(failed)?)))
     }
 
-    async fn metadata(&self, topic: &str) -> Result<Metadata> {
-        let (client, topic) = (self.0.clone(), topic.to_owned());
+    async fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
+        let (client, topic) = (self.0.clone(), topic.map(str::to_owned));
         blocking(move || {
-            client.inner().fetch_metadata(Some(&topic), REQUEST_TIMEOUT).map_err(failed)
+            client.inner().fetch_metadata(topic.as_deref(), REQUEST_TIMEOUT).map_err(failed)
         })
         .await
     }
 
     pub async fn broker_count(&self) -> Result<usize> {
-        Ok(self.metadata(NO_SUCH_TOPIC).await?.brokers().len())
+        Ok(self.metadata(Some(NO_SUCH_TOPIC)).await?.brokers().len())
+    }
+
+    pub async fn all_topics(&self) -> Result<Vec<String>> {
+        Ok(self
+            .metadata(None)
+            .await?
+            .topics()
+            .iter()
+            .map(|topic| topic.name().to_owned())
+            .collect())
     }
 
     /// `None` if there is no such topic.
     pub async fn partitions(&self, name: &str) -> Result<Option<usize>> {
-        let metadata = self.metadata(name).await?;
+        let metadata = self.metadata(Some(name)).await?;
         let Some(topic) = metadata.topics().first() else { return Ok(None) };
         match topic.error().map(Code::from) {
             None => Ok(Some(topic.partitions().len())),
@@ -77,8 +87,17 @@ impl Admin {
         }
     }
 
-    /// `None` if this user may not read the topic's settings.
     pub async fn max_message_bytes(&self, name: &str) -> Result<Option<usize>> {
+        self.setting(name, "max.message.bytes").await
+    }
+
+    /// `None` also stands for ever.
+    pub async fn retention(&self, name: &str) -> Result<Option<Duration>> {
+        Ok(self.setting(name, "retention.ms").await?.map(Duration::from_millis))
+    }
+
+    /// `None` if this user may not read the topic's settings.
+    async fn setting<T: std::str::FromStr>(&self, name: &str, setting: &str) -> Result<Option<T>> {
         let described = self
             .0
             .describe_configs(&[ResourceSpecifier::Topic(name)], &options())
@@ -87,7 +106,7 @@ impl Admin {
         Ok(described
             .into_iter()
             .flatten()
-            .find_map(|topic| topic.get("max.message.bytes")?.value.as_ref()?.parse().ok()))
+            .find_map(|topic| topic.get(setting)?.value.as_ref()?.parse().ok()))
     }
 
     /// Creates topics, and waits until they can be seen. One that exists already is no error.

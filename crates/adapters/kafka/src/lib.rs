@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 pub use config::KafkaBuilder;
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, DeadLetterScan, Delays, Provision, Resource, Sender,
+    Acknowledgement, Adapter, Capabilities, DeadLetterStore, Delays, Provision, Resource, Sender,
     Subscribe, Subscription, async_trait, ladder,
 };
 use ferrybus_core::{Message, Result, Topic};
@@ -121,8 +121,21 @@ impl Adapter for Kafka {
         Ok(Box::new(subscription::Instance::join(self.clone(), request)?))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
-        Ok(Box::new(dead_letters::Scan::begin(self.clone(), topic, group).await?))
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        let topics = self.admin.all_topics().await?;
+        Ok(topics.iter().filter_map(|name| self.config.names.group_of(name, "dead")).collect())
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(dead_letters::Store::of_group(self.clone(), topic, group).await?))
+    }
+
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(dead_letters::Store::foreign(self.clone(), name, replay_to).await?))
     }
 
     async fn ping(&self) -> Result<()> {

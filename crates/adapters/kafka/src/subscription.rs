@@ -11,13 +11,13 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use rdkafka::Message as _;
 
-use crate::Kafka;
 use crate::client::lock;
 use crate::group::{Assignment, Feed, Group, Partition};
 use crate::producer::Record;
 use crate::start::Start;
 use crate::topology::GroupTopics;
-use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
+use crate::wire::{self, RETRY_TRAILER};
+use crate::{Kafka, dead_letters};
 
 /// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
 /// event looks like an empty queue. So an idle reader looks again this often.
@@ -138,7 +138,10 @@ impl Instance {
                     wire::share(&mut partition.spare, bytes)
                 })));
             }
-            let (message, [failure, leaves_at]) = wire::read_with_trailer(&record, RETRY_TRAILER);
+            let (message, [failure, leaves_at]) = wire::take_trailer(
+                wire::read(&record, bytes::Bytes::copy_from_slice),
+                RETRY_TRAILER,
+            );
             let mut delivery = deliver(message);
             delivery.failure =
                 failure.and_then(|json| FailureRecord::decode(&json).ok()).map(Box::new);
@@ -248,13 +251,7 @@ impl Subscription for Instance {
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
         let receipt = |burial: &Burial| burial.receipt;
         self.copy(batch, receipt, |Burial { topic, letter, .. }, partition| {
-            let values = [
-                Some(letter.failure().encode(usize::MAX)),
-                wire::text(letter.id()),
-                wire::text(partition),
-            ];
-            Record::new(&self.topics[*topic].dead, Some(0), letter.message())
-                .with_trailer(wire::trailer(DEAD_TRAILER, values))
+            dead_letters::record(&self.topics[*topic].dead, letter, Some(partition))
         })
         .await
     }

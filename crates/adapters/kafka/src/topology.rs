@@ -42,7 +42,16 @@ fn default_limit(kafka: &Kafka) -> usize {
     kafka.config.max_message_bytes.max(BATCH_BYTES) + TRAILER_BYTES
 }
 
-async fn create(kafka: &Kafka, specs: &[Spec]) -> Result<()> {
+pub(crate) fn claims_spec(name: String) -> Spec {
+    // With the broker's clock on each claim, all readers agree on which have lapsed.
+    let settings = vec![
+        ("cleanup.policy", "compact".to_owned()),
+        ("message.timestamp.type", "LogAppendTime".to_owned()),
+    ];
+    Spec { name, partitions: 1, settings }
+}
+
+pub(crate) async fn create(kafka: &Kafka, specs: &[Spec]) -> Result<()> {
     if specs.is_empty() {
         return Ok(());
     }
@@ -117,14 +126,8 @@ pub(crate) async fn provision_group(
     } else {
         copies(retry, ladder::RUNGS.len(), retention)
     };
-    // With the broker's clock on each claim, all readers agree on which have lapsed.
-    let settings = vec![
-        ("cleanup.policy", "compact".to_owned()),
-        ("message.timestamp.type", "LogAppendTime".to_owned()),
-    ];
-
     let mut missing = Vec::new();
-    for spec in [returns, copies(dead, 1, -1), Spec { name: claims, partitions: 1, settings }] {
+    for spec in [returns, copies(dead, 1, -1), claims_spec(claims)] {
         match kafka.admin.partitions(&spec.name).await? {
             Some(present) if present >= spec.partitions => {}
             _ if mode != Provision::Create => {

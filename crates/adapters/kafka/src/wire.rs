@@ -60,12 +60,11 @@ pub(crate) fn read(record: &BorrowedMessage<'_>, mut copy: impl FnMut(&[u8]) -> 
     Message::from_parts(key, native_headers::read(record), payload)
 }
 
-/// Reads a record of a group's own topic. One that someone else wrote there has no trailer.
-pub(crate) fn read_with_trailer<const N: usize>(
-    record: &BorrowedMessage<'_>,
+/// For a record of a group's own topic. One that someone else wrote there has no trailer.
+pub(crate) fn take_trailer<const N: usize>(
+    mut message: Message,
     names: [&str; N],
 ) -> (Message, [Option<Vec<u8>>; N]) {
-    let mut message = read(record, Bytes::copy_from_slice);
     let all: Vec<_> = message.headers().iter().collect();
     let Some((own, trailer)) =
         all.split_last_chunk::<N>().filter(|(_, last)| last.map(|header| header.0) == names)

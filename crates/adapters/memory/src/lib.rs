@@ -3,6 +3,7 @@
 //!
 //! `memory://` is a broker of its own. Every `memory://NAME` with the same name is the same one.
 
+mod dead_letters;
 mod queue;
 mod subscription;
 
@@ -12,10 +13,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resolution, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Names, Provision, Sender, Subscribe,
+    Subscription, async_trait, errors,
 };
-use ferrybus_core::{DeadLetter, Message, Result, Topic};
+use ferrybus_core::{Message, Result, Topic};
 use tokio::sync::Notify;
 
 use crate::queue::Queue;
@@ -144,11 +145,18 @@ impl Adapter for Memory {
         Ok(Box::new(subscription::Instance::new(self.clone(), request)))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        let topics = self.broker.topics();
+        let all = topics
+            .iter()
+            .flat_map(|(topic, stored)| stored.groups.keys().map(move |group| (topic, group)));
+        Ok(all.filter_map(|(topic, group)| self.names.group_on(topic, group)).collect())
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         self.with_queue(topic, group, |_| ())?;
-        let (topic, group, unread) =
-            (topic.to_owned(), group.to_owned(), 0..self.broker.next_number());
-        Ok(Box::new(Scan { memory: self.clone(), topic, group, unread, page: HashMap::new() }))
+        let (topic, group) = (topic.to_owned(), group.to_owned());
+        Ok(Arc::new(dead_letters::Store { memory: self.clone(), topic, group }))
     }
 
     async fn ping(&self) -> Result<()> {
@@ -181,47 +189,5 @@ impl Sender for TopicSender {
         };
         broker.changed.notify_waiters();
         vec![result; batch.len()]
-    }
-}
-
-struct Scan {
-    memory: Memory,
-    topic: String,
-    group: String,
-    unread: std::ops::Range<u64>,
-    /// The number of each dead letter in the latest page.
-    page: HashMap<String, u64>,
-}
-
-#[async_trait]
-impl DeadLetterScan for Scan {
-    async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        self.page.clear();
-        self.memory.with_queue(&self.topic, &self.group, |queue| {
-            let read = queue.dead.range(self.unread.clone()).take(max).map(|(number, letter)| {
-                self.unread.start = number + 1;
-                self.page.insert(letter.id().to_owned(), *number);
-                letter.clone()
-            });
-            read.collect()
-        })
-    }
-
-    async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>> {
-        let resolve = |Resolution { id, replay, .. }: &Resolution| {
-            self.memory.with_queue(&self.topic, &self.group, |queue| {
-                self.page
-                    .get(id)
-                    .and_then(|number| queue.dead.remove(number))
-                    .ok_or_else(|| errors::taken(id))?;
-                if let Some(message) = replay {
-                    queue.push(self.memory.broker.next_number(), message.clone());
-                }
-                Ok(())
-            })?
-        };
-        let results = batch.iter().map(resolve).collect();
-        self.memory.broker.changed.notify_waiters();
-        results
     }
 }

@@ -9,6 +9,7 @@
 //! fetches ahead of demand.
 
 mod client;
+mod foreign;
 mod publisher;
 mod puller;
 mod queue;
@@ -19,12 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resource, Sender,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Names, Provision, Resource, Sender,
     Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use ferrybus_support::{
-    Audience, GroupQueues, Instance, Parcel, Queue, Scan, Terms, found, permitted,
+    Audience, GroupQueues, GroupStore, Instance, Parcel, Queue, Terms, found, permitted,
 };
 
 use crate::client::Clients;
@@ -61,6 +62,10 @@ impl PubSub {
             ack_deadline: settings
                 .as_ref()
                 .map(|it| Duration::from_secs(it.ack_deadline_seconds as u64)),
+            retention: settings
+                .as_ref()
+                .and_then(|it| it.message_retention_duration?.try_into().ok()),
+            is_verbatim: false,
             is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
             target: None,
             audience: Audience::default(),
@@ -152,7 +157,11 @@ impl Adapter for PubSub {
         Ok(Box::new(Instance::join(request, self.terms, topics)))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        self.discover().await
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         let paths = self.group_paths(topic, group);
         let dead =
             found(self.queue(paths.dead.topic.clone(), paths.dead.subscription.clone()).await)?;
@@ -160,7 +169,24 @@ impl Adapter for PubSub {
         let replays = self.replays(paths, group).await;
         let is_ordered = replays.as_ref().is_ok_and(|queue| queue.is_ordered);
         let replays = replays.map(|queue| Arc::new(queue) as Arc<dyn Queue>);
-        Ok(Box::new(Scan::begin(topic, group, dead, replays, is_ordered).await?))
+        let (topic, group, retention) = (topic.to_owned(), group.to_owned(), dead.retention);
+        Ok(Arc::new(GroupStore {
+            topic,
+            group,
+            dead,
+            replays,
+            is_ordered,
+            retention,
+            terms: self.terms,
+        }))
+    }
+
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(foreign::Forwarded::open(self, name, replay_to).await?))
     }
 
     async fn ping(&self) -> Result<()> {

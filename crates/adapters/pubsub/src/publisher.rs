@@ -81,17 +81,30 @@ impl Publisher {
         parcels: Vec<Parcel>,
         is_ordered: bool,
     ) -> Vec<Result<()>> {
-        let mut by_key = BTreeMap::<_, (Vec<usize>, Vec<Message>)>::new();
-        for (place, parcel) in parcels.iter().enumerate() {
+        let message = |parcel: &Parcel| {
             let key = is_ordered.then(|| native_key(&parcel.message));
             let Attributed { attributes, body } = RULES.spread(parcel, key.as_deref());
             let message = Message::new().set_data(body).set_attributes(attributes);
-            let message = message.set_ordering_key(key.as_deref().unwrap_or_default());
-            by_key.entry(key).or_default().extend([(place, message)]);
+            (topic, message.set_ordering_key(key.as_deref().unwrap_or_default()))
+        };
+        self.publish_as_they_are(parcels.iter().map(message).collect()).await
+    }
+
+    /// The same for messages that are ready, each with its topic.
+    pub async fn publish_as_they_are(&self, messages: Vec<(&str, Message)>) -> Vec<Result<()>> {
+        let mut by_key = BTreeMap::<_, (Vec<usize>, Vec<Message>)>::new();
+        for (place, (topic, message)) in messages.into_iter().enumerate() {
+            by_key
+                .entry((topic, message.ordering_key.clone()))
+                .or_default()
+                .extend([(place, message)]);
         }
-        let (places, keys): (Vec<_>, Vec<_>) = by_key.into_values().unzip();
-        let sent =
-            join_all(keys.into_iter().map(|messages| self.publish_key(topic, messages))).await;
+        let (mut places, mut sends) = (Vec::new(), Vec::new());
+        for ((topic, _), (of_key, messages)) in by_key {
+            places.push(of_key);
+            sends.push(self.publish_key(topic, messages));
+        }
+        let sent = join_all(sends).await;
         let mut results =
             Vec::from_iter(places.into_iter().flatten().zip(sent.into_iter().flatten()));
         results.sort_by_key(|(place, _)| *place);

@@ -67,6 +67,8 @@ pub(crate) struct Stored {
 pub(crate) struct Timestamp {
     #[prost(int64, tag = "1")]
     pub seconds: i64,
+    #[prost(int32, tag = "2")]
+    pub nanos: i32,
 }
 
 #[derive(Message)]

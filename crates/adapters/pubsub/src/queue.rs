@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
-use ferrybus_support::{Audience, Fetched, Parcel, Queue, gather, in_chunks};
+use ferrybus_support::{Audience, Fetched, Parcel, Queue, gather, in_chunks, verbatim};
 
 use crate::client::Clients;
 use crate::puller::Received;
@@ -20,21 +20,30 @@ pub(crate) struct PubSubQueue {
     pub subscription: String,
     /// How long a pull lends for. `None` if we may not look.
     pub ack_deadline: Option<Duration>,
+    pub retention: Option<Duration>,
     pub is_ordered: bool,
+    /// Its attributes are someone else's, whatever their names.
+    pub is_verbatim: bool,
     /// The one group that should get what is put here.
     pub target: Option<String>,
     pub audience: Audience,
 }
 
-fn read(Received { ack_id, message }: Received) -> Fetched {
+fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> Fetched {
+    let read = if is_verbatim { verbatim } else { gather };
     let key = Some(message.ordering_key).filter(|key| !key.is_empty());
     Fetched {
-        parcel: gather(message.attributes, message.data, key),
+        parcel: read(message.attributes, message.data, key),
         handle: ack_id,
         id: message.message_id,
         stored_at: UNIX_EPOCH
-            + Duration::from_secs(message.publish_time.seconds.clamp(0, 1 << 40) as u64),
+            + Duration::new(
+                message.publish_time.seconds.clamp(0, 1 << 40) as u64,
+                message.publish_time.nanos.max(0) as u32,
+            ),
         redeliveries: 0,
+        origin: None,
+        types: Default::default(),
     }
 }
 
@@ -53,13 +62,21 @@ impl Queue for PubSubQueue {
         if self.clients.is_emulator { 1 } else { 6 }
     }
 
+    async fn retention(&self) -> Result<Option<Duration>> {
+        Ok(self.retention)
+    }
+
+    async fn unseen(&self, _: usize) -> Option<String> {
+        Some("Pub/Sub does not say how many it holds, and may keep some back".to_owned())
+    }
+
     async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
         let received = self.clients.puller.pull(&self.subscription, max, wait).await?;
         if self.ack_deadline != Some(lease) && !received.is_empty() {
             let ids = Vec::from_iter(received.iter().map(|one| one.ack_id.clone()));
             self.clients.puller.set_deadline(&self.subscription, &ids, lease).await?;
         }
-        Ok(received.into_iter().map(read).collect())
+        Ok(received.into_iter().map(|one| read(one, self.is_verbatim)).collect())
     }
 
     async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {

@@ -3,6 +3,7 @@
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Result, Topic};
 use ferrybus_support::{TARGET, found, hashed_name, permitted, unless};
+use google_cloud_gax::paginator::ItemPaginator;
 use google_cloud_pubsub::model::{ExpirationPolicy, Subscription};
 
 use crate::PubSub;
@@ -33,12 +34,42 @@ impl PubSub {
         let is_legal = name.len() >= 3
             && name.starts_with(|c: char| c.is_ascii_alphabetic())
             && !name.to_ascii_lowercase().starts_with("goog");
-        let name = match self.names.is_alias(&name) {
-            true if name.starts_with("projects/") => return name,
-            false if !is_legal => hashed_name(&format!("n-{name}"), 255),
-            _ => name,
-        };
-        format!("projects/{}/{collection}/{name}", self.clients.project)
+        match is_legal || self.names.is_alias(&name) {
+            true => self.their_path(collection, &name),
+            false => self.their_path(collection, &hashed_name(&format!("n-{name}"), 255)),
+        }
+    }
+
+    /// From an id, or a full name.
+    pub(crate) fn their_path(&self, collection: &str, name: &str) -> String {
+        match name.starts_with("projects/") {
+            true => name.to_owned(),
+            false => format!("projects/{}/{collection}/{name}", self.clients.project),
+        }
+    }
+
+    pub(crate) async fn discover(&self) -> Result<Vec<(String, String)>> {
+        let request = self.clients.subscriptions.list_subscriptions();
+        let mut all = request
+            .set_project(format!("projects/{}", self.clients.project))
+            .set_page_size(1000)
+            .by_item();
+        let mut groups = Vec::new();
+        while let Some(path) =
+            all.next().await.transpose().map_err(|cause| failed(&cause))?.map(|it| it.name)
+        {
+            let name = resource("subscription", &path);
+            // A hashed name has `_` for `.`, and its hash tells which it was.
+            let start = name.name().strip_prefix("n-").and_then(|rest| rest.split_once("---"));
+            let start = start.map_or(name.name(), |(start, _)| start);
+            let candidates = [start.to_owned(), start.replace('_', ".")]
+                .map(|name| self.names.group_of(&name, "dead"));
+            let is_it = |(topic, group): &(String, String)| {
+                resource("subscription", &self.group_paths(topic, group).dead.subscription) == name
+            };
+            groups.extend(candidates.into_iter().flatten().find(is_it));
+        }
+        Ok(groups)
     }
 
     pub(crate) fn topic_path(&self, topic: &str) -> String {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Delays, Names, Provision, Resource, Sender,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Delays, Names, Provision, Resource, Sender,
     Subscribe, Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Message, Result, Topic};
@@ -166,8 +166,20 @@ impl Adapter for RabbitMq {
         Ok(Box::new(subscription::Instance::join(self, request).await?))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
-        Ok(Box::new(dead_letters::Scan::begin(self, topic, group).await?))
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        dead_letters::catalogue::groups(self).await
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(dead_letters::Store::of_group(self, topic, group).await?))
+    }
+
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(dead_letters::Store::foreign(self, name, replay_to)?))
     }
 
     async fn ping(&self) -> Result<()> {

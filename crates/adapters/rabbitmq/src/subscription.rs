@@ -21,12 +21,12 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::RabbitMq;
 use crate::acks::Acks;
 use crate::link::{Link, Publication, failed};
 use crate::topology::{self, GroupQueues};
 use crate::trials::Trials;
-use crate::wire::{self, DEAD_LETTER, FAILURE, WAIT_UNTIL};
+use crate::wire::{self, FAILURE, WAIT_UNTIL};
+use crate::{RabbitMq, dead_letters};
 
 /// How long a finished delivery waits for those before it, before it is acknowledged alone.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(50);
@@ -351,20 +351,7 @@ impl Subscription for Instance {
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
         let copies = batch.iter().map(|Burial { receipt, topic, letter, .. }| {
-            let properties = wire::write_copy(
-                letter.message(),
-                letter.failure(),
-                DEAD_LETTER,
-                letter.id().to_owned(),
-            );
-            (
-                *receipt,
-                Publication::to_queue(
-                    &self.queues[*topic].dead,
-                    letter.message().body(),
-                    properties,
-                ),
-            )
+            (*receipt, dead_letters::publication(&self.queues[*topic].dead, letter))
         });
         self.copy(copies.collect()).await
     }

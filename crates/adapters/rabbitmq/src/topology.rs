@@ -7,6 +7,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, ExchangeKind};
 
 use crate::RabbitMq;
+use crate::dead_letters::catalogue;
 use crate::link::failed;
 
 const MAX_SHARDS: u16 = 64;
@@ -53,7 +54,6 @@ impl Layout {
 
 /// The names of one group's queues.
 pub(crate) struct GroupQueues {
-    pub layout: Layout,
     pub shards: Vec<String>,
     /// For an unordered topic, one for each rung of the ladder.
     pub rungs: Vec<String>,
@@ -73,7 +73,7 @@ impl GroupQueues {
                 ((0..count).map(|shard| name(&format!("part-{shard}"))).collect(), Vec::new())
             }
         };
-        Self { layout, shards, rungs, dead: name("dead"), trials: name("trials") }
+        Self { shards, rungs, dead: name("dead"), trials: name("trials") }
     }
 
     /// The shards come last, so that a group gets no message before it has all its queues.
@@ -188,6 +188,11 @@ pub(crate) async fn provision_group(
     {
         return Err(errors::missing_resource(topic.name(), group, &Resource::new("queue", *queue)));
     }
+    if absent.contains(&&queues.trials)
+        && let Err(error) = catalogue::add(rabbit, topic.name(), group).await
+    {
+        tracing::warn!(%error, group, "the group works, but `ferrybus dlq groups` will not find it");
+    }
     let channel = rabbit.link.channel().await?;
     for queue in absent {
         let mut arguments = FieldTable::default();
@@ -268,6 +273,8 @@ pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) 
     for queue in GroupQueues::new(&rabbit.names, topic.name(), group, layout).all() {
         channel.queue_delete(queue.as_str().into(), Default::default()).await.map_err(failed)?;
     }
+    // A note that stays behind does no harm.
+    let _ = catalogue::remove(rabbit, topic.name(), group).await;
     Ok(())
 }
 

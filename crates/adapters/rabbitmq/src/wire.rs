@@ -21,7 +21,7 @@ pub(crate) const WAIT_UNTIL: &str = "ferrybus-wait-until";
 pub(crate) const DEAD_LETTER: &str = "ferrybus-dead-letter";
 const DELIVERY_COUNT: &str = "x-delivery-count";
 /// What the broker adds to a delivery.
-const DELIVERY_HEADERS: [&str; 2] = [DELIVERY_COUNT, "x-acquired-count"];
+pub(crate) const DELIVERY_HEADERS: [&str; 2] = [DELIVERY_COUNT, "x-acquired-count"];
 
 /// All properties must fit in one frame of 128 KiB, or the broker closes the connection.
 const TABLE_BYTES: usize = 127 << 10;
@@ -122,7 +122,7 @@ pub(crate) fn write_copy(
     write(message, vec![(FAILURE, failure.encode(room)), (name, value.into_bytes())])
 }
 
-fn table(properties: &BasicProperties) -> &BTreeMap<ShortString, AMQPValue> {
+pub(crate) fn table(properties: &BasicProperties) -> &BTreeMap<ShortString, AMQPValue> {
     static EMPTY: BTreeMap<ShortString, AMQPValue> = BTreeMap::new();
     properties.headers().as_ref().map_or(&EMPTY, FieldTable::inner)
 }
@@ -189,7 +189,7 @@ fn read_table(properties: &BasicProperties) -> Headers {
 }
 
 /// Other clients send typed values. They become text.
-fn render(value: &AMQPValue) -> String {
+pub(crate) fn render(value: &AMQPValue) -> String {
     let list = |items: Vec<String>| items.join(", ");
     match value {
         AMQPValue::Boolean(value) => value.to_string(),

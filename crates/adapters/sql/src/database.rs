@@ -4,8 +4,10 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Provision, Resolution, Retry, async_trait};
+use ferrybus_core::adapter::{Burial, Demand, Provision, Retry, async_trait};
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Headers, Message, Result};
+
+use crate::statement::Statement;
 
 /// One group's copy of one topic.
 #[derive(Clone, Copy)]
@@ -97,6 +99,8 @@ pub(crate) trait Database: Send + Sync {
     /// Copies the batch into each of the topic's queues. Gives whether there was any.
     async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool>;
 
+    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()>;
+
     async fn join(&self, group: &str, lease: Duration) -> Result<i64>;
     /// Gives `false` if the lease had run out. It also frees the messages of instances whose has.
     async fn renew(&self, owner: i64, lease: Duration) -> Result<bool>;
@@ -120,8 +124,11 @@ pub(crate) trait Database: Send + Sync {
         numbers: RangeInclusive<i64>,
         max: usize,
     ) -> Result<Vec<Buried>>;
-    /// Gives, for each, whether it was still there.
-    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>>;
+    /// Removes dead letters by id, and queues the message beside each that was still there. Gives which were.
+    async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>>;
+
+    /// Runs a statement that reads the same in both dialects. Each row is a number and a text.
+    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>>;
 
     async fn close(&self);
 }

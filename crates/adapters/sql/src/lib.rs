@@ -4,12 +4,15 @@
 //! `postgres` feature. `docs/brokers.md` lists the options.
 #![cfg(any(feature = "postgres", feature = "sqlite"))]
 
+mod archive;
 mod database;
+mod dead_letters;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod scan;
+
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod statement;
 mod subscription;
 
 use std::fmt;
@@ -17,13 +20,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Sender, Subscribe,
-    Subscription, async_trait, errors,
+    Adapter, Archive, BrokerUrl, Capabilities, DeadLetterStore, Names, Provision, Sender,
+    Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
 use tokio::sync::Notify;
 
 use crate::database::{Database, Queue};
+use crate::statement::Statement;
 
 /// The SQL adapter. Clones share its connections.
 #[derive(Clone)]
@@ -125,8 +129,22 @@ impl Adapter for Sql {
         Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
-        Ok(Box::new(scan::Scan::begin(self.clone(), topic, group).await?))
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        let all = Statement::new("SELECT id, group_name || ' ' || topic FROM ferrybus_queues");
+        let ours = |(_, both): &(i64, String)| {
+            both.split_once(' ').and_then(|(group, topic)| self.names.group_on(topic, group))
+        };
+        Ok(self.database.pairs(all).await?.iter().filter_map(ours).collect())
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
+        let queue = self.queue(topic, group).await?;
+        let (topic, group) = (topic.to_owned(), group.to_owned());
+        Ok(Arc::new(dead_letters::Store { sql: self.clone(), topic, group, queue }))
+    }
+
+    fn archive(&self) -> Option<&dyn Archive> {
+        Some(self)
     }
 
     async fn ping(&self) -> Result<()> {

@@ -5,7 +5,9 @@
 //! standard AWS chain. `docs/brokers.md` lists the options and the resources.
 
 mod client;
+mod discovery;
 mod fanout;
+mod foreign;
 mod names;
 mod queue;
 mod topology;
@@ -16,16 +18,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterScan, Names, Provision, Resource, Sender,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Names, Provision, Resource, Sender,
     Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{GroupQueues, Instance, Parcel, Queue, Scan, Terms, permitted};
+use ferrybus_support::{GroupQueues, GroupStore, Instance, Parcel, Queue, Terms, permitted};
 
 use crate::client::Clients;
 use crate::fanout::Fanout;
 use crate::names::GroupPlaces;
-use crate::queue::{LONGEST_DELAY, SqsQueue};
+use crate::queue::{Form, LONGEST_DELAY, SqsQueue};
 
 /// In base64 and with its attributes, this fits an SNS topic's default limit of 256 KiB.
 const DEFAULT_MESSAGE_BYTES: usize = 180 << 10;
@@ -63,7 +65,8 @@ impl Sqs {
     }
 
     fn queue(&self, url: String, is_main: bool) -> Arc<dyn Queue> {
-        Arc::new(SqsQueue::new(self.clients.sqs.clone(), url, is_main && self.unwrap_sns))
+        let form = if is_main && self.unwrap_sns { Form::MaybeWrapped } else { Form::Ours };
+        Arc::new(SqsQueue::new(self.clients.sqs.clone(), url, form))
     }
 
     async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
@@ -145,10 +148,30 @@ impl Adapter for Sqs {
         Ok(Box::new(Instance::join(request, self.terms, topics)))
     }
 
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>> {
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        self.discover().await
+    }
+
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         let declared = topology::as_created(self, topic, group).await?;
         let GroupQueues { retries, dead, .. } = self.group_queues(&declared, group).await?;
-        Ok(Box::new(Scan::begin(topic, group, dead, Ok(retries), declared.is_ordered()).await?))
+        Ok(Arc::new(GroupStore {
+            topic: topic.to_owned(),
+            group: group.to_owned(),
+            retention: permitted(dead.retention().await)?.flatten(),
+            dead,
+            replays: Ok(retries),
+            is_ordered: declared.is_ordered(),
+            terms: self.terms,
+        }))
+    }
+
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        Ok(Arc::new(foreign::Redriven::open(self, name, replay_to).await?))
     }
 
     async fn ping(&self) -> Result<()> {

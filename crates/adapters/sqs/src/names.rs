@@ -31,13 +31,20 @@ pub(crate) struct GroupPlaces {
 }
 
 impl Sqs {
+    /// By its exact name, or its ARN.
+    pub(crate) fn their_place(&self, name: &str) -> Place {
+        let (name, account) = match Vec::from_iter(name.split(':'))[..] {
+            ["arn", _, _, _, owner, name] => (name, Some(owner.to_owned())),
+            _ => (name, self.clients.account.clone()),
+        };
+        Place { name: name.to_owned(), account, is_alias: true }
+    }
+
     fn place(&self, name: String, is_fifo: bool) -> Place {
-        let (account, is_alias) = (self.clients.account.clone(), self.names.is_alias(&name));
-        if let ["arn", _, _, _, owner, name] = Vec::from_iter(name.split(':'))[..] {
-            return Place { name: name.to_owned(), account: Some(owner.to_owned()), is_alias };
-        } else if is_alias {
-            return Place { name, account, is_alias };
+        if self.names.is_alias(&name) {
+            return self.their_place(&name);
         }
+        let (account, is_alias) = (self.clients.account.clone(), false);
         let is_legal = name.len() <= MOST_BYTES && !name.contains('.');
         let name = if is_legal { name } else { hashed_name(&name, MOST_BYTES) };
         Place { name: name + if is_fifo { FIFO } else { "" }, account, is_alias }

@@ -1,19 +1,21 @@
 //! One SQS queue.
 
+use std::collections::HashMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use aws_sdk_sqs::Client;
 use aws_sdk_sqs::error::BuildError;
 use aws_sdk_sqs::types::MessageSystemAttributeName::{
-    ApproximateReceiveCount, MessageGroupId, SentTimestamp,
+    ApproximateReceiveCount, DeadLetterQueueSourceArn, MessageGroupId, SentTimestamp,
 };
 use aws_sdk_sqs::types::{
     BatchResultErrorEntry, ChangeMessageVisibilityBatchRequestEntry,
-    DeleteMessageBatchRequestEntry, Message, MessageAttributeValue, SendMessageBatchRequestEntry,
+    DeleteMessageBatchRequestEntry, Message, MessageAttributeValue, QueueAttributeName as Setting,
+    SendMessageBatchRequestEntry,
 };
 use ferrybus_core::adapter::{async_trait, unix_millis};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Fetched, Parcel, Queue, gather, in_chunks};
+use ferrybus_support::{Fetched, Parcel, Queue, gather, in_chunks, verbatim};
 
 use crate::client::{failed, refused};
 use crate::names::FIFO;
@@ -21,10 +23,19 @@ use crate::wire::{self, BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE};
 
 pub(crate) const LONGEST_DELAY: Duration = Duration::from_secs(900);
 
+/// How a queue's messages are read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Ours,
+    /// In the JSON that SNS delivers, if they have no attributes.
+    MaybeWrapped,
+    Verbatim,
+}
+
 pub(crate) struct SqsQueue {
     client: Client,
     url: String,
-    unwrap_sns: bool,
+    form: Form,
 }
 
 /// Builds the entries of a batch request, with their places as their ids.
@@ -49,8 +60,14 @@ fn results<'a>(
 }
 
 impl SqsQueue {
-    pub fn new(client: Client, url: String, unwrap_sns: bool) -> Self {
-        Self { client, url, unwrap_sns }
+    pub fn new(client: Client, url: String, form: Form) -> Self {
+        Self { client, url, form }
+    }
+
+    pub async fn settings(&self, names: &[Setting]) -> Result<HashMap<Setting, String>> {
+        let request = self.client.get_queue_attributes().queue_url(&self.url);
+        let answer = request.set_attribute_names(Some(names.into())).send().await;
+        Ok(answer.map_err(failed)?.attributes.unwrap_or_default())
     }
 
     fn read(&self, message: Message) -> Fetched {
@@ -61,15 +78,20 @@ impl SqsQueue {
         let (attributes, body) =
             (message.message_attributes.unwrap_or_default(), message.body.unwrap_or_default());
         // A retry has attributes, and was unwrapped when it first came.
-        let is_wrapped = self.unwrap_sns && attributes.is_empty();
+        let is_wrapped = self.form == Form::MaybeWrapped && attributes.is_empty();
         let unwrapped = is_wrapped.then(|| wire::unwrap_sns(&body, group.clone())).flatten();
         let bytes = |(name, value): (String, MessageAttributeValue)| {
             let binary = value.binary_value.map(|blob| blob.into_inner());
             (name, value.string_value.map(String::into_bytes).or(binary).unwrap_or_default())
         };
+        let typed = attributes.iter().filter(|(_, value)| value.data_type != TEXT_TYPE);
+        let types = typed.map(|(name, value)| (name.clone(), value.data_type.clone())).collect();
+        let read = if self.form == Form::Verbatim { verbatim } else { gather };
         Fetched {
+            types,
+            origin: system.get(&DeadLetterQueueSourceArn).cloned(),
             parcel: unwrapped.unwrap_or_else(|| {
-                gather(attributes.into_iter().map(bytes).collect(), body.into(), group)
+                read(attributes.into_iter().map(bytes).collect(), body.into(), group)
             }),
             handle: message.receipt_handle.unwrap_or_default(),
             id: message.message_id.unwrap_or_default(),
@@ -128,8 +150,30 @@ impl Queue for SqsQueue {
         BATCH_ENTRIES
     }
 
+    async fn retention(&self) -> Result<Option<Duration>> {
+        let settings = self.settings(&[Setting::MessageRetentionPeriod]).await?;
+        Ok(settings.values().find_map(|seconds| seconds.parse().ok()).map(Duration::from_secs))
+    }
+
+    async fn unseen(&self, seen: usize) -> Option<String> {
+        let counts =
+            [Setting::ApproximateNumberOfMessages, Setting::ApproximateNumberOfMessagesNotVisible];
+        let total = match self.settings(&counts).await {
+            Ok(counts) => {
+                counts.values().filter_map(|count| count.parse::<usize>().ok()).sum::<usize>()
+            }
+            Err(error) => return Some(format!("SQS does not say how many it holds: {error}")),
+        };
+        let why = match self.url.ends_with(FIFO) {
+            true => "a FIFO queue hides the later ones of a key until the earlier ones are gone",
+            false => "another listing may have the rest, or that count may be a minute old",
+        };
+        (total > seen).then(|| format!("SQS counts about {total} and showed {seen}: {why}"))
+    }
+
     async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
-        let system = vec![ApproximateReceiveCount, MessageGroupId, SentTimestamp];
+        let system =
+            vec![ApproximateReceiveCount, DeadLetterQueueSourceArn, MessageGroupId, SentTimestamp];
         let request = self
             .client
             .receive_message()

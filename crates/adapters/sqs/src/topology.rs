@@ -219,6 +219,7 @@ pub(crate) async fn provision_group(
             sqs.create_queue(queue, retention, policy).await?;
         }
     }
+    sqs.tag_if_hashed(&dead, topic.name(), group).await?;
     let is_lacking = permitted(sqs.lacks_subscription(&source, &main).await)?;
     if is_lacking.unwrap_or(is_new) {
         if !is_new {

@@ -176,6 +176,16 @@ pub fn gather(
     })
 }
 
+/// Takes attributes as headers, with no meaning given to any.
+pub fn verbatim(
+    attributes: BTreeMap<String, Vec<u8>>,
+    body: Bytes,
+    native_key: Option<String>,
+) -> Parcel {
+    let headers = attributes.iter().map(|(name, value)| (name.as_str(), Some(&value[..])));
+    Message::from_parts(native_key.map(Bytes::from), headers.collect(), Some(body)).into()
+}
+
 fn headers(attributes: &BTreeMap<String, Vec<u8>>, keep: impl Fn(&str) -> bool) -> Headers {
     let mut headers = Headers::with_capacity(256);
     let mut others = Vec::new();

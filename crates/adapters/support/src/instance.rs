@@ -18,6 +18,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::holdings::{Holdings, Loan};
+use crate::queue::json;
 use crate::trials::Trial;
 use crate::{Fetched, Parcel, Queue, lock};
 
@@ -369,14 +370,7 @@ impl Subscription for Instance {
     }
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
-        let copies = batch.iter().map(|Burial { receipt, topic, letter, .. }| {
-            let parcel = Parcel {
-                failure: Some(json(letter.failure())),
-                dead_letter: Some(letter.id().to_owned()),
-                ..letter.message().clone().into()
-            };
-            (*receipt, *topic, parcel)
-        });
+        let copies = batch.iter().map(|one| (one.receipt, one.topic, Parcel::from(&one.letter)));
         self.copy(copies.collect(), |queues| &*queues.dead).await
     }
 
@@ -401,8 +395,4 @@ impl Subscription for Instance {
         self.shared.closing.cancel();
         self.closed.cancelled().await;
     }
-}
-
-fn json(record: &FailureRecord) -> String {
-    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
 }

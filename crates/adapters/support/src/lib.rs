@@ -9,20 +9,24 @@ mod holdings;
 mod instance;
 mod lookup;
 mod queue;
+mod replay;
 mod scan;
 mod spool;
+mod store;
 mod trials;
 
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use attributes::{Attributed, Rules, TARGET, gather};
+pub use attributes::{Attributed, Rules, TARGET, gather, verbatim};
 pub use audience::Audience;
 pub use instance::{GroupQueues, Instance, Terms};
-pub use lookup::{found, hashed_name, permitted, unless};
+pub use lookup::{found, hashed_name, is_hashed, permitted, unless};
 pub use queue::{Fetched, Parcel, Queue, in_chunks, native_key};
+pub use replay::{in_waves, replay_claimed};
 pub use scan::Scan;
 pub use spool::Spool;
+pub use store::GroupStore;
 
 /// Whether this is `http://HOST[:PORT]` or `https://HOST[:PORT]`, and so safe to show.
 pub fn is_endpoint(uri: &http::Uri) -> bool {

@@ -10,6 +10,11 @@ pub fn hashed_name(name: &str, max_bytes: usize) -> String {
     format!("{}---{:016x}", start.replace('.', "_"), stable_hash(name.as_bytes()))
 }
 
+/// Whether [`hashed_name`] may have made it.
+pub fn is_hashed(name: &str) -> bool {
+    name.contains("---")
+}
+
 /// Turns `NotFound` into `None`.
 pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
     unless(ErrorKind::NotFound, result)

@@ -1,10 +1,11 @@
 //! A queue that lends its messages for a time.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{async_trait, stable_hash};
-use ferrybus_core::{Message, Result};
+use ferrybus_core::{DeadLetter, FailureRecord, Message, Result};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 
@@ -31,6 +32,17 @@ impl From<Message> for Parcel {
     }
 }
 
+impl From<&DeadLetter> for Parcel {
+    fn from(letter: &DeadLetter) -> Self {
+        let (failure, dead_letter) = (Some(json(letter.failure())), Some(letter.id().to_owned()));
+        Self { failure, dead_letter, ..letter.message().clone().into() }
+    }
+}
+
+pub(crate) fn json(record: &FailureRecord) -> String {
+    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
+}
+
 /// A parcel on loan.
 #[derive(Debug)]
 pub struct Fetched {
@@ -44,6 +56,10 @@ pub struct Fetched {
     pub stored_at: SystemTime,
     /// How often it was lent before, where the broker counts that.
     pub redeliveries: u32,
+    /// The queue that the broker moved it from, as a dead letter.
+    pub origin: Option<String>,
+    /// The types of the attributes that are not plain text.
+    pub types: BTreeMap<String, String>,
 }
 
 /// Every call ends by itself, even on a silent network. A batch may have any length.
@@ -61,6 +77,12 @@ pub trait Queue: Send + Sync + 'static {
     fn misses_when_empty(&self) -> u32 {
         1
     }
+
+    /// How long it keeps a message.
+    async fn retention(&self) -> Result<Option<Duration>>;
+
+    /// Why it may hold more than the `seen` that a scan has borrowed.
+    async fn unseen(&self, seen: usize) -> Option<String>;
 
     /// Borrows up to `max` messages for `lease`. If there are none, it waits for about `wait`.
     async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>>;

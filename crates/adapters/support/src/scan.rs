@@ -1,23 +1,22 @@
 //! Reading the dead letters in a [`Queue`], and taking them out.
 //!
-//! Such a queue cannot be browsed, and has no order. So a scan borrows them all, which is also its
-//! claim, and sorts them by their ids, which rise with time. What is left goes back when it ends.
+//! Such a queue cannot be browsed. So a scan borrows them all, which is also its claim. What is left
+//! goes back when it ends.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ops::Range;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait, errors};
-use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Result};
+use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution, async_trait, errors};
+use ferrybus_core::{DeadLetter, Result};
 use futures_util::future::join_all;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::{Fetched, Parcel, Queue, Spool, lock};
+use crate::{Fetched, Queue, Spool, Terms, lock, replay_claimed};
 
-/// How long a scan that was killed keeps its dead letters hidden.
-const LOAN: Duration = Duration::from_secs(60);
+/// The longest that Pub/Sub lends for.
+const LONGEST_LOAN: Duration = Duration::from_secs(600);
 const FETCH_WAIT: Duration = Duration::from_secs(1);
 const MOST_FETCHES: usize = 16;
 /// SQS lends about 120,000 at a time.
@@ -27,64 +26,55 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 /// By the broker's id: the handle, and when the loan was last renewed.
 type Loans = Arc<Mutex<HashMap<String, (String, Instant)>>>;
+type Restore<'a> = &'a (dyn Fn(Fetched) -> DeadLetter + Sync);
 
-/// A scan of one group's dead letters.
+/// A scan of one queue of dead letters.
 pub struct Scan {
-    topic: String,
-    group: String,
+    store: Arc<dyn DeadLetterStore>,
     dead: Arc<dyn Queue>,
-    replays: Result<Arc<dyn Queue>>,
-    is_ordered: bool,
+    /// How long a scan that was killed keeps its dead letters hidden.
+    loan: Duration,
     loans: Loans,
-    spool: Spool,
-    /// By id: the place in the spool, and the broker's ids. A write that was repeated leaves two.
-    unread: BTreeMap<String, (Range<u64>, Vec<String>)>,
-    page: HashMap<String, Vec<String>>,
+    /// With the broker's ids.
+    spool: Spool<String>,
+    partial: Option<String>,
     keeper: TaskTracker,
     open: Option<DropGuard>,
 }
 
 impl Scan {
-    /// `replays` leads to this group alone, or says why nothing does.
+    /// Replays are delivered through `store`.
     pub async fn begin(
-        topic: &str,
-        group: &str,
+        store: Arc<dyn DeadLetterStore>,
         dead: Arc<dyn Queue>,
-        replays: Result<Arc<dyn Queue>>,
-        is_ordered: bool,
+        terms: Terms,
+        restore: Restore<'_>,
     ) -> Result<Self> {
+        // Renewing so many takes longer than renewing what a consumer holds.
+        let loan = LONGEST_LOAN.min(3 * terms.loan);
         let (loans, keeper, closing) =
             (Loans::default(), TaskTracker::new(), CancellationToken::new());
-        keeper.spawn(keep(dead.clone(), loans.clone(), closing.clone()));
+        keeper.spawn(keep(dead.clone(), loans.clone(), loan, closing.clone()));
         keeper.close();
-        let mut scan = Self {
-            topic: topic.to_owned(),
-            group: group.to_owned(),
-            open: Some(closing.drop_guard()),
-            spool: Spool::new()?,
-            unread: BTreeMap::new(),
-            page: HashMap::new(),
-            dead,
-            replays,
-            is_ordered,
-            loans,
-            keeper,
-        };
-        if let Err(error) = scan.take_all().await {
+        let (open, spool) = (Some(closing.drop_guard()), Spool::new()?);
+        let mut scan = Self { store, dead, loan, loans, spool, partial: None, keeper, open };
+        if let Err(error) = scan.take_all(restore).await {
             scan.close().await;
-            return Err(match error.kind() {
-                ErrorKind::NotFound => errors::missing_group(topic, group),
-                _ => error,
-            });
+            return Err(error);
         }
         Ok(scan)
     }
 
-    async fn take_all(&mut self) -> Result<()> {
+    async fn take_all(&mut self, restore: Restore<'_>) -> Result<()> {
         let (newest, most) = (SystemTime::now() + CLOCK_SKEW, self.dead.fetch_limit());
-        let (mut width, mut misses) = (1, 0);
-        while self.unread.len() < MOST_LETTERS {
-            let round = join_all((0..width).map(|_| self.dead.fetch(most, LOAN, FETCH_WAIT))).await;
+        let (mut width, mut misses, mut taken) = (1, 0, 0);
+        while misses < self.dead.misses_when_empty() {
+            if taken >= MOST_LETTERS {
+                self.partial = Some(format!("a listing ends at {MOST_LETTERS} dead letters"));
+                return Ok(());
+            }
+            let round =
+                join_all((0..width).map(|_| self.dead.fetch(most, self.loan, FETCH_WAIT))).await;
             let (mut found, mut outcome) = (Vec::new(), Ok(()));
             for fetch in round {
                 match fetch {
@@ -100,76 +90,36 @@ impl Scan {
             // Newer ones may never stop coming.
             misses = if found.iter().all(|one| one.stored_at > newest) { misses + 1 } else { 0 };
             width = (2 * found.len() / most).clamp(1, MOST_FETCHES);
-            for Fetched { parcel, id, .. } in found {
-                let failure = parcel.failure.unwrap_or_default();
-                let place = self.spool.push(&parcel.message, failure.as_bytes()).await?;
-                let letter = parcel.dead_letter.unwrap_or_else(|| id.clone());
-                self.unread.entry(letter).or_insert((place, Vec::new())).1.push(id);
-            }
-            if misses == self.dead.misses_when_empty() {
-                return Ok(());
+            taken += found.len();
+            for one in found {
+                let id = one.id.clone();
+                self.spool.push(&restore(one), id).await?;
             }
         }
-        tracing::warn!("there may be more dead letters: a scan ends at {MOST_LETTERS}");
+        self.partial = self.dead.unseen(taken).await;
         Ok(())
     }
 
-    /// The handles of a dead letter of this page, if its loan still holds.
-    fn claim(&mut self, letter: &str) -> Result<Vec<(String, String)>> {
+    /// The handles of a dead letter, if its loan still holds.
+    fn handles(&self, letter: &DeadLetter) -> Result<Vec<String>> {
         let loans = lock(&self.loans);
-        let held = |id: String| {
-            let (handle, _) = loans.get(&id).filter(|(_, renewed)| renewed.elapsed() < LOAN)?;
-            Some((id, handle.clone()))
-        };
-        let claim = self.page.remove(letter).and_then(|ids| ids.into_iter().map(held).collect());
-        claim.ok_or_else(|| errors::taken(letter))
-    }
-
-    /// Sends in waves that have one message of each key, and gives up a key that fails.
-    async fn replay(&self, mut pending: Vec<(usize, Parcel)>) -> Vec<(usize, Error)> {
-        let (mut failures, mut failed_keys) = (Vec::new(), HashSet::new());
-        while !pending.is_empty() {
-            let mut keys = HashSet::new();
-            let key_of =
-                |parcel: &Parcel| parcel.message.key().filter(|_| self.is_ordered).cloned();
-            let wave =
-                pending.extract_if(.., |(_, one)| key_of(one).is_none_or(|key| keys.insert(key)));
-            let (mut places, mut parcels) = (Vec::new(), Vec::new());
-            for (place, parcel) in wave {
-                if key_of(&parcel).is_some_and(|key| failed_keys.contains(&key)) {
-                    let text = "not replayed, because an earlier one of its key failed";
-                    failures.push((place, Error::new(ErrorKind::EarlierSendFailed, text)));
-                } else {
-                    places.push(place);
-                    parcels.push(parcel);
-                }
-            }
-            let results = match &self.replays {
-                Ok(queue) => queue.put(&parcels).await,
-                Err(error) => vec![Err(error.clone()); parcels.len()],
-            };
-            for ((place, parcel), result) in places.into_iter().zip(&parcels).zip(results) {
-                if let Err(error) = result {
-                    failed_keys.extend(key_of(parcel));
-                    failures.push((place, error));
-                }
-            }
-        }
-        failures
+        let held = |id| Some(loans.get(id).filter(|loan| loan.1.elapsed() < self.loan)?.0.clone());
+        let handles: Option<_> = self.spool.loans(letter.id())?.iter().map(held).collect();
+        handles.ok_or_else(|| errors::taken(letter.id()))
     }
 }
 
 /// Renews the loans until the scan ends, and then gives them back.
-async fn keep(dead: Arc<dyn Queue>, loans: Loans, closing: CancellationToken) {
+async fn keep(dead: Arc<dyn Queue>, loans: Loans, loan: Duration, closing: CancellationToken) {
     loop {
-        let is_open = closing.run_until_cancelled(tokio::time::sleep(LOAN / 4)).await.is_some();
+        let is_open = closing.run_until_cancelled(tokio::time::sleep(loan / 4)).await.is_some();
         let asked = Instant::now();
         let (ids, handles): (Vec<String>, Vec<String>) = lock(&loans)
             .iter()
-            .filter(|(_, (_, renewed))| renewed.elapsed() < LOAN)
+            .filter(|(_, (_, renewed))| renewed.elapsed() < loan)
             .map(|(id, (handle, _))| (id.clone(), handle.clone()))
             .unzip();
-        let results = dead.set_lease(&handles, if is_open { LOAN } else { Duration::ZERO }).await;
+        let results = dead.set_lease(&handles, if is_open { loan } else { Duration::ZERO }).await;
         if !is_open {
             return;
         }
@@ -183,35 +133,32 @@ async fn keep(dead: Arc<dyn Queue>, loans: Loans, closing: CancellationToken) {
 
 #[async_trait]
 impl DeadLetterScan for Scan {
-    async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        let page = std::iter::from_fn(|| self.unread.pop_first()).take(max);
-        let (letters, (places, ids)): (Vec<_>, (Vec<_>, Vec<_>)) = page.unzip();
-        self.page = letters.iter().cloned().zip(ids).collect();
-        let restore = |(id, (message, failure)): (String, (_, Vec<u8>))| {
-            let failure = FailureRecord::decode(&failure);
-            DeadLetter::restore(id, message, failure, &self.topic, &self.group)
-        };
-        Ok(letters.into_iter().zip(self.spool.read(places).await?).map(restore).collect())
+    fn partial(&self) -> Option<String> {
+        self.partial.clone()
     }
 
-    async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>> {
-        let mut claims = Vec::from_iter(batch.iter().map(|entry| self.claim(&entry.id)));
-        let replay = |(place, entry): (usize, &Resolution)| {
-            Some((place, entry.replay.clone().filter(|_| claims[place].is_ok())?.into()))
+    async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
+        self.spool.next_page(max).await
+    }
+
+    async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>> {
+        let handles = Vec::from_iter(batch.iter().map(|letter| self.handles(letter)));
+        let claims = handles.iter().map(|claim| claim.clone().map(drop)).collect();
+        let replayed = replay_claimed(&*self.store, batch, claims, resolution).await;
+        let removals = Vec::from_iter(
+            replayed.into_iter().zip(handles).map(|(result, handles)| result.and(handles)),
+        );
+        let all = Vec::from_iter(removals.iter().flatten().flatten().cloned());
+        let mut deleted = self.dead.delete(&all).await.into_iter();
+        let finish = |(letter, handles): (&DeadLetter, Result<Vec<String>>)| {
+            Vec::from_iter(deleted.by_ref().take(handles?.len()))
+                .into_iter()
+                .collect::<Result<()>>()?;
+            let mut loans = lock(&self.loans);
+            self.spool.remove(letter.id()).iter().for_each(|id| drop(loans.remove(id)));
+            Ok(())
         };
-        let replays = batch.iter().enumerate().filter_map(replay).collect();
-        for (place, error) in self.replay(replays).await {
-            claims[place] = Err(error);
-        }
-        let handles = Vec::from_iter(claims.iter().flatten().flatten().map(|loan| loan.1.clone()));
-        let mut deleted = self.dead.delete(&handles).await.into_iter();
-        let mut loans = lock(&self.loans);
-        let mut remove = |claim: Vec<(String, String)>| {
-            let results = claim.into_iter().zip(&mut deleted);
-            let results = results.map(|((id, _), result)| result.map(|()| drop(loans.remove(&id))));
-            Vec::from_iter(results).into_iter().collect()
-        };
-        claims.into_iter().map(|claim| remove(claim?)).collect()
+        batch.iter().zip(removals).map(finish).collect()
     }
 
     async fn close(&mut self) {

@@ -1,63 +1,108 @@
-//! Dead letters in a temporary file that has no name, so that a scan's memory does not follow their size.
+//! Dead letters that a scan has borrowed, in a temporary file that has no name. So its memory does
+//! not follow their size.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::SystemTime;
 
-use bytes::Bytes;
-use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
+use ferrybus_core::adapter::errors;
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-/// The file.
-pub struct Spool {
+/// They are read oldest first, since a queue may give them in any order. `L` names a loan.
+pub struct Spool<L> {
     file: BufWriter<tokio::fs::File>,
     length: u64,
+    entries: Vec<Entry>,
+    /// How many entries have been read.
+    read: usize,
+    /// A write that was repeated leaves two loans with one id.
+    loans: HashMap<Arc<str>, Vec<L>>,
+}
+
+struct Entry {
+    id: Arc<str>,
+    failed_at: SystemTime,
+    place: Range<u64>,
+}
+
+impl Entry {
+    /// Our own ids rise with time, and more finely. Other software's stay as they came.
+    fn rank(&self) -> (SystemTime, Option<u128>, u64) {
+        let is_ours = |id: &uuid::Uuid| id.get_version_num() == 7;
+        let id = uuid::Uuid::try_parse(&self.id).ok().filter(is_ours);
+        (self.failed_at, id.map(|id| id.as_u128()), self.place.start)
+    }
 }
 
 fn failed(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Other, format!("cannot keep dead letters in a temporary file: {cause}"))
 }
 
-impl Spool {
+impl<L> Spool<L> {
     /// An empty one.
     pub fn new() -> Result<Self> {
-        let file = tempfile::tempfile().map_err(failed)?.into();
-        Ok(Self { file: BufWriter::with_capacity(1 << 20, file), length: 0 })
+        let file = BufWriter::with_capacity(1 << 20, tempfile::tempfile().map_err(failed)?.into());
+        Ok(Self { file, length: 0, entries: Vec::new(), read: 0, loans: HashMap::new() })
     }
 
-    /// Stores a message and its failure record, and gives their place. Every `push` comes before any `read`.
-    pub async fn push(&mut self, message: &Message, failure: &[u8]) -> Result<Range<u64>> {
-        let [key, payload] =
-            [message.key(), message.payload()].map(|part| part.map(|bytes| &bytes[..]));
-        let headers = Some(message.headers().as_packed());
-        let entry =
-            Headers::from_iter([("k", key), ("h", headers), ("p", payload), ("f", Some(failure))]);
-        self.file.write_all(entry.as_packed()).await.map_err(failed)?;
-        let start = self.length;
-        self.length += entry.as_packed().len() as u64;
-        Ok(start..self.length)
+    /// Stores one. Every `push` comes before any `next_page`.
+    pub async fn push(&mut self, letter: &DeadLetter, loan: L) -> Result<()> {
+        if let Some(loans) = self.loans.get_mut(letter.id()) {
+            loans.push(loan);
+            return Ok(());
+        }
+        let (json, id, start) = (letter.to_json(), Arc::<str>::from(letter.id()), self.length);
+        self.file.write_all(json.as_bytes()).await.map_err(failed)?;
+        self.length += json.len() as u64;
+        self.loans.insert(id.clone(), vec![loan]);
+        self.entries.push(Entry {
+            id,
+            failed_at: letter.failure().last_failed_at(),
+            place: start..self.length,
+        });
+        Ok(())
     }
 
-    /// Reads what was stored at these places.
-    pub async fn read(&mut self, places: Vec<Range<u64>>) -> Result<Vec<(Message, Vec<u8>)>> {
-        self.file.flush().await.map_err(failed)?;
+    /// Reads up to `max` more of those that have not been removed.
+    pub async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
+        if self.read == 0 {
+            self.file.flush().await.map_err(failed)?;
+            self.entries.sort_by_cached_key(Entry::rank);
+        }
+        let unread = self.entries[self.read..].iter().inspect(|_| self.read += 1);
+        let left = unread.filter(|entry| self.loans.contains_key(&entry.id));
+        let places = Vec::from_iter(left.take(max).map(|entry| entry.place.clone()));
         let mut file = self.file.get_ref().try_clone().await.map_err(failed)?.into_std().await;
         let reading = move || {
-            places.into_iter().map(|place| read_entry(&mut file, place)).collect::<io::Result<_>>()
+            let restore =
+                |place| DeadLetter::from_json(&read_at(&mut file, place).map_err(failed)?);
+            places.into_iter().map(restore).collect()
         };
-        tokio::task::spawn_blocking(reading).await.map_err(failed)?.map_err(failed)
+        tokio::task::spawn_blocking(reading).await.map_err(failed)?
+    }
+
+    /// Starts again from the oldest.
+    pub fn rewind(&mut self) {
+        self.read = 0;
+    }
+
+    /// The loans of a dead letter that has not been removed.
+    pub fn loans(&self, id: &str) -> Result<&[L]> {
+        self.loans.get(id).map(Vec::as_slice).ok_or_else(|| errors::taken(id))
+    }
+
+    /// Forgets a dead letter, and gives its loans.
+    pub fn remove(&mut self, id: &str) -> Vec<L> {
+        self.loans.remove(id).unwrap_or_default()
     }
 }
 
-fn read_entry(file: &mut File, place: Range<u64>) -> io::Result<(Message, Vec<u8>)> {
-    let mut packed = vec![0; (place.end - place.start) as usize];
+fn read_at(file: &mut File, place: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut json = vec![0; (place.end - place.start) as usize];
     file.seek(SeekFrom::Start(place.start))?;
-    file.read_exact(&mut packed)?;
-    let entry = Headers::from_packed(packed).map_err(io::Error::other)?;
-    let [key, payload] = ["k", "p"].map(|part| entry.get(part).map(Bytes::copy_from_slice));
-    let [headers, failure] = ["h", "f"].map(|part| entry.get(part).unwrap_or_default().to_vec());
-    Ok((
-        Message::from_parts(key, Headers::from_packed(headers).map_err(io::Error::other)?, payload),
-        failure,
-    ))
+    file.read_exact(&mut json).map(|()| json)
 }

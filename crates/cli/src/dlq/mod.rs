@@ -1,219 +1,200 @@
 //! `ferrybus dlq`
 
-mod filter;
+mod change;
+mod edit;
+mod look;
 mod show;
+mod transfer;
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io::{BufReader, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use clap::{Args, Subcommand};
-use ferrybus::{Bus, DeadLetter, DeadLetters, Message};
-use serde_json::value::RawValue;
+use ferrybus::DeadLetters;
 
-use self::filter::Filter;
-use crate::lines::{BYTE_ORDER_MARK, Lines};
-use crate::terminal::{confirm, counted};
+use self::change::{Choice, Verb};
+use crate::desk::{self, Desk, Scope};
+use crate::query::Query;
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    desk: desk::Options,
+}
 
 #[derive(Subcommand)]
-pub enum Command {
-    /// Show dead letters, oldest first; this changes nothing
-    List {
-        #[command(flatten)]
-        queue: Queue,
-        /// Print JSON Lines, with the payload, the headers and each attempt
+enum Command {
+    /// Find the groups that have dead letters
+    Groups {
+        /// Print JSON Lines
         #[arg(long)]
         json: bool,
         #[command(flatten)]
-        filter: Filter,
+        scope: Scope,
+    },
+    /// Count dead letters by cause, taking reasons that differ only in ids or numbers as one
+    Causes(Listing),
+    /// Show dead letters, oldest first
+    List(Listing),
+    /// Show one dead letter in full: its attempts, headers and payload
+    Show {
+        #[command(flatten)]
+        queue: Queue,
+        /// The dead letter
+        #[arg(long)]
+        id: String,
+        /// Print the payload alone, byte for byte
+        #[arg(long)]
+        raw: bool,
     },
     /// Deliver dead letters again, to the group that failed and no other
     Replay {
+        #[command(flatten)]
+        queue: Queue,
         /// Replace the payload of the one dead letter that --id names
         #[arg(long, value_name = "FILE", requires = "ids")]
         payload: Option<PathBuf>,
+        /// The most to replay in a second
+        #[arg(long, value_name = "N", value_parser = rate)]
+        rate: Option<NonZeroU32>,
         #[command(flatten)]
-        selection: Selection,
+        destination: Destination,
+        #[command(flatten)]
+        choice: Choice,
+    },
+    /// Change one dead letter in $EDITOR, see the diff, and replay it
+    Edit {
+        #[command(flatten)]
+        queue: Queue,
+        #[command(flatten)]
+        destination: Destination,
+        #[command(flatten)]
+        edit: edit::Options,
     },
     /// Remove dead letters for good
-    Discard(Selection),
+    Discard {
+        #[command(flatten)]
+        queue: Queue,
+        #[command(flatten)]
+        choice: Choice,
+    },
+    /// Write dead letters as JSON Lines, and leave them where they are
+    Export {
+        #[command(flatten)]
+        queue: Queue,
+        /// A new file, in place of standard output
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        query: Query,
+    },
+    /// Add the dead letters of an export that are not there already
+    Import {
+        #[command(flatten)]
+        queue: Queue,
+        /// The export; without it, standard input
+        file: Option<PathBuf>,
+    },
+    /// Move dead letters to a database, where --archive finds them and nothing expires
+    Archive {
+        #[command(flatten)]
+        queue: Queue,
+        /// sqlite://FILE or postgres://...
+        #[arg(long, value_name = "URL")]
+        to: String,
+        #[command(flatten)]
+        query: Query,
+    },
 }
 
 #[derive(Args)]
-pub struct Queue {
-    /// The topic's name
+struct Queue {
+    /// The topic's name; with --foreign, the broker's name for the dead letters
     topic: String,
     /// The group that failed
-    #[arg(long)]
-    group: String,
+    #[arg(long, required_unless_present = "foreign")]
+    group: Option<String>,
+    /// They are Spring Kafka's, RabbitMQ's, an SQS redrive policy's or a Pub/Sub dead-letter policy's
+    #[arg(long, conflicts_with = "group")]
+    foreign: bool,
     /// Accepted so that every command can take the same flags; the topic's ordering is looked up
     #[arg(long, hide = true)]
     ordered: bool,
 }
 
 #[derive(Args)]
-pub struct Selection {
+struct Destination {
+    /// With --foreign: send to this topic or queue, and not to where each one failed
+    #[arg(long, value_name = "NAME", conflicts_with = "group")]
+    to: Option<String>,
+}
+
+#[derive(Args)]
+struct Listing {
     #[command(flatten)]
     queue: Queue,
-    /// Every dead letter that passes the filters
-    #[arg(long, conflicts_with = "ids")]
-    all: bool,
-    /// This dead letter; may be repeated
-    #[arg(long = "id", value_name = "ID")]
-    ids: Vec<String>,
-    /// Do not ask first
-    #[arg(long, short)]
-    yes: bool,
+    /// Print JSON Lines
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
-    filter: Filter,
+    query: Query,
+}
+
+fn rate(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.trim_end_matches("/s").parse().map_err(|_| "write a whole number from 1, such as 50")
 }
 
 impl Queue {
-    fn open(&self, bus: &Bus) -> DeadLetters {
-        bus.dead_letters(&self.topic, &self.group)
+    fn open(&self, desk: &Desk) -> DeadLetters {
+        desk.queue(&self.topic, self.group.as_deref())
     }
 }
 
-async fn for_each(
-    queue: &DeadLetters,
-    mut visit: impl FnMut(DeadLetter) -> Result<()>,
-) -> Result<()> {
-    let mut scan = queue.scan().await?;
-    let visiting = async {
-        while let Some(page) = scan.next_page().await? {
-            page.into_iter().try_for_each(&mut visit)?;
-        }
-        Ok(())
-    };
-    let result = visiting.await;
-    scan.close().await;
-    result
-}
-
-async fn list(queue: &DeadLetters, filter: &Filter, json: bool) -> Result<()> {
-    let (mut output, mut count) = (BufWriter::new(std::io::stdout()), 0);
-    let print = |letter: DeadLetter| {
-        if filter.accepts(&letter) {
-            if count == 0 && !json {
-                writeln!(output, "{}", show::heading())?;
-            }
-            count += 1;
-            writeln!(
-                output,
-                "{}",
-                if json { show::json_line(&letter) } else { show::row(&letter) }
-            )?;
-        }
-        Ok(())
-    };
-    for_each(queue, print).await?;
-    output.flush()?;
-    eprintln!("{}", counted(count, "dead letter"));
-    Ok(())
-}
-
-impl Selection {
-    /// Finds the ids to act on, before anything changes. `inspect` may object to a dead letter.
-    async fn choose(
-        &self,
-        queue: &DeadLetters,
-        verb: &str,
-        inspect: impl Fn(&DeadLetter) -> Result<()>,
-    ) -> Result<HashSet<String>> {
-        let is_filtered = self.filter != Filter::default();
-        ensure!(
-            self.all || is_filtered || !self.ids.is_empty(),
-            "say what to {verb}: --all, --id or a filter"
-        );
-        let mut chosen = HashSet::new();
-        let choose = |letter: DeadLetter| {
-            if (self.ids.is_empty() || self.ids.iter().any(|id| id == letter.id()))
-                && self.filter.accepts(&letter)
-            {
-                inspect(&letter)?;
-                chosen.insert(letter.id().to_owned());
-            }
-            Ok(())
-        };
-        for_each(queue, choose).await?;
-        if let Some(id) = self.ids.iter().find(|id| !chosen.contains(*id)) {
-            bail!("no dead letter has the id {id:?}; nothing was changed");
-        }
-        ensure!(
-            !is_filtered || !chosen.is_empty(),
-            "no dead letter matches the filters; nothing was changed"
-        );
-        if !self.yes && self.ids.is_empty() && !chosen.is_empty() {
-            confirm(&format!("{verb} {}", counted(chosen.len(), "dead letter")))?;
-        }
-        Ok(chosen)
+impl Destination {
+    fn of(&self, queue: DeadLetters) -> DeadLetters {
+        self.to.iter().fold(queue, |queue, name| queue.with_destination(name))
     }
 }
 
-fn check_json(bytes: &[u8]) -> serde_json::Result<()> {
-    serde_json::from_slice::<&RawValue>(bytes).map(drop)
-}
-
-fn is_json(message: &Message) -> bool {
-    let is_declared =
-        message.headers().get_str("content-type").is_some_and(|media| media.contains("json"));
-    is_declared
-        || (matches!(message.body().trim_ascii_start(), [b'{' | b'[', ..])
-            && check_json(message.body()).is_ok())
-}
-
-async fn replay_edited(bus: &Bus, selection: &Selection, path: &Path) -> Result<()> {
-    let [id] = &selection.ids[..] else { bail!("--payload needs exactly one --id") };
-    let reading = || {
-        Lines::new(BufReader::new(File::open(path)?), bus.capabilities().max_message_bytes).whole()
-    };
-    let file = reading().with_context(|| format!("cannot read {}", path.display()))?;
-    // What an editor puts around JSON is no part of it.
-    let bare = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&file).trim_ascii();
-    let payload = if check_json(bare).is_ok() { bare } else { &file };
-    let stays_json = |letter: &DeadLetter| match check_json(bare) {
-        Err(cause) if is_json(letter.message()) => {
-            bail!("{} is not valid JSON: {cause}; nothing was changed", path.display())
-        }
-        _ => Ok(()),
-    };
-    let queue = selection.queue.open(bus);
-    selection.choose(&queue, "replay", stays_json).await?;
-    queue.replay_edited(id, |message| message.with_payload(payload.to_vec())).await?;
-    report("replayed", 1, 1)
-}
-
-fn report(verb: &str, done: usize, chosen: usize) -> Result<()> {
-    writeln!(std::io::stdout(), "{verb} {}", counted(done, "dead letter"))?;
-    ensure!(done >= chosen, "someone else took {} first", chosen - done);
-    Ok(())
-}
-
-pub async fn run(bus: &Bus, command: Command) -> Result<()> {
+async fn dispatch(desk: &Desk, command: Command) -> Result<()> {
     match command {
-        Command::List { queue, json, filter } => list(&queue.open(bus), &filter, json).await,
-        Command::Replay { payload: Some(path), selection } => {
-            replay_edited(bus, &selection, &path).await
+        Command::Groups { json, scope } => look::groups(desk.queues(&scope).await?, json).await,
+        Command::Causes(Listing { queue, json, query }) => {
+            look::causes(&queue.open(desk), &query, json).await
         }
-        Command::Replay { payload: None, selection } => {
-            let queue = selection.queue.open(bus);
-            let chosen = selection.choose(&queue, "replay", |_| Ok(())).await?;
-            report(
-                "replayed",
-                queue.replay(|letter| chosen.contains(letter.id())).await?,
-                chosen.len(),
-            )
+        Command::List(Listing { queue, json, query }) => {
+            look::list(&queue.open(desk), &query, json).await
         }
-        Command::Discard(selection) => {
-            let queue = selection.queue.open(bus);
-            let chosen = selection.choose(&queue, "discard", |_| Ok(())).await?;
-            report(
-                "discarded",
-                queue.discard(|letter| chosen.contains(letter.id())).await?,
-                chosen.len(),
-            )
+        Command::Show { queue, id, raw } => show::run(&queue.open(desk).get(&id).await?, raw),
+        Command::Replay { queue, payload: Some(file), destination, choice, .. } => {
+            edit::run(desk, destination.of(queue.open(desk)), choice.into_edit(file)?).await
+        }
+        Command::Replay { queue, payload: None, rate, destination, choice } => {
+            let queue =
+                rate.into_iter().fold(destination.of(queue.open(desk)), DeadLetters::with_rate);
+            choice.run(queue, Verb::Replay).await
+        }
+        Command::Edit { queue, destination, edit } => {
+            edit::run(desk, destination.of(queue.open(desk)), edit).await
+        }
+        Command::Discard { queue, choice } => choice.run(queue.open(desk), Verb::Discard).await,
+        Command::Export { queue, output, query } => {
+            transfer::export(&queue.open(desk), &query, output).await
+        }
+        Command::Import { queue, file } => transfer::import(queue.open(desk), file).await,
+        Command::Archive { queue, to, query } => {
+            transfer::archive(queue.open(desk), &query, &to).await
         }
     }
+}
+
+pub async fn run(broker: &str, Options { command, desk }: Options) -> Result<()> {
+    let may_replay = matches!(command, Command::Replay { .. } | Command::Edit { .. });
+    let desk = Desk::open(broker, desk, may_replay).await?;
+    let result = dispatch(&desk, command).await;
+    desk.close().await;
+    result
 }

@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Shell, everywhere, sqlite};
 
@@ -89,5 +89,100 @@ fn a_replay_can_carry_a_new_payload() {
     assert_eq!(
         shell.run("consume t --group g --ordered --idle-exit 200ms").ok(),
         "{\"k\":\"mended\"}\n"
+    );
+}
+
+fn only_id(shell: &Shell, key: &str) -> String {
+    shell.dead_letters(&format!("--key {key}"))[0]["id"].as_str().expect("an id").to_owned()
+}
+
+#[test]
+fn groups_causes_and_details_are_shown_as_plain_text() {
+    for shell in everywhere().into_iter().map(with_dead_letters) {
+        let groups = shell.run("dlq groups").ok();
+        assert!(groups.lines().count() == 2 && groups.contains("t/g"), "{groups}");
+        let causes = shell.run("dlq causes t --group g --kind permanent --json").ok();
+        let cause: Value = serde_json::from_str(&causes).unwrap();
+        let shown = shell.run(&format!("dlq show t --group g --id {}", only_id(&shell, "b"))).ok();
+        assert!(
+            shown.contains("\"k\": \"b\"")
+                && shown.contains("h: v")
+                && shown.contains(r"no \u{1b}[31mb"),
+            "{shown}"
+        );
+        let plan =
+            format!("dlq replay t --group g --cause {} --dry-run", cause["id"].as_str().unwrap());
+        let plan = shell.run(&plan).ok();
+        assert!(plan.ends_with("would replay 1 dead letter\n"), "{plan}");
+        assert!(![groups, causes, shown, plan].concat().contains('\x1b'));
+        assert_eq!(
+            (shell.dead_letters("").len(), shell.read("ferrybus-audit.jsonl")),
+            (2, String::new())
+        );
+    }
+}
+
+#[test]
+fn an_editor_mends_a_payload_and_a_bad_edit_is_kept_for_another_try() {
+    let shell = with_dead_letters(sqlite());
+    let edit = |editor: &str| {
+        let mut command = shell.command(&format!(
+            "dlq edit t --group g --id {} --yes --operator ann",
+            only_id(&shell, "a")
+        ));
+        let output =
+            command.env("VISUAL", editor).env("TMPDIR", shell.folder.path()).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    };
+    for (editor, expected) in [
+        ("false", "failed"),
+        ("true", "as it was"),
+        ("echo , >>", "not valid JSON"),
+        ("echo , >>", "your edit is in"),
+    ] {
+        let (succeeded, said) = edit(editor);
+        assert!(!succeeded && said.contains(expected), "{said}");
+    }
+    let (succeeded, said) = edit(r#"echo '{ "k": 1.50 }' >"#);
+    assert!(succeeded && said.contains("-  \"k\": \"a\"\n+  \"k\": 1.50"), "{said}");
+    assert_eq!(shell.run("consume t --group g --ordered --idle-exit 200ms").ok(), "{\"k\":1.50}\n");
+    let record: Value =
+        serde_json::from_str(shell.read("ferrybus-audit.jsonl").lines().next().unwrap()).unwrap();
+    assert_eq!(
+        json!([record["action"], record["operator"], record["original"]["payload"]]),
+        json!(["edit", "ann", "{\"k\":\"a\"}"])
+    );
+}
+
+#[test]
+fn an_export_is_imported_and_an_archive_takes_the_same_commands() {
+    let shell = with_dead_letters(sqlite());
+    let before = shell.dead_letters("");
+    shell.run("dlq export t --group g --output all.jsonl").ok();
+    shell.run("dlq export t --group g --output all.jsonl").fails_with(&["exists"]);
+    shell
+        .run("dlq discard t --group g --all --yes --audit no/such/folder")
+        .fails_with(&["audit file"]);
+    shell.run("dlq discard t --group g --all --yes").ok();
+    shell.feed("dlq import t --group g", shell.read("all.jsonl") + "{").fails_with(&["line 3"]);
+    assert_eq!(shell.dead_letters("").len(), 0);
+    assert_eq!(shell.run("dlq import t --group g all.jsonl").ok(), "imported 2 dead letters\n");
+
+    shell.run("dlq archive t --group g --to memory://").fails_with(&["sqlite://"]);
+    shell.run("dlq archive t --group g --to sqlite://old.db").ok();
+    assert_eq!(
+        (shell.dead_letters(""), shell.dead_letters("--archive sqlite://old.db")),
+        (vec![], before)
+    );
+    assert!(
+        shell
+            .run("dlq groups --archive sqlite://old.db --broker kafka://unused")
+            .ok()
+            .contains("t/g")
+    );
+    shell.run("dlq replay t --group g --archive sqlite://old.db --key b --rate 100/s --yes").ok();
+    assert_eq!(
+        shell.run("consume t --group g --ordered --idle-exit 200ms").ok(),
+        "{\"k\":\"b\"}\n"
     );
 }

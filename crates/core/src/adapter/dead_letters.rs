@@ -1,41 +1,97 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
 use async_trait::async_trait;
+use bytes::Bytes;
 
-use crate::{DeadLetter, Message, Result};
+use crate::{DeadLetter, FailureKind, Result};
 
-/// What becomes of one dead letter.
-#[derive(Clone, Debug)]
+/// Where one group's dead letters are kept, or those of a queue that ferrybus did not write.
+///
+/// A batch has 1 to 256 dead letters, and gets a result for each.
+#[async_trait]
+pub trait DeadLetterStore: Send + Sync {
+    /// How long the broker keeps a dead letter, if it is known not to be for ever.
+    fn retention(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Whether a replay reaches other subscribers too. That is allowed for a foreign queue alone.
+    fn replays_to_all(&self) -> bool {
+        false
+    }
+
+    /// Starts a scan. It may leave out those that `wanted` rules out.
+    async fn scan(&self, wanted: &Narrowing) -> Result<Box<dyn DeadLetterScan>>;
+
+    /// Stores dead letters durably, with their ids. A scan shows an id once, however often it was put.
+    async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>>;
+
+    /// Replays dead letters that are kept elsewhere, in order within a key.
+    async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>>;
+}
+
+/// The conditions of a [`Filter`](crate::Filter) that an index can serve.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Resolution {
-    /// The dead letter's id.
-    pub id: String,
-    /// What to deliver to the failed group, with fresh attempts. `None` discards the dead letter.
-    pub replay: Option<Message>,
+pub struct Narrowing {
+    /// The dead letter has one of these ids.
+    pub ids: Option<Arc<HashSet<String>>>,
+    /// The last attempt failed in this way.
+    pub kind: Option<FailureKind>,
+    /// [`DeadLetter::event_type`].
+    pub event_type: Option<String>,
+    /// The message's key.
+    pub key: Option<Bytes>,
+    /// It last failed at or after this.
+    pub since: Option<SystemTime>,
+    /// It last failed before this.
+    pub until: Option<SystemTime>,
 }
 
-impl Resolution {
-    /// Replays this message in the dead letter's place.
-    pub fn replay(id: &str, message: Message) -> Self {
-        Self { id: id.to_owned(), replay: Some(message) }
-    }
-
-    /// Discards the dead letter.
-    pub fn discard(id: &str) -> Self {
-        Self { id: id.to_owned(), replay: None }
-    }
+/// What becomes of the dead letters that a scan resolves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// Their messages go to the failed group, with fresh attempts, and then they are removed.
+    Replay,
+    /// They are removed.
+    Discard,
 }
 
-/// One pass over the dead letters that a group had when the scan began, oldest first.
+/// One pass over the dead letters that a store had when the scan began, oldest first.
 ///
 /// Reading changes nothing. A scan whose future was dropped is not used again.
 #[async_trait]
 pub trait DeadLetterScan: Send {
+    /// Why this scan may not show them all.
+    fn partial(&self) -> Option<String> {
+        None
+    }
+
     /// Reads up to `max` more. An empty page is the end.
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>>;
 
-    /// Claims dead letters from the latest page, replays them in order, and removes each once its
-    /// replay is stored. One that someone else took fails with [`super::errors::taken`].
-    async fn resolve(&mut self, batch: &[Resolution]) -> Vec<Result<()>>;
+    /// Claims dead letters from the latest page, replays them in order if it is asked to, and
+    /// removes each once its replay is stored. Their messages may have been edited. One that someone
+    /// else took fails with [`super::errors::taken`].
+    async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>>;
 
     /// Ends the scan, so that the next one sees all that is left.
     async fn close(&mut self) {}
+}
+
+/// A database that keeps the dead letters of other brokers, each queue's under a label.
+#[async_trait]
+pub trait Archive: Send + Sync {
+    /// The labels that have dead letters.
+    async fn labels(&self) -> Result<Vec<String>>;
+
+    /// Those under one label. Replays are delivered through `origin`, and fail without it.
+    fn store(
+        &self,
+        label: &str,
+        origin: Option<Arc<dyn DeadLetterStore>>,
+    ) -> Arc<dyn DeadLetterStore>;
 }

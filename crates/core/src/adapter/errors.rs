@@ -47,6 +47,27 @@ pub fn taken(id: &str) -> Error {
     Error::new(ErrorKind::Conflict, format!("dead letter {id} was taken by someone else"))
 }
 
+/// As [`taken`], where the claim of an operator that died lasts this long.
+pub fn claimed(id: &str, claim_life: std::time::Duration) -> Error {
+    let advice = format!("if it is still listed, try again in {claim_life:?}");
+    Error::new(ErrorKind::Conflict, format!("{}; {advice}", taken(id)))
+}
+
+/// A foreign queue has no place for a failure record.
+pub fn foreign_import() -> Error {
+    Error::new(
+        ErrorKind::Config,
+        "a foreign queue cannot take an import; import into an archive, and replay from there",
+    )
+}
+
+/// A foreign dead letter does not say where it failed.
+pub fn no_origin(id: &str) -> Error {
+    let text =
+        format!("dead letter {id} does not say where it came from; name where replays go (`--to`)");
+    Error::new(ErrorKind::Config, text)
+}
+
 /// The group was deleted under a running consumer. This is temporary: subscribing again creates
 /// it, or says that it is missing.
 pub fn group_deleted(topic: &str) -> Error {

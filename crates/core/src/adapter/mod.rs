@@ -16,11 +16,12 @@ mod resource;
 mod subscription;
 mod url;
 
+use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use async_trait::async_trait;
 pub use capabilities::{Acknowledgement, Capabilities, Delays};
-pub use dead_letters::{DeadLetterScan, Resolution};
+pub use dead_letters::{Archive, DeadLetterScan, DeadLetterStore, Narrowing, Resolution};
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};
 pub use offsets::OffsetTracker;
@@ -28,7 +29,7 @@ pub use resource::Resource;
 pub use subscription::{Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription};
 
 pub use self::url::BrokerUrl;
-use crate::{ErrorKind, Message, Result, Topic};
+use crate::{Error, ErrorKind, Message, Result, Topic};
 
 /// What to do about a resource that is missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +88,29 @@ pub trait Adapter: Send + Sync + 'static {
     /// Joins a provisioned group as one instance.
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>>;
 
-    /// Starts a scan of a group's dead letters. The topic's ordering is whatever it was created with.
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Box<dyn DeadLetterScan>>;
+    /// Every provisioned group in the namespace, as a topic and a group, in any order.
+    async fn groups(&self) -> Result<Vec<(String, String)>>;
+
+    /// Finds a group's dead letters. The topic's ordering is whatever it was created with.
+    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>>;
+
+    /// Finds dead letters that the broker itself or other software wrote, by the broker's own name
+    /// for their place. Replays go to `replay_to`, or else to where each one says that it failed.
+    async fn foreign_dead_letters(
+        &self,
+        name: &str,
+        replay_to: Option<&str>,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        let (system, _) = (self.capabilities().system, replay_to);
+        let text =
+            format!("cannot read {name:?}: {system} has no dead letters but those of ferrybus");
+        Err(Error::new(ErrorKind::Config, text))
+    }
+
+    /// Where it keeps the dead letters of other brokers, if it can.
+    fn archive(&self) -> Option<&dyn Archive> {
+        None
+    }
 
     /// Makes one round trip to the broker, reconnecting first if need be.
     async fn ping(&self) -> Result<()>;

@@ -75,6 +75,25 @@ impl Names {
         self.plain(&[topic, group, role].join(SEPARATOR))
     }
 
+    /// The topic and group for which [`of_group`](Self::of_group) gives this name, if there are any.
+    pub fn group_of(&self, resource: &str, role: &str) -> Option<(String, String)> {
+        let (topic, rest) = self.ours(resource)?.split_once(SEPARATOR)?;
+        let group = rest.strip_suffix(role)?.strip_suffix(SEPARATOR)?;
+        check_name("topic", topic).and(check_name("group", group)).ok()?;
+        Some((topic.to_owned(), group.to_owned()))
+    }
+
+    /// The same for a group that is kept under the [`plain`](Self::plain) name of its topic.
+    pub fn group_on(&self, resource: &str, group: &str) -> Option<(String, String)> {
+        let topic = self.ours(resource).filter(|topic| check_name("topic", topic).is_ok())?;
+        Some((topic.to_owned(), group.to_owned()))
+    }
+
+    fn ours<'a>(&'a self, resource: &'a str) -> Option<&'a str> {
+        let aliased = self.aliases.iter().find(|alias| alias.1 == resource);
+        aliased.map(|alias| &**alias.0).or(resource.strip_prefix(&self.prefix))
+    }
+
     /// The name of an empty resource that records a fact about a topic by existing.
     pub fn marker(&self, topic: &str, fact: &str) -> String {
         // No group's name starts with `_`.
@@ -94,6 +113,16 @@ mod tests {
             assert!(check_name("topic", name).is_err(), "{name:?}");
         }
         assert!(check_name("topic", "Orders.v2_eu-west").is_ok());
+    }
+
+    #[test]
+    fn a_group_is_found_in_its_own_namespace_alone() {
+        let (mut ours, bare) = (Names::in_namespace("n").unwrap(), Names::default());
+        ours.add_alias("t--aliased--dead", "theirs").unwrap();
+        let found = |names: &Names, resource| names.group_of(resource, "dead").map(|it| it.1);
+        assert_eq!(found(&ours, "n--t--g--dead").unwrap(), "g");
+        assert_eq!(found(&ours, "theirs").unwrap(), "aliased");
+        assert_eq!([found(&bare, "n--t--g--dead"), found(&ours, "n--g--dead")], [None, None]);
     }
 
     #[test]

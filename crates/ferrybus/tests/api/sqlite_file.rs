@@ -1,4 +1,4 @@
-use ferrybus::{Context, ErrorKind, Message, Topic};
+use ferrybus::{Context, ErrorKind, Filter, Message, Topic};
 use sqlx::{Connection, SqliteConnection};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
@@ -22,7 +22,11 @@ async fn schema_1_still_opens_whole() {
         (letters.len(), letters[0].message().body(), letters[0].failure().reason()),
         (1, &b"dead"[..], "refused")
     );
-    queue.replay(|_| true).await.unwrap();
+    queue.replay(&Filter::all()).await.unwrap();
+
+    let archived = bus.dead_letters("orders", "payment").in_archive(&bus);
+    let found = archived.select(&Filter::all().key(vec![0xff]).event_type("order.placed")).await;
+    assert_eq!(found.unwrap().summary().count(), 1);
 
     let (seen, mut calls) = mpsc::unbounded_channel();
     let note = async |message: Message, cx: Context<mpsc::UnboundedSender<_>>| {

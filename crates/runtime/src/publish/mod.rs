@@ -144,17 +144,22 @@ fn publishing_to(topic: &Topic, error: Error) -> Error {
     error.context(format_args!("cannot publish to `{}`", topic.name().escape_debug()))
 }
 
-fn too_large(what: &str, size: usize, limit: usize) -> Error {
+pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Error {
     Error::new(
         ErrorKind::TooLarge,
         format!("{what} too large: {size} bytes, and the limit is {limit} bytes"),
     )
 }
 
-pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<()> {
+pub(crate) fn check_size(message: &Message, limits: &Capabilities) -> Result<()> {
     if message.size() > limits.max_message_bytes {
         return Err(too_large("the message is", message.size(), limits.max_message_bytes));
     }
+    Ok(())
+}
+
+pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<()> {
+    check_size(message, limits)?;
     let metadata = message.size() - message.body().len();
     if metadata > limits.max_header_bytes {
         return Err(too_large("the key and headers are", metadata, limits.max_header_bytes));

@@ -1,7 +1,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, stable_hash};
+use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
 use ferrybus_core::{Message, Result};
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::{Decode, Row, Type, query};
@@ -9,6 +9,7 @@ use sqlx::{Decode, Row, Type, query};
 use super::pool::{Borrowed, in_time};
 use super::{Postgres, failed};
 use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
+use crate::statement::Statement;
 
 type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
 
@@ -104,6 +105,14 @@ impl Database for Postgres {
     async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
         let publish = query("SELECT ferrybus_publish($1, $2, $3, $4, $5)").bind(topic);
         self.value(bind_messages(publish, &Vec::from_iter(batch.iter().map(Some)))).await
+    }
+
+    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()> {
+        let sql = "INSERT INTO ferrybus_messages (queue, due_at, key_hash, key, headers, payload)
+            SELECT $1, CASE WHEN $2 THEN '-infinity' ELSE now() END, hash, key, headers, payload
+            FROM unnest($3, $4, $5, $6) WITH ORDINALITY AS batch (hash, key, headers, payload, place) ORDER BY place";
+        let messages = Vec::from_iter(batch.iter().copied().map(Some));
+        self.run(bind_messages(query(sql).bind(queue.id).bind(queue.ordered), &messages)).await
     }
 
     async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
@@ -206,11 +215,14 @@ impl Database for Postgres {
         self.rows(page.bind(max as i64), read).await
     }
 
-    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>> {
-        let (letters, replays): (Vec<&str>, Vec<_>) =
-            batch.iter().map(|entry| (&*entry.id, entry.replay.as_ref())).unzip();
+    async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>> {
+        let (letters, replays): (Vec<&str>, Vec<_>) = batch.iter().copied().unzip();
         let resolve = query("SELECT ferrybus_resolve($1, $2, $3, $4, $5, $6, $7)").bind(queue.id);
         self.value(bind_messages(resolve.bind(queue.ordered).bind(letters), &replays)).await
+    }
+
+    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>> {
+        self.rows(statement.prepare(), |row| Ok((row.try_get(0)?, row.try_get(1)?))).await
     }
 
     async fn close(&self) {

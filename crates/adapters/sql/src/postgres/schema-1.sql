@@ -40,14 +40,34 @@ CREATE INDEX ferrybus_messages_owned ON ferrybus_messages (queue, owner, key_has
 
 CREATE TABLE ferrybus_dead_letters (
     number  bigint GENERATED ALWAYS AS IDENTITY,
-    id      text PRIMARY KEY,
+    id      text NOT NULL,
     queue   bigint NOT NULL,
     key     bytea,
     failure text NOT NULL,
     headers bytea NOT NULL,
-    payload bytea
+    payload bytea,
+    PRIMARY KEY (id, queue)
 );
 CREATE INDEX ferrybus_dead_letters_by_queue ON ferrybus_dead_letters (queue, number);
+
+-- Dead letters of any broker. `letter` is the line that an export has, and the rest is for finding it.
+CREATE TABLE ferrybus_archive (
+    number        bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    label         text NOT NULL,
+    id            text NOT NULL,
+    kind          text NOT NULL,
+    type_hash     bigint NOT NULL,
+    key_hash      bigint NOT NULL,
+    -- Milliseconds since 1970.
+    failed_at     bigint NOT NULL,
+    claimed_until bigint NOT NULL DEFAULT 0,
+    letter        text NOT NULL,
+    UNIQUE (label, id)
+);
+CREATE INDEX ferrybus_archive_by_time ON ferrybus_archive (label, failed_at);
+CREATE INDEX ferrybus_archive_by_kind ON ferrybus_archive (label, kind, failed_at);
+CREATE INDEX ferrybus_archive_by_type ON ferrybus_archive (label, type_hash, failed_at);
+CREATE INDEX ferrybus_archive_by_key ON ferrybus_archive (label, key_hash, failed_at);
 
 -- Each step is one call, so a client that freezes holds no lock. The functions rule out table scans,
 -- because a queue goes from empty to huge faster than its statistics and cached plans follow.

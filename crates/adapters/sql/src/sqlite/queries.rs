@@ -1,7 +1,7 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::{Burial, Demand, Resolution, Retry, async_trait, unix_millis};
+use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
 use ferrybus_core::{Message, Result};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
@@ -9,6 +9,7 @@ use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, qu
 
 use super::{Sqlite, failed};
 use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
+use crate::statement::Statement;
 
 /// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
 macro_rules! claimable {
@@ -175,6 +176,12 @@ impl Database for Sqlite {
         Ok(!queues.is_empty())
     }
 
+    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()> {
+        let mut tx = self.begin().await?;
+        insert(&mut tx, queue, batch).await?;
+        tx.commit().await.map_err(failed)
+    }
+
     async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
         let mut tx = self.begin().await?;
         reap(&mut tx).await?;
@@ -337,20 +344,26 @@ impl Database for Sqlite {
         page.try_map(read).fetch_all(&self.readers).await.map_err(failed)
     }
 
-    async fn resolve(&self, queue: Queue, batch: &[Resolution]) -> Result<Vec<bool>> {
+    async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>> {
         let mut tx = self.begin().await?;
         let (mut found, mut replays) = (Vec::new(), Vec::new());
-        for Resolution { id, replay, .. } in batch {
+        for (id, replay) in batch {
             let remove = query("DELETE FROM ferrybus_dead_letters WHERE id = ? AND queue = ?")
                 .bind(id)
                 .bind(queue.id);
             let was_there = remove.execute(&mut *tx).await.map_err(failed)?.rows_affected() > 0;
-            replays.extend(replay.as_ref().filter(|_| was_there));
+            replays.extend(replay.filter(|_| was_there));
             found.push(was_there);
         }
         insert(&mut tx, queue, &replays).await?;
         tx.commit().await.map_err(failed)?;
         Ok(found)
+    }
+
+    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>> {
+        let pool = if statement.only_reads() { &self.readers } else { &self.writer };
+        let read = |row: SqliteRow| Ok((row.try_get(0)?, row.try_get(1)?));
+        statement.prepare().try_map(read).fetch_all(pool).await.map_err(failed)
     }
 
     async fn close(&self) {

@@ -1,8 +1,12 @@
+mod readable;
+
 use std::fmt;
+use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::readable::Readable;
 use crate::adapter::unix_millis;
 use crate::{Error, ErrorKind, Result};
 
@@ -12,7 +16,7 @@ const ATTEMPT_REASON_BYTES: usize = 200;
 const ATTEMPTS_KEPT: usize = 16;
 
 /// How an attempt failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FailureKind {
@@ -30,12 +34,24 @@ pub enum FailureKind {
     Timeout,
     /// The process kept dying while it handled this message alone.
     Crash,
-    /// The record is missing, or names a kind that this release does not know.
+    /// Other software wrote the dead letter, or its record is missing or from a later release.
     #[serde(other)]
     Unknown,
 }
 
 impl FailureKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[
+        Self::Transient,
+        Self::Permanent,
+        Self::Undecodable,
+        Self::Unhandled,
+        Self::Panic,
+        Self::Timeout,
+        Self::Crash,
+        Self::Unknown,
+    ];
+
     /// The name that records and metrics use.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -48,6 +64,17 @@ impl FailureKind {
             Self::Crash => "crash",
             Self::Unknown => "unknown",
         }
+    }
+}
+
+impl FromStr for FailureKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.as_str() == name).ok_or_else(|| {
+            let names = Vec::from_iter(Self::ALL.iter().map(|kind| kind.as_str())).join(", ");
+            Error::new(ErrorKind::Config, format!("the kinds of failure are {names}"))
+        })
     }
 }
 
@@ -128,6 +155,13 @@ impl FailureRecord {
             history: Vec::new(),
             retry_ms: None,
         }
+    }
+
+    /// Sets what other software says of a failure. It has no history.
+    #[must_use]
+    pub fn reported(self, kind: FailureKind, reason: &str, attempts: u32, at: SystemTime) -> Self {
+        let (reason, at_ms) = (shorten(reason, REASON_BYTES), unix_millis(at));
+        Self { kind, reason, attempts, first_failed_ms: at_ms, last_failed_ms: at_ms, ..self }
     }
 
     /// Adds an attempt that has just failed.
@@ -262,7 +296,7 @@ mod tests {
 
     #[test]
     fn format_1_still_opens() {
-        let stored = include_str!("../fixtures/failure-record-1.json").trim();
+        let stored = include_str!("../../fixtures/failure-record-1.json").trim();
         let record = FailureRecord::decode(stored.as_bytes()).unwrap();
         assert_eq!((record.topic(), record.group(), record.attempts()), ("orders", "payment", 2));
         assert_eq!((record.kind(), record.reason()), (FailureKind::Permanent, "card declined"));

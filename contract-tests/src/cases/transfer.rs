@@ -1,0 +1,119 @@
+//! Exporting, importing and archiving dead letters.
+
+use std::io::Cursor;
+
+use ferrybus::{DeadLetters, Headers};
+
+use super::prelude::*;
+use super::replay::bury;
+use crate::fixture::{Unsupported, with_options};
+
+cases!("transfer":
+    an_export_comes_back_byte_for_byte,
+    a_damaged_export_changes_nothing,
+    archived_dead_letters_are_found_and_replayed,
+);
+
+async fn export(queue: &DeadLetters) -> Result<String> {
+    let mut lines = Vec::new();
+    queue.export(&Filter::all(), &mut lines).await?;
+    Ok(String::from_utf8(lines)?)
+}
+
+async fn an_export_comes_back_byte_for_byte(t: Fixture) -> Result<()> {
+    let headers = Headers::from_iter([("h", Some(&b"\xff\0"[..])), ("h", None), ("e", Some(b""))]);
+    let odd = Message::from_parts(
+        Some(vec![0xfe, 0].into()),
+        headers,
+        Some(Vec::from_iter(0..=255).into()),
+    );
+    let messages =
+        [odd, keyed("a", "one\r\n\u{1b}[2J"), keyed("a", ""), Message::default().with_key("b")];
+    let (letters, probe) = (bury(&t, &ORDERS, &messages).await?, t.probe());
+    let queue = t.bus.dead_letters("orders", GROUP);
+    let exported = export(&queue).await?;
+    ensure_eq!(queue.import(Cursor::new(&exported)).await?, 0);
+    ensure_eq!(queue.discard(&Filter::all()).await?, messages.len());
+    let as_saved = format!("\u{feff}{}", exported.replace('\n', "\r\n\r\n"));
+    ensure_eq!(queue.import(Cursor::new(as_saved)).await?, messages.len());
+    ensure_eq!(export(&queue).await?, exported);
+
+    ensure_eq!(queue.replay(&Filter::all()).await?, messages.len());
+    let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+    probe.count(messages.len()).await?;
+    ensure!(
+        letters
+            .iter()
+            .all(|letter| probe.seen().iter().any(|call| call.message == *letter.message()))
+    );
+    Ok(())
+}
+
+async fn a_damaged_export_changes_nothing(t: Fixture) -> Result<()> {
+    bury(&t, &JOBS, &numbered(3, 1)).await?;
+    let exported = export(&t.bus.dead_letters("jobs", GROUP)).await?;
+    drop(t.group(&JOBS, "other").await?);
+    let other = t.bus.dead_letters("jobs", "other");
+    for (damaged, expected) in
+        [(exported[..exported.len() - 9].to_owned(), "line 3"), (exported.repeat(2), "line 4")]
+    {
+        let error = other.import(Cursor::new(damaged)).await.err().context("it was taken")?;
+        ensure!(
+            error.kind() == ErrorKind::Format && error.to_string().contains(expected),
+            "{error}"
+        );
+    }
+    ensure_eq!(other.list().await?, []);
+    ensure_eq!(other.import(Cursor::new(exported)).await?, 3);
+    Ok(())
+}
+
+async fn archived_dead_letters_are_found_and_replayed(t: Fixture) -> Result<()> {
+    let url = t.target.archive.as_ref().ok_or(Unsupported("the target has no archive"))?;
+    let archive =
+        ferrybus::connect(&with_options(url, &format!("namespace={}", t.namespace()))).await?;
+    let (messages, healthy, mended) = (numbered(4, 5), t.probe(), t.probe());
+    let bystander =
+        t.group(&ORDERS, "healthy").await?.on_raw(&ORDERS, healthy.accepting()).start().await?;
+    let (letters, queue) =
+        (bury(&t, &ORDERS, &messages).await?, t.bus.dead_letters("orders", GROUP));
+    ensure_eq!(queue.archive(&Filter::all(), &archive).await?, messages.len());
+    ensure_eq!(queue.list().await?, []);
+
+    let [archived] = &t.bus.archived_dead_letters(&archive).await?[..] else {
+        anyhow::bail!("not one queue")
+    };
+    ensure_eq!(
+        (archived.to_string(), archived.list().await?),
+        (queue.to_string(), letters.clone())
+    );
+    let (first, all) = (letters[0].failure().last_failed_at(), Filter::all);
+    for (filter, expected) in [
+        (all().key("k1").kind(FailureKind::Permanent).since(first), 5),
+        (all().contains("k2:3"), 1),
+        (all().until(first - millis(1000)), 0),
+        (all().event_type("other"), 0),
+    ] {
+        ensure_eq!(
+            (&filter, archived.select(&filter).await?.summary().count()),
+            (&filter, expected)
+        );
+    }
+    let one = all().ids([letters[0].id()]);
+    let (first, second) = tokio::join!(archived.replay(&one), archived.replay(&one));
+    ensure_eq!(
+        std::collections::HashSet::from([first, second].map(kind_of)),
+        [None, Some(ErrorKind::Conflict)].into()
+    );
+    ensure_eq!(archived.replay(&all()).await?, messages.len() - 1);
+
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, mended.accepting()).start().await?;
+    tokio::try_join!(mended.distinct(messages.len()), healthy.distinct(messages.len()))?;
+    tokio::try_join!(t.finish(running), t.finish(bystander))?;
+    ensure_eq!(archived.list().await?, []);
+    archive.close().await;
+    mended
+        .check_key_order()
+        .and(mended.check_once_each(&messages))
+        .and(healthy.check_once_each(&messages))
+}

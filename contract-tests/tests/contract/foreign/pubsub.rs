@@ -1,0 +1,72 @@
+use anyhow::{Context as _, Result, ensure};
+use ferrybus::adapter::BrokerUrl;
+use ferrybus::{ErrorKind, Filter};
+use ferrybus_contract_tests::Fixture;
+use google_cloud_auth::credentials::anonymous;
+use google_cloud_pubsub::client::{Publisher, SubscriptionAdmin, TopicAdmin};
+use google_cloud_pubsub::model::Message;
+
+use super::wait_for;
+use crate::pubsub::admin;
+
+crate::native_cases!(a_dead_letter_topic_is_read_and_replayed,);
+
+/// The stand-in's own dead-letter policy adds no attributes, so this publishes those that Google documents.
+async fn a_dead_letter_topic_is_read_and_replayed(t: Fixture) -> Result<()> {
+    let [work, dead] = ["work", "dead"].map(|name| format!("{}-{name}", t.namespace()));
+    let paths = |name: &str| {
+        [
+            format!("projects/ferrybus-test/topics/{name}"),
+            format!("projects/ferrybus-test/subscriptions/{name}-sub"),
+        ]
+    };
+    let (topics, subscriptions) = (admin!(TopicAdmin, t), admin!(SubscriptionAdmin, t));
+    for [topic, subscription] in [paths(&work), paths(&dead)] {
+        topics.create_topic().set_name(&topic).send().await?;
+        subscriptions.create_subscription().set_name(subscription).set_topic(topic).send().await?;
+    }
+    let endpoint: String =
+        BrokerUrl::parse(&t.url(""))?.take("endpoint")?.context("no endpoint")?;
+    let publisher = Publisher::builder(&paths(&dead)[0])
+        .with_endpoint(endpoint)
+        .with_credentials(anonymous::Builder::new().build())
+        .build()
+        .await?;
+    let added = [
+        ("DeliveryCount", "5"),
+        ("Subscription", &format!("{work}-sub")),
+        ("SubscriptionProject", "ferrybus-test"),
+    ];
+    let added = added.map(|(name, value)| (format!("CloudPubSubDeadLetterSource{name}"), value));
+    let attributes = added.into_iter().chain([("ce_type".to_owned(), "order")]);
+    publisher.publish(Message::new().set_data("known").set_attributes(attributes)).await?;
+    publisher.publish(Message::new().set_data("stray")).await?;
+
+    let queue = t.bus().foreign_dead_letters(&dead);
+    let letters = wait_for(&t, &queue, 2).await?;
+    ensure!(
+        letters[0].failure().attempts() == 5
+            && letters[0].failure().reason().ends_with("-work-sub"),
+        "{letters:?}"
+    );
+    ensure!(
+        queue.replay(&Filter::all()).await.is_err_and(|error| error.kind() == ErrorKind::Config)
+    );
+    ensure!(
+        queue.list().await? == letters
+            && queue.replay(&Filter::all().contains("known")).await? == 1
+    );
+    ensure!(
+        queue.clone().with_destination(&work).replay(&Filter::all()).await? == 1
+            && queue.list().await?.is_empty()
+    );
+    let replays = wait_for(&t, &t.bus().foreign_dead_letters(&format!("{work}-sub")), 2).await?;
+    let expected =
+        [ferrybus::Message::new("known").with_type("order"), ferrybus::Message::new("stray")];
+    ensure!(replays.iter().map(|letter| letter.message()).eq(&expected), "{replays:?}");
+    for [topic, subscription] in [paths(&work), paths(&dead)] {
+        subscriptions.delete_subscription().set_subscription(subscription).send().await?;
+        topics.delete_topic().set_topic(topic).send().await?;
+    }
+    Ok(())
+}

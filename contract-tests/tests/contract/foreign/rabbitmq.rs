@@ -1,0 +1,116 @@
+use anyhow::{Context as _, Result, ensure};
+use ferrybus::{ErrorKind, Filter};
+use ferrybus_contract_tests::Fixture;
+use lapin::message::BasicGetMessage;
+use lapin::options::{BasicRejectOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{BasicProperties, Channel};
+
+use super::wait_for;
+use crate::rabbitmq::channel;
+
+crate::native_cases!(
+    what_rabbitmq_dead_lettered_is_replayed_with_its_properties,
+    listing_never_reaches_a_foreign_delivery_limit,
+);
+
+fn properties() -> BasicProperties {
+    let mut table = FieldTable::default();
+    table.insert("count".into(), AMQPValue::LongInt(7));
+    let properties =
+        BasicProperties::default().with_correlation_id("c".into()).with_reply_to("r".into());
+    properties.with_message_id("theirs".into()).with_delivery_mode(2).with_headers(table)
+}
+
+async fn take(t: &Fixture, channel: &Channel, queue: &str) -> Result<BasicGetMessage> {
+    t.eventually("a message", async || {
+        Ok(channel.basic_get(queue.into(), Default::default()).await?)
+    })
+    .await
+}
+
+/// Has RabbitMQ dead-letter these bodies into a quorum queue with its default limit. Gives the queues' names.
+async fn reject(t: &Fixture, channel: &Channel, bodies: &[&str]) -> Result<[String; 2]> {
+    let [work, dead] = ["work", "parking lot"].map(|name| format!("{} {name}", t.namespace()));
+    let text = |text: &str| AMQPValue::LongString(text.into());
+    let durable = QueueDeclareOptions { durable: true, ..Default::default() };
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), text("quorum"));
+    channel.queue_declare(dead.as_str().into(), durable, arguments.clone()).await?;
+    arguments.insert("x-dead-letter-exchange".into(), text(""));
+    arguments.insert("x-dead-letter-routing-key".into(), text(&dead));
+    channel.queue_declare(work.as_str().into(), durable, arguments).await?;
+    for body in bodies {
+        channel
+            .basic_publish(
+                "".into(),
+                work.as_str().into(),
+                Default::default(),
+                body.as_bytes(),
+                properties(),
+            )
+            .await?;
+        take(t, channel, &work).await?.reject(BasicRejectOptions { requeue: false }).await?;
+    }
+    Ok([work, dead])
+}
+
+async fn delete(channel: &Channel, queues: [String; 2]) -> Result<()> {
+    for queue in queues {
+        channel.queue_delete(queue.into(), Default::default()).await?;
+    }
+    Ok(())
+}
+
+async fn what_rabbitmq_dead_lettered_is_replayed_with_its_properties(t: Fixture) -> Result<()> {
+    let (channel, folder) = (channel(&t).await?, tempfile::tempdir()?);
+    let [work, dead] = reject(&t, &channel, &["tpyo", "same", "same", "archived"]).await?;
+    let queue = t.bus().foreign_dead_letters(&dead);
+    let letters = wait_for(&t, &queue, 4).await?;
+    let failure = letters[0].failure();
+    ensure!(
+        failure.group() == work
+            && failure.reason() == format!("rejected by a consumer of queue {work}"),
+        "{failure:?}"
+    );
+    ensure!(failure.last_failed_at().elapsed()?.as_secs() < 600 && !queue.replays_to_all().await?);
+
+    let sent =
+        queue.replay_edited(&letters[0], letters[0].message().clone().with_payload("typo")).await?;
+    let edited = take(&t, &channel, &work).await?;
+    let table = edited.properties.headers().as_ref().context("no headers")?.inner();
+    ensure!(
+        Vec::from_iter(table.keys().map(|name| name.as_str())) == ["count", "x-ferrybus-edit"],
+        "{table:?}"
+    );
+    ensure!(
+        edited.data == b"typo"
+            && edited.properties.message_id().as_ref().map(|id| id.as_str()) == sent.id()
+            && sent.id() != Some("theirs")
+    );
+
+    let archive =
+        ferrybus::connect(&format!("sqlite://{}/archive.db", folder.path().display())).await?;
+    ensure!(queue.archive(&Filter::all().contains("archived"), &archive).await? == 1);
+    ensure!(queue.replay(&Filter::all()).await? == 2 && queue.list().await?.is_empty());
+    ensure!(queue.in_archive(&archive).replay(&Filter::all()).await? == 1);
+    for body in ["same", "same", "archived"] {
+        let replay = take(&t, &channel, &work).await?;
+        ensure!(replay.data == body.as_bytes() && replay.properties == properties(), "{replay:?}");
+    }
+    delete(&channel, [work, dead]).await
+}
+
+async fn listing_never_reaches_a_foreign_delivery_limit(t: Fixture) -> Result<()> {
+    let channel = channel(&t).await?;
+    let queues = reject(&t, &channel, &["a", "b", "b", "c"]).await?;
+    let queue = t.bus().foreign_dead_letters(&queues[1]);
+    let letters = wait_for(&t, &queue, 4).await?;
+    for round in 0..45 {
+        let now = queue.list().await?;
+        ensure!(now == letters, "listing {round} gave {now:?}");
+    }
+    let missing = t.bus().foreign_dead_letters("no such queue").list().await;
+    ensure!(missing.is_err_and(|error| error.kind() == ErrorKind::NotFound));
+    delete(&channel, queues).await
+}

@@ -1,0 +1,152 @@
+//! Dead letters that a redrive policy moved. Bodies and attributes are kept as they are.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_sdk_sqs::primitives::Blob;
+use aws_sdk_sqs::types::{MessageAttributeValue, QueueAttributeName as Setting};
+use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
+use ferrybus_support::{Fetched, Queue, Scan, in_chunks, in_waves, permitted};
+
+use crate::Sqs;
+use crate::client::failed;
+use crate::names::FIFO;
+use crate::queue::{Form, SqsQueue};
+use crate::wire::TEXT_TYPE;
+
+const SYSTEM: &str = "aws_sqs";
+
+#[derive(Clone)]
+pub(crate) struct Redriven {
+    sqs: Sqs,
+    queue: Arc<SqsQueue>,
+    retention: Option<Duration>,
+    /// The one queue that sends its dead letters here, for those that do not name theirs.
+    only_source: Option<String>,
+    replay_to: Option<String>,
+}
+
+async fn url_of(sqs: &Sqs, name: &str) -> Result<String> {
+    let missing = || Error::new(ErrorKind::NotFound, format!("SQS has no queue {name:?}"));
+    sqs.find(&sqs.their_place(name)).await?.ok_or_else(missing)
+}
+
+fn text(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes)
+        .map_err(|_| Error::new(ErrorKind::InvalidMessage, "SQS takes only UTF-8 text there"))
+}
+
+impl Redriven {
+    pub async fn open(sqs: &Sqs, name: &str, replay_to: Option<&str>) -> Result<Self> {
+        let (url, client) = (url_of(sqs, name).await?, &sqs.clients.sqs);
+        let queue = Arc::new(SqsQueue::new(client.clone(), url.clone(), Form::Verbatim));
+        let settings = queue.settings(&[Setting::RedrivePolicy]).await?;
+        if settings.get(&Setting::RedrivePolicy).is_some_and(|policy| !policy.is_empty()) {
+            let text = format!(
+                "queue {name:?} has a redrive policy, so reading it would move its messages on"
+            );
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        // It only fills a gap, so any refusal will do for no answer.
+        let sources = client.list_dead_letter_source_queues().queue_url(url).send().await.ok();
+        let only_source = match sources.as_ref().map(|answer| answer.queue_urls()) {
+            Some([only]) => only.rsplit('/').next().map(str::to_owned),
+            _ => None,
+        };
+        let (retention, replay_to) =
+            (permitted(queue.retention().await)?.flatten(), replay_to.map(str::to_owned));
+        Ok(Self { sqs: sqs.clone(), queue, retention, only_source, replay_to })
+    }
+
+    /// The receive count is left out, since each listing raises it.
+    fn restore(&self, Fetched { parcel, id, stored_at, origin, types, .. }: Fetched) -> DeadLetter {
+        let origin = origin.and_then(|arn| Some(arn.rsplit(':').next()?.to_owned()));
+        let origin = origin.or(self.only_source.clone()).unwrap_or_default();
+        let reason = match &*origin {
+            "" => "no reason was recorded".to_owned(),
+            queue => format!("received too often from queue {queue}"),
+        };
+        let failure = FailureRecord::new(&origin, &origin).reported(
+            FailureKind::Unknown,
+            &reason,
+            1,
+            stored_at,
+        );
+        DeadLetter::from_parts(id, parcel.message, failure)
+            .with_native(SYSTEM, &serde_json::json!(types).to_string())
+    }
+
+    fn destination<'a>(&'a self, letter: &'a DeadLetter) -> &'a str {
+        self.replay_to.as_deref().unwrap_or(letter.failure().group())
+    }
+
+    async fn send(&self, url: &str, letter: &DeadLetter) -> Result<Vec<Result<()>>> {
+        let message = letter.message();
+        let types: BTreeMap<String, String> =
+            serde_json::from_str(letter.native(SYSTEM).unwrap_or("{}")).map_err(|cause| {
+                Error::new(ErrorKind::Format, format!("the attribute types are damaged: {cause}"))
+            })?;
+        let mut request =
+            self.sqs.clients.sqs.send_message().queue_url(url).message_body(text(message.body())?);
+        for (name, value) in message.headers().iter() {
+            let (data_type, value) =
+                (types.get(name).map_or(TEXT_TYPE, String::as_str), value.unwrap_or_default());
+            let attribute = MessageAttributeValue::builder().data_type(data_type);
+            let attribute = match data_type.starts_with("Binary") {
+                true => attribute.binary_value(Blob::new(value)),
+                false => attribute.string_value(text(value)?),
+            };
+            let attribute = attribute
+                .build()
+                .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?;
+            request = request.message_attributes(name, attribute);
+        }
+        if let Some(key) = message.key() {
+            request = request.message_group_id(text(key)?);
+        }
+        let fresh_id = url.ends_with(FIFO).then(|| uuid::Uuid::now_v7().to_string());
+        request.set_message_deduplication_id(fresh_id).send().await.map_err(failed)?;
+        Ok(vec![Ok(())])
+    }
+
+    async fn try_deliver(&self, batch: &[DeadLetter]) -> Result<Vec<Result<()>>> {
+        let mut urls = HashMap::new();
+        for letter in batch {
+            match self.destination(letter) {
+                "" => return Err(errors::no_origin(letter.id())),
+                name if urls.contains_key(name) => {}
+                name => drop(urls.insert(name, url_of(&self.sqs, name).await?)),
+            }
+        }
+        let urls = &urls;
+        let send = |wave: Vec<_>| async move {
+            let each = in_chunks(wave.chunks(1), |one: &[&DeadLetter]| {
+                Box::pin(self.send(&urls[self.destination(one[0])], one[0]))
+            });
+            each.await
+        };
+        Ok(in_waves(batch, true, send).await)
+    }
+}
+
+#[async_trait]
+impl DeadLetterStore for Redriven {
+    fn retention(&self) -> Option<Duration> {
+        self.retention
+    }
+
+    async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
+        let (store, restore) = (Arc::new(self.clone()), |one| self.restore(one));
+        Ok(Box::new(Scan::begin(store, self.queue.clone(), self.sqs.terms, &restore).await?))
+    }
+
+    async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
+        vec![Err(errors::foreign_import()); batch.len()]
+    }
+
+    async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
+        self.try_deliver(batch).await.unwrap_or_else(|error| vec![Err(error); batch.len()])
+    }
+}

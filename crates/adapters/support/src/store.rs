@@ -1,0 +1,68 @@
+//! One group's dead letters, in a [`Queue`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait};
+use ferrybus_core::{DeadLetter, FailureRecord, Result};
+
+use crate::{Fetched, Parcel, Queue, Scan, Terms, in_waves};
+
+/// One group's dead letters.
+#[derive(Clone)]
+pub struct GroupStore {
+    /// The topic's name.
+    pub topic: String,
+    /// The group's name.
+    pub group: String,
+    /// Where they are.
+    pub dead: Arc<dyn Queue>,
+    /// Leads to this group alone, or says why nothing does.
+    pub replays: Result<Arc<dyn Queue>>,
+    /// Whether the topic is.
+    pub is_ordered: bool,
+    /// How long `dead` keeps them.
+    pub retention: Option<Duration>,
+    /// How long they are borrowed for.
+    pub terms: Terms,
+}
+
+#[async_trait]
+impl DeadLetterStore for GroupStore {
+    fn retention(&self) -> Option<Duration> {
+        self.retention
+    }
+
+    async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
+        let restore = |Fetched { parcel, id, .. }| {
+            let failure = FailureRecord::decode(parcel.failure.unwrap_or_default().as_bytes());
+            DeadLetter::restore(
+                parcel.dead_letter.unwrap_or(id),
+                parcel.message,
+                failure,
+                &self.topic,
+                &self.group,
+            )
+        };
+        Ok(Box::new(
+            Scan::begin(Arc::new(self.clone()), self.dead.clone(), self.terms, &restore).await?,
+        ))
+    }
+
+    async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
+        self.dead.put(&Vec::from_iter(batch.iter().map(Parcel::from))).await
+    }
+
+    async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
+        let queue = match &self.replays {
+            Ok(queue) => queue,
+            Err(error) => return vec![Err(error.clone()); batch.len()],
+        };
+        let send = |wave: Vec<&DeadLetter>| {
+            let parcels =
+                Vec::from_iter(wave.iter().map(|letter| Parcel::from(letter.message().clone())));
+            async move { queue.put(&parcels).await }
+        };
+        in_waves(batch, self.is_ordered, send).await
+    }
+}

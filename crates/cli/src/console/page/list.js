@@ -1,0 +1,77 @@
+// The table of dead letters, and which of them are selected.
+
+import { byId, clock, counted, make, tell } from './dom.js';
+
+/** @typedef {import('./api.js').Row} Row */
+
+/** It spans pages.
+ * @type {Map<string, Row>} */
+export const selected = new Map();
+/** @param {Row} row */
+const nameOf = (row) => JSON.stringify([row.queue, row.id]);
+const ticks = () => [...byId('rows').querySelectorAll('input')];
+
+/** @param {number} matching */
+function showScope(matching) {
+  const count = selected.size || matching;
+  byId('scope').textContent = selected.size ? `${count.toLocaleString('en')} selected` : counted(count, 'dead letter');
+  for (const [id, verb] of [['replay', 'Replay'], ['discard', 'Discard']]) {
+    const button = byId(id, HTMLButtonElement);
+    button.textContent = `${verb} ${selected.size ? 'selected' : 'all'}…`;
+    button.disabled = count === 0;
+  }
+  byId('tick-all', HTMLInputElement).checked = ticks().length > 0 && ticks().every((tick) => tick.checked);
+}
+
+/** @param {Row} row @param {number} matching @param {(row: Row) => void} open */
+function drawRow(row, matching, open) {
+  const tick = make('input', '');
+  Object.assign(tick, { type: 'checkbox', ariaLabel: `Select ${row.id}`, checked: selected.has(nameOf(row)) });
+  tick.onchange = () => {
+    if (tick.checked) selected.set(nameOf(row), row);
+    else selected.delete(nameOf(row));
+    showScope(matching);
+  };
+  const reason = make('button', 'open', make('span', `dot colour-${row.colour}`), row.reason);
+  reason.title = row.reason;
+  reason.dataset.focus = nameOf(row);
+  const tickCell = make('td', 'tick change', tick);
+  tickCell.onclick = (event) => event.stopPropagation();
+  const cells = [
+    make('td', 'time quiet', clock(row.failed_at)),
+    make('td', '', reason),
+    make('td', 'name', row.queue),
+    make('td', 'name', row.type ?? '–'),
+    make('td', 'key', row.key ?? '–'),
+    make('td', 'tries', String(row.attempts)),
+  ];
+  const line = make('tr', '', tickCell, ...cells);
+  line.onclick = () => open(row);
+  return line;
+}
+
+/** @param {import('./api.js').Found} found @param {boolean} isFiltered @param {(row: Row) => void} open */
+export function showList({ rows, count, offset, page_size }, isFiltered, open) {
+  byId('rows').replaceChildren(...rows.map((row) => drawRow(row, count, open)));
+  tell('empty', count ? '' : isFiltered ? 'No dead letter matches these filters.' : 'There are no dead letters.');
+  byId('pager').hidden = count <= page_size;
+  byId('range').textContent = `${(offset + 1).toLocaleString('en')} to ${(offset + rows.length).toLocaleString('en')}, newest first`;
+  byId('newer', HTMLButtonElement).disabled = offset === 0;
+  byId('older', HTMLButtonElement).disabled = offset + rows.length >= count;
+  showScope(count);
+}
+
+byId('tick-all').onchange = () => {
+  const { checked } = byId('tick-all', HTMLInputElement);
+  for (const tick of ticks().filter((tick) => tick.checked !== checked)) tick.click();
+};
+
+const focusedRow = () => document.activeElement?.closest('#rows tr');
+
+/** @param {1 | -1} step */
+export function move(step) {
+  const [rows, from] = [[...byId('rows').children], focusedRow()];
+  rows[from ? rows.indexOf(from) + step : 0]?.querySelector('button')?.focus();
+}
+
+export const toggle = () => focusedRow()?.querySelector('input')?.click();

@@ -1,0 +1,178 @@
+//! The page, and the calls that it makes. Those under `/internal` are no interface for others.
+
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::from_fn_with_state;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use ferrybus::FailureKind;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+
+use super::Console;
+use super::guard::{self, Guard};
+use super::job::Order;
+use super::search::Search;
+use crate::details::Details;
+use crate::payload::{self, Form};
+
+/// The page shows and edits no larger payload.
+const MOST_PAYLOAD_BYTES: usize = 1 << 20;
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 10] = [
+    ("/page/actions.js", SCRIPT, include_str!("page/actions.js")),
+    ("/page/api.js", SCRIPT, include_str!("page/api.js")),
+    ("/page/chart.js", SCRIPT, include_str!("page/chart.js")),
+    ("/page/detail.js", SCRIPT, include_str!("page/detail.js")),
+    ("/page/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/page/list.js", SCRIPT, include_str!("page/list.js")),
+    ("/page/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/page/overview.js", SCRIPT, include_str!("page/overview.js")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
+    ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+];
+
+type Shared = State<Arc<Console>>;
+type Answer = Result<Json<Value>, Refusal>;
+
+struct Refusal(StatusCode, anyhow::Error);
+
+impl<E: Into<anyhow::Error>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(StatusCode::UNPROCESSABLE_ENTITY, error.into())
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, format!("{:#}", self.1)).into_response()
+    }
+}
+
+pub fn all(console: Arc<Console>, guard: Guard) -> Router {
+    let page = Router::new().route("/", get(Html(include_str!("page/index.html"))));
+    let add = |page: Router<_>, (path, media, text): (_, &'static str, &'static str)| {
+        page.route(path, get(([(CONTENT_TYPE, media)], text)))
+    };
+    FILES
+        .into_iter()
+        .fold(page, add)
+        .route("/internal/status", post(status))
+        .route("/internal/refresh", post(refresh))
+        .route("/internal/search", post(search))
+        .route("/internal/letter", post(letter))
+        .route("/internal/edit", post(edit))
+        .route("/internal/start", post(start))
+        .route("/internal/stop", post(stop))
+        .layer(DefaultBodyLimit::max(8 * MOST_PAYLOAD_BYTES))
+        .layer(from_fn_with_state(Arc::new(guard), guard::admit))
+        .with_state(console)
+}
+
+fn may_change(console: &Console) -> Result<(), Refusal> {
+    match console.read_only {
+        true => Err(Refusal(StatusCode::FORBIDDEN, anyhow!("the console is read-only"))),
+        false => Ok(()),
+    }
+}
+
+async fn status(State(console): Shared) -> Json<Value> {
+    let broker =
+        console.desk.archive.as_ref().map_or(console.desk.bus.capabilities().system, |_| "archive");
+    Json(
+        json!({"broker": broker, "read_only": console.read_only, "kinds": FailureKind::ALL, "job": *console.job.borrow()}),
+    )
+}
+
+async fn refresh(State(console): Shared) -> Answer {
+    // A job reads its queues again when it ends.
+    if !console.job.borrow().as_ref().is_some_and(|job| job.is_running) {
+        let reading = async move {
+            let (version, _turn) = (console.snapshot().version, console.turn.lock().await);
+            if version == console.snapshot().version { console.read_all().await } else { Ok(()) }
+        };
+        // A scan that was dropped with its request would hide dead letters for a while.
+        tokio::spawn(reading).await??;
+    }
+    Ok(Json(Value::Null))
+}
+
+async fn search(State(console): Shared, Json(search): Json<Search>) -> Answer {
+    Ok(Json(block_in_place(|| search.answer(&console.snapshot()))?))
+}
+
+#[derive(Deserialize)]
+struct Address {
+    queue: String,
+    id: String,
+}
+
+async fn letter(State(console): Shared, Json(Address { queue, id }): Json<Address>) -> Answer {
+    let letter = block_in_place(|| console.snapshot().letter(&queue, &id))?;
+    let (mut details, body) = (Details::of(&letter), letter.message().body());
+    let is_cut = body.len() > MOST_PAYLOAD_BYTES;
+    if is_cut {
+        details.payload.truncate(details.payload.floor_char_boundary(MOST_PAYLOAD_BYTES));
+    }
+    let editable = String::from_utf8(payload::editable(body))
+        .ok()
+        .filter(|_| !is_cut && details.form != Form::Hex);
+    Ok(Json(json!({"details": details, "is_cut": is_cut, "editable": editable})))
+}
+
+#[derive(Deserialize)]
+struct Edit {
+    #[serde(flatten)]
+    address: Address,
+    text: String,
+    /// Without it, only the diff is given.
+    send: bool,
+    visitor: Option<String>,
+}
+
+async fn edit(
+    State(console): Shared,
+    Json(Edit { address, text, send, visitor }): Json<Edit>,
+) -> Answer {
+    may_change(&console)?;
+    let snapshot = console.snapshot();
+    let letter = block_in_place(|| snapshot.letter(&address.queue, &address.id))?;
+    let queue = console.acting_as(&snapshot.queue(&address.queue)?.queue, visitor.as_deref());
+    let original = letter.message();
+    let edited =
+        original.clone().with_payload(payload::from_editor(original.body(), text.as_bytes()));
+    queue.preview_edit(&letter, edited.clone())?;
+    if !send {
+        return Ok(Json(
+            json!({"diff": block_in_place(|| payload::diff(original.body(), edited.body()))}),
+        ));
+    }
+    let sending = async move {
+        ensure!(
+            !console.job.borrow().as_ref().is_some_and(|job| job.is_running),
+            "a bulk action is running; try again when it is done"
+        );
+        let _turn = console.turn.lock().await;
+        let sent = queue.replay_edited(&letter, edited).await;
+        console.read_again(vec![queue]).await;
+        Ok(sent?)
+    };
+    Ok(Json(json!({"message_id": tokio::spawn(sending).await??.id()})))
+}
+
+async fn start(State(console): Shared, Json(order): Json<Order>) -> Answer {
+    may_change(&console)?;
+    console.start_job(order)?;
+    Ok(Json(Value::Null))
+}
+
+async fn stop(State(console): Shared) -> Json<Value> {
+    console.stop_job();
+    Json(Value::Null)
+}

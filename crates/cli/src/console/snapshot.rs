@@ -1,0 +1,146 @@
+//! A copy of the dead letters, in temporary files that have no name.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use ferrybus::{DeadLetter, DeadLetters, Filter};
+use futures_util::future::join_all;
+use tokio::sync::Semaphore;
+
+use super::Console;
+use crate::desk::QUEUES_AT_ONCE;
+
+#[derive(Default)]
+pub struct Snapshot {
+    /// Rises with each change, so that an action is on what its operator saw.
+    pub version: u64,
+    pub queues: Vec<Arc<QueueCopy>>,
+}
+
+pub struct QueueCopy {
+    pub queue: DeadLetters,
+    pub label: String,
+    pub taken_at: SystemTime,
+    /// Or why it could not be read.
+    pub content: Result<Content>,
+}
+
+pub struct Content {
+    /// JSON Lines.
+    file: Mutex<File>,
+    /// Where each id's line starts.
+    places: HashMap<String, u64>,
+    pub oldest: Option<SystemTime>,
+    pub partial: Option<String>,
+    pub retention: Option<Duration>,
+    pub replays_to_all: bool,
+}
+
+impl Content {
+    async fn read(queue: &DeadLetters, may_replay: bool) -> Result<Self> {
+        let (mut file, mut places, mut length) =
+            (BufWriter::new(tempfile::tempfile()?), HashMap::new(), 0);
+        let mut oldest = None;
+        let keep = |letter: DeadLetter| {
+            let (line, failed_at) = (letter.to_json() + "\n", letter.failure().last_failed_at());
+            places.insert(letter.id().to_owned(), length);
+            length += line.len() as u64;
+            oldest = Some(failed_at.min(oldest.unwrap_or(failed_at)));
+            anyhow::Ok(file.write_all(line.as_bytes())?)
+        };
+        let partial = queue.for_each(&Filter::all(), keep).await?;
+        let has_any = !places.is_empty();
+        Ok(Self {
+            retention: if has_any { queue.retention().await? } else { None },
+            // An archive can be read although its group is gone.
+            replays_to_all: has_any && may_replay && queue.replays_to_all().await.unwrap_or(false),
+            file: Mutex::new(file.into_inner()?),
+            places,
+            oldest,
+            partial,
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Shows `visit` up to `count` dead letters from a place on, each with its own place. It blocks.
+    pub fn visit(
+        &self,
+        mut place: u64,
+        count: usize,
+        mut visit: impl FnMut(u64, DeadLetter),
+    ) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(place))?;
+        for line in BufReader::new(&*file).split(b'\n').take(count) {
+            let line = line?;
+            visit(place, DeadLetter::from_json(&line)?);
+            place += line.len() as u64 + 1;
+        }
+        Ok(())
+    }
+
+    pub fn at(&self, place: u64) -> Result<DeadLetter> {
+        let mut found = None;
+        self.visit(place, 1, |_, letter| found = Some(letter))?;
+        found.context("the copy of the dead letters was cut short")
+    }
+}
+
+impl Snapshot {
+    pub fn queue(&self, label: &str) -> Result<&QueueCopy> {
+        let found = self.queues.iter().find(|copy| copy.label == label);
+        found.map(|copy| &**copy).with_context(|| format!("there is no queue {label:?}"))
+    }
+
+    pub fn letter(&self, label: &str, id: &str) -> Result<DeadLetter> {
+        let content = self.queue(label)?.content.as_ref().ok();
+        let found = content.and_then(|content| Some((content, *content.places.get(id)?)));
+        let (content, place) = found.with_context(|| {
+            format!("no dead letter has the id {id:?}; someone may have replayed or discarded it")
+        })?;
+        content.at(place)
+    }
+}
+
+impl Console {
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.borrow().clone()
+    }
+
+    /// Discovers the queues, and reads them all. The caller has the turn.
+    pub async fn read_all(&self) -> Result<()> {
+        self.publish(self.copy(self.desk.queues(&self.scope).await?).await);
+        Ok(())
+    }
+
+    /// Reads queues that have changed. The caller has the turn.
+    pub async fn read_again(&self, queues: Vec<DeadLetters>) {
+        let fresh = self.copy(queues).await;
+        let newest = |old: &Arc<QueueCopy>| {
+            fresh.iter().find(|new| new.label == old.label).unwrap_or(old).clone()
+        };
+        self.publish(self.snapshot().queues.iter().map(newest).collect());
+    }
+
+    async fn copy(&self, queues: Vec<DeadLetters>) -> Vec<Arc<QueueCopy>> {
+        let places = &Semaphore::new(QUEUES_AT_ONCE);
+        let copy = |queue: DeadLetters| async move {
+            let (_place, taken_at) = (places.acquire().await, SystemTime::now());
+            let content = Content::read(&queue, !self.read_only).await;
+            Arc::new(QueueCopy { label: queue.to_string(), queue, taken_at, content })
+        };
+        join_all(queues.into_iter().map(copy)).await
+    }
+
+    fn publish(&self, queues: Vec<Arc<QueueCopy>>) {
+        self.snapshot
+            .send_modify(|old| *old = Arc::new(Snapshot { version: old.version + 1, queues }));
+    }
+}

@@ -1,0 +1,110 @@
+//! Which dead letters an operator works on, and under what name.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use ferrybus::{AuditFile, Bus, DeadLetters};
+
+/// How many queues are read at a time.
+pub const QUEUES_AT_ONCE: usize = 4;
+
+#[derive(Args)]
+#[group(id = "desk")]
+#[command(next_help_heading = "Dead letters")]
+pub struct Options {
+    /// Work on those that `dlq archive` moved to this sqlite:// or postgres:// database
+    #[arg(long, global = true, value_name = "URL", display_order = 100)]
+    archive: Option<String>,
+    /// The file that gets a record of each change
+    #[arg(long, global = true, value_name = "FILE", env = "FERRYBUS_AUDIT", display_order = 100)]
+    #[arg(default_value = "ferrybus-audit.jsonl")]
+    audit: PathBuf,
+    /// Who acts, for audit records and edited messages [default: USER@HOST]
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        env = "FERRYBUS_OPERATOR",
+        display_order = 100
+    )]
+    operator: Option<String>,
+}
+
+/// With none of these, every group in the namespace.
+#[derive(Args)]
+pub struct Scope {
+    /// This group, in place of all that can be discovered; may be repeated
+    #[arg(long = "queue", value_name = "TOPIC/GROUP")]
+    queues: Vec<String>,
+    /// This queue or topic that ferrybus did not write, likewise
+    #[arg(long, value_name = "NAME")]
+    foreign: Vec<String>,
+}
+
+pub struct Desk {
+    pub bus: Bus,
+    pub archive: Option<Bus>,
+    pub operator: String,
+    audit: Arc<AuditFile>,
+}
+
+impl Desk {
+    /// An archive can be read while its broker is down.
+    pub async fn open(broker: &str, options: Options, may_replay: bool) -> Result<Self> {
+        let archive = match &options.archive {
+            Some(url) => Some(ferrybus::connect(url).await.context("cannot open the archive")?),
+            None => None,
+        };
+        let login = || {
+            let (user, host) = (whoami::username(), whoami::hostname());
+            format!("{}@{}", user.unwrap_or_default(), host.unwrap_or_default())
+        };
+        Ok(Self {
+            bus: ferrybus::connect(if archive.is_none() || may_replay {
+                broker
+            } else {
+                "memory://"
+            })
+            .await?,
+            archive,
+            operator: options.operator.unwrap_or_else(login),
+            audit: Arc::new(AuditFile::new(options.audit)),
+        })
+    }
+
+    /// `name` is a topic if there is a group, and else a foreign queue.
+    pub fn queue(&self, name: &str, group: Option<&str>) -> DeadLetters {
+        self.staff(match group {
+            Some(group) => self.bus.dead_letters(name, group),
+            None => self.bus.foreign_dead_letters(name),
+        })
+    }
+
+    fn staff(&self, queue: DeadLetters) -> DeadLetters {
+        let queue = queue.with_operator(&self.operator).with_audit(self.audit.clone());
+        self.archive.iter().fold(queue, DeadLetters::in_archive)
+    }
+
+    pub async fn queues(&self, scope: &Scope) -> Result<Vec<DeadLetters>> {
+        let mut named = Vec::from_iter(scope.foreign.iter().map(|name| self.queue(name, None)));
+        for label in &scope.queues {
+            let (topic, group) = label.split_once('/').context("write --queue as TOPIC/GROUP")?;
+            named.push(self.queue(topic, Some(group)));
+        }
+        let found = match &self.archive {
+            _ if !named.is_empty() => return Ok(named),
+            Some(archive) => self.bus.archived_dead_letters(archive).await,
+            None => self.bus.all_dead_letters().await,
+        };
+        let found = found.context("cannot discover the groups; name them with --queue")?;
+        Ok(found.into_iter().map(|queue| self.staff(queue)).collect())
+    }
+
+    pub async fn close(&self) {
+        for bus in self.archive.iter().chain([&self.bus]) {
+            bus.close().await;
+        }
+    }
+}

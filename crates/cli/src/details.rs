@@ -1,0 +1,84 @@
+//! All of one dead letter, as text that is safe to show in a terminal or a page.
+
+use std::time::SystemTime;
+
+use ferrybus::{Cause, DeadLetter, FailedAttempt};
+use serde::Serialize;
+
+use crate::payload::Form;
+use crate::terminal::{counted, printable, printable_lines};
+
+#[derive(Serialize)]
+pub struct Details {
+    pub reason: String,
+    pub facts: Vec<(&'static str, String)>,
+    /// Number, time, duration, kind and reason.
+    pub attempts: Vec<[String; 5]>,
+    pub headers: Vec<[String; 2]>,
+    pub form: Form,
+    pub payload: String,
+}
+
+fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
+}
+
+fn attempt(attempt: &FailedAttempt) -> [String; 5] {
+    let (took, reason) =
+        (format!("{:.1?}", attempt.duration()), printable(attempt.reason().as_bytes()));
+    [
+        attempt.number().to_string(),
+        time(attempt.failed_at()),
+        took,
+        attempt.kind().to_string(),
+        reason,
+    ]
+}
+
+fn header((name, value): (&str, Option<&[u8]>)) -> [String; 2] {
+    let value = match value {
+        None => "(no value)".to_owned(),
+        Some(bytes) if Form::of(bytes) == Form::Hex => {
+            bytes.iter().fold("0x".to_owned(), |hex, byte| hex + &format!("{byte:02x}"))
+        }
+        Some(text) => printable_lines(text),
+    };
+    [printable(name.as_bytes()), value]
+}
+
+impl Details {
+    pub fn of(letter: &DeadLetter) -> Self {
+        let (message, failure, form) =
+            (letter.message(), letter.failure(), Form::of(letter.message().body()));
+        let text = |text: &str| Some(printable(text.as_bytes())).filter(|text| !text.is_empty());
+        let facts = [
+            ("Dead letter", text(letter.id())),
+            ("Message id", message.id().and_then(text)),
+            ("Type", letter.event_type().and_then(text)),
+            ("Key", message.key().map(|key| printable(key))),
+            ("Topic", text(failure.topic())),
+            ("Group", text(failure.group())),
+            (
+                "Size",
+                Some(
+                    message
+                        .payload()
+                        .map_or("no payload".into(), |payload| counted(payload.len(), "byte")),
+                ),
+            ),
+            ("Attempts", Some(failure.attempts().to_string())),
+            ("First failed", Some(time(failure.first_failed_at()))),
+            ("Last failed", Some(time(failure.last_failed_at()))),
+            ("Kind", text(failure.kind().as_str())),
+            ("Cause", text(Cause::of(failure).id())),
+        ];
+        Self {
+            reason: printable_lines(failure.reason().as_bytes()),
+            facts: facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
+            attempts: failure.history().iter().map(attempt).collect(),
+            headers: message.headers().iter().map(header).collect(),
+            payload: printable_lines(form.spell(message.body()).as_bytes()),
+            form,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Changing one dead letter, and replaying it.
+
+use std::fs::File;
+use std::io::{self, BufReader, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use ferrybus::{DeadLetter, DeadLetters, Message};
+use tempfile::TempPath;
+
+use super::change::warn_if_all_get_it;
+use crate::desk::Desk;
+use crate::lines::Lines;
+use crate::payload::{self, Form};
+use crate::terminal::{confirm, printable};
+
+#[derive(Args)]
+#[group(id = "edit")]
+pub struct Options {
+    /// The dead letter
+    #[arg(long)]
+    pub id: String,
+    /// Take the new payload from this file, and open no editor
+    #[arg(long, value_name = "FILE")]
+    pub payload: Option<PathBuf>,
+    /// Set a header, such as ce_type=order.placed, and open no editor; may be repeated
+    #[arg(long = "header", value_name = "K=V", value_parser = crate::publish::header)]
+    pub headers: Vec<(String, String)>,
+    /// Show the diff, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
+}
+
+fn read(desk: &Desk, path: &Path) -> Result<Vec<u8>> {
+    let limit = desk.bus.capabilities().max_message_bytes;
+    let reading = || Lines::new(BufReader::new(File::open(path)?), limit).whole();
+    reading().with_context(|| format!("cannot read {}", path.display()))
+}
+
+async fn run_editor(original: &[u8]) -> Result<TempPath> {
+    let suffix = if Form::of(original) == Form::Json { ".json" } else { ".txt" };
+    let mut draft = tempfile::Builder::new().prefix("dead-letter-").suffix(suffix).tempfile()?;
+    draft.write_all(&payload::editable(original))?;
+    let draft = draft.into_temp_path();
+    let named = ["VISUAL", "EDITOR"]
+        .iter()
+        .find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
+    let editor = named.unwrap_or_else(|| "vi".to_owned());
+    // The variable may hold arguments, as in `code --wait`.
+    let mut command = tokio::process::Command::new("sh");
+    let status =
+        command.args(["-c", &format!("{editor} \"$1\""), "sh"]).arg(&draft).status().await?;
+    ensure!(status.success(), "the editor {editor:?} failed with {status}; nothing was changed");
+    Ok(draft)
+}
+
+fn show_diff(before: &Message, after: &Message, headers: &[(String, String)]) -> io::Result<()> {
+    let header_lines = headers.iter().flat_map(|(name, new)| {
+        let line = |sign, value: &[u8]| {
+            format!("{sign}{}: {}", printable(name.as_bytes()), printable(value))
+        };
+        before
+            .headers()
+            .get(name)
+            .map(|old| line('-', old))
+            .into_iter()
+            .chain([line('+', new.as_bytes())])
+    });
+    for line in
+        header_lines.chain(payload::diff(before.body(), after.body()).lines().map(str::to_owned))
+    {
+        match line.as_bytes().first().filter(|_| io::stderr().is_terminal()) {
+            Some(b'-') => writeln!(io::stderr(), "\x1b[31m{line}\x1b[0m")?,
+            Some(b'+') => writeln!(io::stderr(), "\x1b[32m{line}\x1b[0m")?,
+            _ => writeln!(io::stderr(), "{line}")?,
+        }
+    }
+    Ok(())
+}
+
+async fn send(
+    queue: &DeadLetters,
+    letter: &DeadLetter,
+    mut edited: Message,
+    options: &Options,
+) -> Result<()> {
+    for (name, value) in &options.headers {
+        edited.headers_mut().set(name, Some(value.as_bytes()));
+    }
+    queue.preview_edit(letter, edited.clone()).context("nothing was changed")?;
+    show_diff(letter.message(), &edited, &options.headers)?;
+    warn_if_all_get_it(queue).await?;
+    if options.dry_run {
+        return Ok(writeln!(io::stdout(), "would replay 1 dead letter")?);
+    } else if !options.yes {
+        confirm("replay it with these changes")?;
+    }
+    let sent = queue.replay_edited(letter, edited).await?;
+    sent.id().inspect(|id| eprintln!("the edited message has the id {id}"));
+    Ok(writeln!(io::stdout(), "replayed 1 dead letter")?)
+}
+
+pub async fn run(desk: &Desk, queue: DeadLetters, options: Options) -> Result<()> {
+    let letter = queue.get(&options.id).await?;
+    let original = letter.message().clone();
+    if let Some(path) = &options.payload {
+        let edited = original.with_payload(payload::from_file(&read(desk, path)?).to_vec());
+        return send(&queue, &letter, edited, &options).await;
+    } else if !options.headers.is_empty() {
+        return send(&queue, &letter, original, &options).await;
+    }
+    let draft = run_editor(original.body()).await?;
+    let payload = payload::from_editor(original.body(), &read(desk, &draft)?);
+    ensure!(payload != original.body(), "the payload is as it was; nothing was changed");
+    let result = send(&queue, &letter, original.with_payload(payload), &options).await;
+    if result.is_err() {
+        eprintln!("your edit is in {}, which --payload takes", draft.keep()?.display());
+    }
+    result
+}

@@ -1,0 +1,94 @@
+//! Dead letters, their stored form, and how to find some among many.
+
+mod cause;
+mod filter;
+mod json;
+mod summary;
+
+use std::time::UNIX_EPOCH;
+
+pub use cause::Cause;
+pub use filter::Filter;
+pub use json::escape_controls;
+pub use summary::Summary;
+
+use crate::{FailureKind, FailureRecord, Message, Result};
+
+/// Where other clients name an event's type: CloudEvents attributes, and Spring's JSON converters.
+const FOREIGN_TYPES: [&str; 2] = ["ce-type", "__TypeId__"];
+
+/// The untouched message that a group gave up on, and the record of why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetter {
+    id: String,
+    message: Message,
+    failure: FailureRecord,
+    native: Option<String>,
+}
+
+impl DeadLetter {
+    /// A new dead letter, with an id of its own.
+    pub fn new(message: Message, failure: FailureRecord) -> Self {
+        Self::from_parts(uuid::Uuid::now_v7().to_string(), message, failure)
+    }
+
+    /// A dead letter that has its id already.
+    pub fn from_parts(id: String, message: Message, failure: FailureRecord) -> Self {
+        Self { id, message, failure, native: None }
+    }
+
+    /// A dead letter as an adapter read it. If its record is unreadable, the reason says so, and
+    /// the message can still be seen and replayed.
+    pub fn restore(
+        id: String,
+        message: Message,
+        failure: Result<FailureRecord>,
+        topic: &str,
+        group: &str,
+    ) -> Self {
+        let failure = failure.unwrap_or_else(|error| {
+            let (reason, at) = (error.to_string(), message.time().unwrap_or(UNIX_EPOCH));
+            FailureRecord::new(topic, group).reported(FailureKind::Unknown, &reason, 1, at)
+        });
+        Self::from_parts(id, message, failure)
+    }
+
+    /// The dead letter's own id. The message's id is [`Message::id`].
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The message as it was published.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// Why it failed.
+    pub fn failure(&self) -> &FailureRecord {
+        &self.failure
+    }
+
+    /// The event type, wherever the publisher's library keeps it.
+    pub fn event_type(&self) -> Option<&str> {
+        let foreign = || FOREIGN_TYPES.iter().find_map(|name| self.message.headers().get_str(name));
+        self.message.event_type().or_else(foreign)
+    }
+
+    /// The same dead letter with another message.
+    #[must_use]
+    pub fn with_message(self, message: Message) -> Self {
+        Self { message, ..self }
+    }
+
+    /// For an adapter: adds what a faithful replay needs and a [`Message`] cannot hold, such as a
+    /// partition. It survives exports and archives. `system` is the adapter's name.
+    #[must_use]
+    pub fn with_native(self, system: &str, text: &str) -> Self {
+        Self { native: Some(format!("{system}:{text}")), ..self }
+    }
+
+    /// What [`with_native`](Self::with_native) added for this system.
+    pub fn native(&self, system: &str) -> Option<&str> {
+        self.native.as_ref()?.strip_prefix(system)?.strip_prefix(':')
+    }
+}

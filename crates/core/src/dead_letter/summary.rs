@@ -1,0 +1,51 @@
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::time::SystemTime;
+
+use crate::{Cause, DeadLetter};
+
+/// How many dead letters there are, since when, and why.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    count: usize,
+    oldest: Option<SystemTime>,
+    causes: HashMap<Cause, usize>,
+    partial: Option<String>,
+}
+
+impl Summary {
+    /// Counts one more.
+    pub fn add(&mut self, letter: &DeadLetter) {
+        let failed_at = letter.failure().last_failed_at();
+        self.count += 1;
+        self.oldest = Some(self.oldest.map_or(failed_at, |oldest| oldest.min(failed_at)));
+        *self.causes.entry(Cause::of(letter.failure())).or_default() += 1;
+    }
+
+    /// Sets [`partial`](Self::partial).
+    pub fn set_partial(&mut self, why: Option<String>) {
+        self.partial = why;
+    }
+
+    /// How many were counted.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// When the oldest one last failed.
+    pub fn oldest(&self) -> Option<SystemTime> {
+        self.oldest
+    }
+
+    /// Each cause with its count, the commonest first.
+    pub fn causes(&self) -> Vec<(&Cause, usize)> {
+        let mut causes = Vec::from_iter(self.causes.iter().map(|(cause, count)| (cause, *count)));
+        causes.sort_by_key(|(cause, count)| (Reverse(*count), *cause));
+        causes
+    }
+
+    /// Why there may be more than were counted.
+    pub fn partial(&self) -> Option<&str> {
+        self.partial.as_deref()
+    }
+}

@@ -1,0 +1,160 @@
+//! Taking dead letters out: to replay, discard or archive them.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, SystemTime};
+
+use ferrybus_core::adapter::{DeadLetterStore, Resolution};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Message, Result};
+use tokio::time::{Instant, sleep_until};
+
+use super::scan::MOST_AT_ONCE;
+use super::{DeadLetters, Scan};
+use crate::Bus;
+use crate::support::each_within;
+
+/// A rate is kept by small batches, so many a second.
+const BATCHES_A_SECOND: usize = 10;
+
+#[derive(Clone, Copy)]
+pub(super) enum Action<'a> {
+    Replay,
+    /// Replays this message in place of the dead letter's.
+    Edit(&'a Message),
+    Discard,
+    Archive(&'a dyn DeadLetterStore),
+}
+
+impl Action<'_> {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Replay => "replay",
+            Self::Edit(_) => "edit",
+            Self::Discard => "discard",
+            Self::Archive(_) => "archive",
+        }
+    }
+
+    fn resolution(self) -> Resolution {
+        match self {
+            Self::Replay | Self::Edit(_) => Resolution::Replay,
+            Self::Discard | Self::Archive(_) => Resolution::Discard,
+        }
+    }
+}
+
+/// Why a pass over the dead letters ended.
+#[derive(PartialEq, Eq)]
+enum End {
+    Whole,
+    /// Another pass may find more.
+    Partial,
+    Stopped,
+}
+
+impl DeadLetters {
+    /// Delivers those that the filter picks again, to the failed group alone, with fresh attempts.
+    /// Each is removed once its replay is stored. Gives how many there were.
+    ///
+    /// It stops at the first that fails. That is a `Conflict` if someone else took one, as is an id
+    /// of the filter that is no longer there.
+    pub async fn replay(&self, filter: &Filter) -> Result<usize> {
+        self.act(filter, Action::Replay).await
+    }
+
+    /// Removes those that the filter picks, for good. It ends as [`replay`](Self::replay) does.
+    pub async fn discard(&self, filter: &Filter) -> Result<usize> {
+        self.act(filter, Action::Discard).await
+    }
+
+    /// Moves those that the filter picks to a SQLite or PostgreSQL database, where
+    /// [`in_archive`](Self::in_archive) finds them. It ends as [`replay`](Self::replay) does.
+    pub async fn archive(&self, filter: &Filter, archive: &Bus) -> Result<usize> {
+        if self.archive.is_some() {
+            // If both were one database, each would be stored over itself and then removed.
+            return Err(Error::new(
+                ErrorKind::Config,
+                "these are in an archive already; export them to move them on",
+            ));
+        }
+        let store = self.clone().in_archive(archive).store(false).await?;
+        self.act(filter, Action::Archive(&*store)).await
+    }
+
+    pub(super) async fn act(&self, filter: &Filter, action: Action<'_>) -> Result<usize> {
+        let store = self.store(action.resolution() == Resolution::Replay).await?;
+        let (began, ids, mut done) = (SystemTime::now(), &filter.narrowing().ids, 0);
+        let mut passing = filter.clone();
+        loop {
+            let mut scan = Scan::begin(&*store, &passing, self.bus.timeout).await?;
+            let before = done;
+            let end = self.pass(&mut scan, action, &mut done).await;
+            scan.close().await;
+            let end = end.map_err(|error| {
+                error.context(format_args!("stopped after {done} dead letters"))
+            })?;
+            let missing = ids.as_ref().map_or(0, |ids| ids.len().saturating_sub(done));
+            if end == End::Stopped || (ids.is_some() && missing == 0) {
+                return Ok(done);
+            } else if end == End::Partial && done > before {
+                // Without this, those that fail again would keep it going.
+                passing = if ids.is_some() { passing } else { passing.until(began) };
+            } else if missing > 0 {
+                let text = format!(
+                    "{missing} of the dead letters are gone, so someone else took them first; {done} were done here"
+                );
+                return Err(Error::new(ErrorKind::Conflict, text));
+            } else {
+                return Ok(done);
+            }
+        }
+    }
+
+    async fn pass(&self, scan: &mut Scan, action: Action<'_>, done: &mut usize) -> Result<End> {
+        let rate = self.rate.map(|rate| rate.get() as usize);
+        let most = rate.map_or(MOST_AT_ONCE, |rate| rate.div_ceil(BATCHES_A_SECOND));
+        let (began, mut next_batch) = (Instant::now(), Instant::now());
+        // A slow replay must not hold the rest past the broker's ceiling.
+        let longest = self.bus.capabilities().max_hold.map_or(Duration::MAX, |ceiling| ceiling / 2);
+        while let Some(page) = scan.next_page().await? {
+            for batch in page.chunks(most) {
+                if let Some(rate) = rate {
+                    sleep_until(next_batch).await;
+                    next_batch =
+                        Instant::now() + Duration::from_secs_f64(batch.len() as f64 / rate as f64);
+                }
+                self.apply(scan, batch, action, done).await?;
+                if self.report(*done).is_break() {
+                    return Ok(End::Stopped);
+                } else if began.elapsed() > longest {
+                    return Ok(End::Partial);
+                }
+            }
+        }
+        Ok(if scan.partial().is_some() { End::Partial } else { End::Whole })
+    }
+
+    async fn apply(
+        &self,
+        scan: &mut Scan,
+        batch: &[DeadLetter],
+        action: Action<'_>,
+        done: &mut usize,
+    ) -> Result<()> {
+        let edit = if let Action::Edit(message) = action { Some(message) } else { None };
+        let edited = edit.map(|message| [batch[0].clone().with_message(message.clone())]);
+        let change = async {
+            if let Action::Archive(archive) = action {
+                let stored = each_within(self.bus.timeout, batch.len(), archive.put(batch)).await;
+                if let Some(error) = stored.into_iter().find_map(Result::err) {
+                    return vec![Err(error.context("cannot write the archive")); batch.len()];
+                }
+            }
+            scan.resolve(edited.as_ref().map_or(batch, |one| one), action.resolution()).await
+        };
+        self.audited(action.name(), batch, edit, done, change).await
+    }
+
+    pub(super) fn report(&self, done: usize) -> ControlFlow<()> {
+        self.progress.as_ref().map_or(ControlFlow::Continue(()), |hear| hear(done))
+    }
+}
