@@ -20,6 +20,10 @@ bench *arguments:
 bench-full *arguments:
     cargo run --locked --profile bench -p ferrybus-benches -- --full "$@"
 
+# List, filter and replay 10,000 and 100,000 dead letters: just bench-dlq [BROKER]
+bench-dlq *arguments:
+    cargo run --locked --profile bench -p ferrybus-benches -- --dead-letters "$@"
+
 # Compare with other toolkits on Kafka and RabbitMQ: just bench-peers [BROKER] [SCENARIO]
 bench-peers *arguments:
     scripts/bench-peers "$@"

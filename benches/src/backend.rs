@@ -15,7 +15,7 @@ use crate::measure::{client, measure};
 use crate::pace::Numbers;
 use crate::report::name_of;
 use crate::tally::Measured;
-use crate::{peers, raw};
+use crate::{dead_letters, peers, raw};
 
 type Open = dyn Fn(String) -> LocalBoxFuture<'static, ferrybus::Result<Bus>>;
 pub(crate) type Connect = fn(Job) -> LocalBoxFuture<'static, Result<Box<dyn Client>>>;
@@ -125,10 +125,29 @@ pub(crate) fn serve(backends: &[Backend]) -> Result<bool> {
     let job: Job = serde_json::from_str(&json)?;
     for backend in backends.iter().filter(|backend| backend.name == job.backend) {
         let runtime = Runtime::new()?;
-        println!("{}", serde_json::to_string(&runtime.block_on(measure(backend, &job))?)?);
+        let measured = runtime.block_on(async {
+            let Ok(step) = std::env::var(dead_letters::STEP) else {
+                return measure(backend, &job).await;
+            };
+            dead_letters::measure(
+                (backend.open)(job.bus_url()).await?,
+                &job,
+                serde_json::from_str(&step)?,
+            )
+            .await
+        })?;
+        println!("{}", serde_json::to_string(&measured)?);
         runtime.shutdown_background();
     }
     Ok(true)
+}
+
+/// A process of its own gives each run its own CPU time and peak memory.
+pub(crate) fn run_apart(command: &mut Command, job: &Job) -> Result<Measured> {
+    let output = command.env(JOB, serde_json::to_string(job)?).stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(output.status.success(), "{:?} by {:?} failed", job.scenario, job.subject);
+    Ok(serde_json::from_slice(&output.stdout)?)
 }
 
 /// A running [`Backend`].
@@ -139,7 +158,7 @@ pub struct Server {
     pub(crate) scale: f64,
     /// The folder with the peers' programs.
     pub(crate) peers: Option<PathBuf>,
-    runtime: Runtime,
+    pub(crate) runtime: Runtime,
     _running: Box<dyn std::any::Any>,
 }
 
@@ -179,9 +198,7 @@ impl Server {
         job: &Job,
         measure: &dyn Fn(&Job) -> Result<Measured>,
     ) -> Result<Vec<(Scenario, Measured)>> {
-        let bus = self.runtime.block_on((self.backend.open)(job.bus_url()))?;
-        self.runtime.block_on(bus.provision(job.topic(), GROUP))?;
-        let travel = || {
+        self.on_fresh_topic(job, |_| {
             let (mut results, mut job, mut stored) = (Vec::new(), job.clone(), 0);
             if job.scenario == Scenario::Publish {
                 results.push((job.scenario, measure(&job)?));
@@ -204,8 +221,17 @@ impl Server {
             }
             results.push((job.scenario, measure(&job)?));
             Ok(results)
-        };
-        let results = travel();
+        })
+    }
+
+    pub(crate) fn on_fresh_topic<T>(
+        &self,
+        job: &Job,
+        work: impl FnOnce(&Bus) -> Result<T>,
+    ) -> Result<T> {
+        let bus = self.runtime.block_on((self.backend.open)(job.bus_url()))?;
+        self.runtime.block_on(bus.provision(job.topic(), GROUP))?;
+        let results = work(&bus);
         self.runtime.block_on(async {
             bus.delete_group(job.topic(), GROUP).await?;
             bus.delete_topic(job.topic()).await?;
@@ -214,17 +240,12 @@ impl Server {
         })
     }
 
-    /// A process of its own gives each run its own CPU time and peak memory.
     fn measure_apart(&self, job: &Job) -> Result<Measured> {
         let mut command = Command::new(match &self.peers {
             Some(folder) if peers::is_peer(job.subject) => folder.join(name_of(job.subject)),
             _ => std::env::current_exe()?,
         });
-        let output =
-            command.env(JOB, serde_json::to_string(job)?).stderr(Stdio::inherit()).output();
-        let output = output.with_context(|| format!("cannot run {:?}", command.get_program()))?;
-        ensure!(output.status.success(), "{:?} by {:?} failed", job.scenario, job.subject);
-        Ok(serde_json::from_slice(&output.stdout)?)
+        run_apart(&mut command, job)
     }
 
     pub(crate) fn trip_apart(&self, job: &Job) -> Result<Vec<(Scenario, Measured)>> {

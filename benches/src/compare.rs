@@ -8,7 +8,7 @@ use clap::builder::ArgPredicate;
 
 use crate::backend::{Server, serve};
 use crate::report::{self, Row, Runs, name_of};
-use crate::{Backend, Scenario, Subject, peers};
+use crate::{Backend, Scenario, Subject, dead_letters, peers};
 
 const KIB: usize = 1024;
 
@@ -23,6 +23,9 @@ struct Options {
     /// Every scenario, and payloads of 100 B and 64 KiB beside 1 KiB
     #[arg(long)]
     full: bool,
+    /// List, filter and replay 10,000 and 100,000 dead letters instead
+    #[arg(long, conflicts_with_all = ["scenario", "full", "peers"])]
+    dead_letters: bool,
     /// How many runs each figure is the median of
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
@@ -121,8 +124,12 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
     if serve(&backends)? {
         return Ok(());
     }
-    let (options, mut rows) = (Options::parse(), Vec::new());
-    if options.peers.is_some() {
+    let (options, mut rows, mut dead_letter_rows) = (Options::parse(), Vec::new(), Vec::new());
+    if options.dead_letters {
+        let is_usual =
+            |name: &str| options.broker != "all" || dead_letters::BROKERS.contains(&name);
+        backends.retain(|backend| !backend.is_in_process && is_usual(backend.name()));
+    } else if options.peers.is_some() {
         backends.retain(|backend| !peers::on(backend.name(), Scenario::Publish).is_empty());
     }
     let names = Vec::from_iter(backends.iter().map(Backend::name));
@@ -145,6 +152,10 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
         };
         server.peers = options.peers.clone();
         server.scale = f64::from(options.percent) / 100.0;
+        if options.dead_letters {
+            dead_letter_rows.extend(dead_letters::compare(&server, options.runs)?);
+            continue;
+        }
         for (scenario, payload_bytes) in options.trips() {
             rows.extend(
                 interleave(&server, scenario, payload_bytes, options.runs)
@@ -152,6 +163,9 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
             );
             report::write(&options.out, &rows)?;
         }
+    }
+    if options.dead_letters {
+        return dead_letters::report(&options.out, &dead_letter_rows);
     }
     println!(
         "\n{}\nwrote bench.json, bench.html and bench.svg in {}",

@@ -5,6 +5,7 @@
 
 mod backend;
 mod compare;
+mod dead_letters;
 mod ferry;
 mod job;
 mod measure;

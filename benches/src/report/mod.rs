@@ -62,7 +62,7 @@ fn rounded(figure: f64) -> f64 {
     (figure * 1000.0).round() / 1000.0
 }
 
-fn median(figures: impl Iterator<Item = f64>) -> Option<f64> {
+pub fn median(figures: impl Iterator<Item = f64>) -> Option<f64> {
     let mut figures = Vec::from_iter(figures);
     figures.sort_by(f64::total_cmp);
     Some(rounded((figures.get(figures.len() / 2)? + figures[(figures.len() - 1) / 2]) / 2.0))
