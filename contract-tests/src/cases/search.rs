@@ -16,7 +16,7 @@ cases!("search":
 async fn groups_are_discovered_in_their_namespace(t: Fixture) -> Result<()> {
     // Some brokers refuse a `.`, and get a hashed name.
     let (dotted, neighbour) =
-        (Topic::ordered("shop.orders"), Fixture::new(t.target.clone()).await?);
+        (Topic::ordered("shop.new_orders"), Fixture::new(t.target.clone()).await?);
     drop((
         t.group(&dotted, "eu.billing").await?,
         t.group(&JOBS, "gone").await?,
@@ -29,7 +29,7 @@ async fn groups_are_discovered_in_their_namespace(t: Fixture) -> Result<()> {
     let found = found?;
     ensure_eq!(
         Vec::from_iter(found.iter().map(ToString::to_string)),
-        ["jobs/workers", "shop.orders/eu.billing"]
+        ["jobs/workers", "shop.new_orders/eu.billing"]
     );
     let (busy, idle) =
         (found[0].select(&Filter::all()).await?, found[1].select(&Filter::all()).await?);

@@ -1,11 +1,12 @@
 //! Which dead letters an operator works on, and under what name.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use ferrybus::{AuditFile, Bus, DeadLetters};
+use percent_encoding::percent_decode_str;
 
 /// How many queues are read at a time.
 pub const QUEUES_AT_ONCE: usize = 4;
@@ -43,6 +44,19 @@ pub struct Scope {
     foreign: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Intent {
+    Replay,
+    Import,
+    Other,
+}
+
+/// Connecting would create it, and a mistyped name would look like an empty archive.
+fn is_missing_file(url: &str) -> bool {
+    let path = url.strip_prefix("sqlite://").and_then(|rest| rest.split('?').next());
+    path.is_some_and(|path| !Path::new(&*percent_decode_str(path).decode_utf8_lossy()).exists())
+}
+
 pub struct Desk {
     pub bus: Bus,
     pub archive: Option<Bus>,
@@ -52,8 +66,11 @@ pub struct Desk {
 
 impl Desk {
     /// An archive can be read while its broker is down.
-    pub async fn open(broker: &str, options: Options, may_replay: bool) -> Result<Self> {
+    pub async fn open(broker: &str, options: Options, intent: Intent) -> Result<Self> {
         let archive = match &options.archive {
+            Some(url) if intent != Intent::Import && is_missing_file(url) => {
+                bail!("there is no archive at {url}")
+            }
             Some(url) => Some(ferrybus::connect(url).await.context("cannot open the archive")?),
             None => None,
         };
@@ -62,7 +79,7 @@ impl Desk {
             format!("{}@{}", user.unwrap_or_default(), host.unwrap_or_default())
         };
         Ok(Self {
-            bus: ferrybus::connect(if archive.is_none() || may_replay {
+            bus: ferrybus::connect(if archive.is_none() || intent == Intent::Replay {
                 broker
             } else {
                 "memory://"

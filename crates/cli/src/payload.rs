@@ -60,11 +60,24 @@ fn hex(payload: &[u8]) -> String {
     dump
 }
 
-/// What an editor starts with.
-pub fn editable(payload: &[u8]) -> Vec<u8> {
-    match Form::of(payload) {
-        Form::Json => Form::Json.spell(payload).into(),
-        _ => payload.into(),
+/// Only such JSON can be indented for an editor, and then be given its exact form again.
+fn is_compact_json(payload: &[u8]) -> bool {
+    Form::of(payload) == Form::Json && compact(payload).is_some_and(|json| json == payload)
+}
+
+fn compact(json: &[u8]) -> Option<Vec<u8>> {
+    let text = str::from_utf8(json).ok().filter(|_| is_json(json))?;
+    Some(jsonxf::minimize(text).ok()?.into())
+}
+
+/// What an editor starts with. `None` if it would change bytes by itself: in a binary payload, or
+/// one with mixed line endings.
+pub fn editable(payload: &[u8]) -> Option<String> {
+    let text = str::from_utf8(payload).ok().filter(|_| Form::of(payload) != Form::Hex)?;
+    let [returns, feeds, both] = ["\r", "\n", "\r\n"].map(|ending| text.matches(ending).count());
+    match is_compact_json(payload) {
+        true => Some(Form::Json.spell(payload)),
+        false => (returns == 0 || (returns == both && feeds == both)).then(|| text.to_owned()),
     }
 }
 
@@ -75,23 +88,25 @@ pub fn from_file(file: &[u8]) -> &[u8] {
 }
 
 /// Undoes what [`editable`] and the editor added.
-pub fn from_editor(original: &[u8], saved: &[u8]) -> Vec<u8> {
-    let (form, mut saved) = (Form::of(original), from_file(saved));
-    if form == Form::Text && !original.ends_with(b"\n") {
-        saved = saved.strip_suffix(b"\r\n").or(saved.strip_suffix(b"\n")).unwrap_or(saved);
+pub fn from_editor(original: &[u8], saved: &str) -> Vec<u8> {
+    let mut text = saved.replace("\r\n", "\n");
+    if !original.starts_with(BYTE_ORDER_MARK) {
+        text = text.trim_start_matches('\u{feff}').to_owned();
     }
-    let compact = |json| jsonxf::minimize(str::from_utf8(json).ok()?).ok();
-    match compact(saved).filter(|_| form == Form::Json && is_json(saved)) {
-        Some(json) if compact(original).as_ref() == Some(&json) => original.into(),
-        Some(json) if !original.trim_ascii().contains(&b'\n') => json.into(),
-        _ => saved.into(),
+    if !original.ends_with(b"\n") && text.ends_with('\n') {
+        text.pop();
+    }
+    match compact(text.as_bytes()).filter(|_| is_compact_json(original)) {
+        Some(json) => json,
+        None if original.contains(&b'\r') => text.replace('\n', "\r\n").into(),
+        None => text.into(),
     }
 }
 
 /// A unified diff that is safe to show.
 pub fn diff(before: &[u8], after: &[u8]) -> String {
     let form = match (Form::of(before), Form::of(after)) {
-        (Form::Json, Form::Json) => Form::Json,
+        (_, Form::Json) if is_compact_json(before) => Form::Json,
         (Form::Hex, _) | (_, Form::Hex) => Form::Hex,
         _ => Form::Text,
     };
@@ -107,15 +122,23 @@ mod tests {
 
     #[test]
     fn an_edit_changes_only_what_was_typed() {
-        let original = br#"{"z":1.10,"big":123456789012345678901234567890,"a":"x  y"}"#;
-        let shown = String::from_utf8(editable(original)).unwrap();
-        let saved = format!("\u{feff}{}\r\n", shown.replace("1.10", "2.50").replace('\n', "\r\n"));
-        assert_eq!(
-            from_editor(original, saved.as_bytes()),
-            String::from_utf8_lossy(original).replace("1.10", "2.50").as_bytes()
-        );
-        assert_eq!(from_editor(br#"{ "a": 1 }"#, b"{\n  \"a\": 1\n}\n"), br#"{ "a": 1 }"#);
-        assert_eq!(from_editor(b"tpyo", b"typo\n"), b"typo");
+        let compact = r#"{"z":1.10,"big":123456789012345678901234567890,"a":"x  y"}"#;
+        for original in [
+            compact,
+            "{\"z\": 1.10, \"a\": 2}\n",
+            "\u{feff}[1.10]",
+            "a,b\r\n1.10,2\r\n",
+            "{\"z\":1.10,}",
+        ] {
+            let shown = editable(original.as_bytes()).unwrap().replace("\r\n", "\n");
+            let on_windows = format!("{}\r\n", shown.trim_end().replace('\n', "\r\n"));
+            for saved in [shown, on_windows] {
+                assert_eq!(from_editor(original.as_bytes(), &saved), original.as_bytes());
+                let edited = from_editor(original.as_bytes(), &saved.replace("1.10", "2.50"));
+                assert_eq!(edited, original.replace("1.10", "2.50").as_bytes());
+            }
+        }
+        assert_eq!([&b"a\r\nb\n"[..], b"\xff", b"a\rb"].map(editable), [None, None, None]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ferrybus::Filter;
+use ferrybus::{DeadLetters, Filter};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Deserialize;
@@ -45,8 +45,8 @@ pub struct Query {
     until: Option<String>,
 }
 
-fn moment(text: &str) -> Result<SystemTime> {
-    let age = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+fn moment(text: &str, now: SystemTime) -> Result<SystemTime> {
+    let age = || now.checked_sub(humantime::parse_duration(text).ok()?);
     let civil = || TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
     let absolute = || text.parse::<Timestamp>().ok().or_else(civil)?.try_into().ok();
     let advice = "write it like 2h, 2026-12-24 or 2026-12-24T18:30:00+01:00";
@@ -59,20 +59,33 @@ impl Query {
     }
 
     pub fn filter(&self) -> Result<Filter> {
+        self.filter_at(SystemTime::now())
+    }
+
+    /// The same, once each id that it names is known to be there.
+    pub async fn checked_filter(&self, queue: &DeadLetters) -> Result<Filter> {
+        match self.ids.is_empty() {
+            true => self.filter(),
+            false => Ok(queue.select(&self.filter()?).await?.filter().clone()),
+        }
+    }
+
+    /// Ages count back from `now`.
+    pub fn filter_at(&self, now: SystemTime) -> Result<Filter> {
         // An unset shell variable must not select everything.
         ensure!(self.contains.as_deref() != Some(""), "the text to look for is empty");
         let mut filter =
             if self.ids.is_empty() { Filter::all() } else { Filter::all().ids(&self.ids) };
-        type Condition = fn(Filter, &str) -> Result<Filter>;
-        let conditions: [(_, Condition); 8] = [
-            (&self.cause, |filter, id| Ok(filter.cause(id))),
-            (&self.kind, |filter, name| Ok(filter.kind(name.parse()?))),
-            (&self.contains, |filter, text| Ok(filter.contains(text))),
-            (&self.event_type, |filter, name| Ok(filter.event_type(name))),
-            (&self.key, |filter, key| Ok(filter.key(key.to_owned()))),
-            (&self.original_topic, |filter, topic| Ok(filter.topic(topic))),
-            (&self.since, |filter, when| Ok(filter.since(moment(when)?))),
-            (&self.until, |filter, when| Ok(filter.until(moment(when)?))),
+        type Condition<'a> = &'a dyn Fn(Filter, &str) -> Result<Filter>;
+        let conditions: [(_, Condition<'_>); 8] = [
+            (&self.cause, &|filter, id| Ok(filter.cause(id))),
+            (&self.kind, &|filter, name| Ok(filter.kind(name.parse()?))),
+            (&self.contains, &|filter, text| Ok(filter.contains(text))),
+            (&self.event_type, &|filter, name| Ok(filter.event_type(name))),
+            (&self.key, &|filter, key| Ok(filter.key(key.to_owned()))),
+            (&self.original_topic, &|filter, topic| Ok(filter.topic(topic))),
+            (&self.since, &|filter, when| Ok(filter.since(moment(when, now)?))),
+            (&self.until, &|filter, when| Ok(filter.until(moment(when, now)?))),
         ];
         for (text, condition) in conditions {
             if let Some(text) = text {

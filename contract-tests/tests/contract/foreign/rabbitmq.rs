@@ -31,7 +31,7 @@ async fn take(t: &Fixture, channel: &Channel, queue: &str) -> Result<BasicGetMes
 
 /// Has RabbitMQ dead-letter these bodies into a quorum queue with its default limit. Gives the queues' names.
 async fn reject(t: &Fixture, channel: &Channel, bodies: &[&str]) -> Result<[String; 2]> {
-    let [work, dead] = ["work", "parking lot"].map(|name| format!("{} {name}", t.namespace()));
+    let [work, dead] = ["work", "dead-queue"].map(|name| format!("{} {name}", t.namespace()));
     let text = |text: &str| AMQPValue::LongString(text.into());
     let durable = QueueDeclareOptions { durable: true, ..Default::default() };
     let mut arguments = FieldTable::default();
@@ -47,7 +47,7 @@ async fn reject(t: &Fixture, channel: &Channel, bodies: &[&str]) -> Result<[Stri
                 work.as_str().into(),
                 Default::default(),
                 body.as_bytes(),
-                properties(),
+                properties().with_user_id("guest".into()),
             )
             .await?;
         take(t, channel, &work).await?.reject(BasicRejectOptions { requeue: false }).await?;
@@ -64,7 +64,7 @@ async fn delete(channel: &Channel, queues: [String; 2]) -> Result<()> {
 
 async fn what_rabbitmq_dead_lettered_is_replayed_with_its_properties(t: Fixture) -> Result<()> {
     let (channel, folder) = (channel(&t).await?, tempfile::tempdir()?);
-    let [work, dead] = reject(&t, &channel, &["tpyo", "same", "same", "archived"]).await?;
+    let [work, dead] = reject(&t, &channel, &["tpyo", "same", "same", "other"]).await?;
     let queue = t.bus().foreign_dead_letters(&dead);
     let letters = wait_for(&t, &queue, 4).await?;
     let failure = letters[0].failure();
@@ -80,7 +80,8 @@ async fn what_rabbitmq_dead_lettered_is_replayed_with_its_properties(t: Fixture)
     let edited = take(&t, &channel, &work).await?;
     let table = edited.properties.headers().as_ref().context("no headers")?.inner();
     ensure!(
-        Vec::from_iter(table.keys().map(|name| name.as_str())) == ["count", "x-ferrybus-edit"],
+        Vec::from_iter(table.keys().map(|name| name.as_str()))
+            == ["count", "x-ferrybus-edit", "x-original-user-id"],
         "{table:?}"
     );
     ensure!(
@@ -91,12 +92,20 @@ async fn what_rabbitmq_dead_lettered_is_replayed_with_its_properties(t: Fixture)
 
     let archive =
         ferrybus::connect(&format!("sqlite://{}/archive.db", folder.path().display())).await?;
-    ensure!(queue.archive(&Filter::all().contains("archived"), &archive).await? == 1);
-    ensure!(queue.replay(&Filter::all()).await? == 2 && queue.list().await?.is_empty());
-    ensure!(queue.in_archive(&archive).replay(&Filter::all()).await? == 1);
-    for body in ["same", "same", "archived"] {
+    // Equal messages take turns at one id, and the archive must keep both.
+    let one_by_one =
+        queue.clone().with_rate(1.try_into()?).with_progress(|_| std::ops::ControlFlow::Break(()));
+    for _ in 0..2 {
+        ensure!(one_by_one.archive(&Filter::all().contains("same"), &archive).await? == 1);
+    }
+    ensure!(queue.replay(&Filter::all()).await? == 1 && queue.list().await?.is_empty());
+    ensure!(queue.in_archive(&archive).replay(&Filter::all()).await? == 2);
+    let mut table = properties().headers().clone().unwrap_or_default();
+    table.insert("x-original-user-id".into(), AMQPValue::LongString("guest".into()));
+    let expected = properties().with_headers(table);
+    for body in ["other", "same", "same"] {
         let replay = take(&t, &channel, &work).await?;
-        ensure!(replay.data == body.as_bytes() && replay.properties == properties(), "{replay:?}");
+        ensure!(replay.data == body.as_bytes() && replay.properties == expected, "{replay:?}");
     }
     delete(&channel, [work, dead]).await
 }
@@ -104,7 +113,9 @@ async fn what_rabbitmq_dead_lettered_is_replayed_with_its_properties(t: Fixture)
 async fn listing_never_reaches_a_foreign_delivery_limit(t: Fixture) -> Result<()> {
     let channel = channel(&t).await?;
     let queues = reject(&t, &channel, &["a", "b", "b", "c"]).await?;
-    let queue = t.bus().foreign_dead_letters(&queues[1]);
+    // Copies are put back by another user than the one in `user_id`.
+    let bus = ferrybus::connect(&t.url("").replace("guest:guest", "limited:limited")).await?;
+    let queue = bus.foreign_dead_letters(&queues[1]);
     let letters = wait_for(&t, &queue, 4).await?;
     for round in 0..45 {
         let now = queue.list().await?;

@@ -29,6 +29,17 @@ fn resource(kind: &'static str, path: &str) -> Resource {
     Resource::new(kind, path.rsplit('/').next().unwrap_or(path))
 }
 
+/// What a hashed name may have been, since it has `_` for `.`. Its hash tells which it was.
+fn spellings(start: &str) -> Vec<String> {
+    let mut all = vec![start.to_owned()];
+    for (place, _) in start.match_indices('_').take(12) {
+        all.extend(Vec::from_iter(
+            all.iter().map(|name| [&name[..place], ".", &name[place + 1..]].concat()),
+        ));
+    }
+    all
+}
+
 impl PubSub {
     fn path(&self, collection: &str, name: String) -> String {
         let is_legal = name.len() >= 3
@@ -59,15 +70,15 @@ impl PubSub {
             all.next().await.transpose().map_err(|cause| failed(&cause))?.map(|it| it.name)
         {
             let name = resource("subscription", &path);
-            // A hashed name has `_` for `.`, and its hash tells which it was.
-            let start = name.name().strip_prefix("n-").and_then(|rest| rest.split_once("---"));
-            let start = start.map_or(name.name(), |(start, _)| start);
-            let candidates = [start.to_owned(), start.replace('_', ".")]
-                .map(|name| self.names.group_of(&name, "dead"));
+            let hashed = name.name().strip_prefix("n-").and_then(|rest| rest.split_once("---"));
+            let spellings =
+                hashed.map_or(vec![name.name().to_owned()], |(start, _)| spellings(start));
+            let mut candidates =
+                spellings.iter().filter_map(|name| self.names.group_of(name, "dead"));
             let is_it = |(topic, group): &(String, String)| {
                 resource("subscription", &self.group_paths(topic, group).dead.subscription) == name
             };
-            groups.extend(candidates.into_iter().flatten().find(is_it));
+            groups.extend(candidates.find(is_it));
         }
         Ok(groups)
     }

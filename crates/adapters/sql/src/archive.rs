@@ -65,8 +65,10 @@ impl Store {
             (" AND failed_at >= ", wanted.since.map(millis)),
             (" AND failed_at <= ", wanted.until.map(millis)),
         ];
-        let all = Statement::new("SELECT number, '' FROM ferrybus_archive WHERE label = ")
-            .value(text(&self.label));
+        let all = Statement::new(
+            "SELECT number, CAST(failed_at AS text) FROM ferrybus_archive WHERE label = ",
+        )
+        .value(text(&self.label));
         let set = conditions.into_iter().filter_map(|(sql, value)| Some((sql, value?)));
         set.fold(all, |search, (sql, value)| search.sql(sql).value(value))
     }
@@ -102,11 +104,15 @@ impl DeadLetterStore for Store {
                 Vec::from_iter(ids.iter()).chunks(IDS_PER_QUERY).map(among).collect()
             }
         };
-        let mut numbers = Vec::new();
+        let mut found = Vec::new();
         for search in searches {
-            numbers.extend(self.sql.database.pairs(search).await?.iter().map(|row| row.0));
+            let rows = self.sql.database.pairs(search).await?;
+            found.extend(
+                rows.iter().map(|(number, failed_at)| (failed_at.parse::<i64>().ok(), *number)),
+            );
         }
-        numbers.sort_unstable();
+        found.sort_unstable();
+        let numbers = Vec::from_iter(found.into_iter().map(|(_, number)| number));
         Ok(Box::new(Scan {
             store: self.clone(),
             unread: numbers.into_iter(),
@@ -194,7 +200,9 @@ impl DeadLetterScan for Scan {
         while page.is_empty() && self.unread.len() > 0 {
             let read = Statement::new("SELECT number, letter FROM ferrybus_archive WHERE");
             let numbers = self.unread.by_ref().take(max).collect();
-            for (number, json) in self.store.on_rows(read, numbers, " ORDER BY number").await? {
+            for (number, json) in
+                self.store.on_rows(read, numbers, " ORDER BY failed_at, number").await?
+            {
                 let letter = DeadLetter::from_json(json.as_bytes());
                 let letter = letter
                     .map_err(|error| error.context(format_args!("row {number} of the archive")))?;

@@ -5,18 +5,32 @@ use std::collections::HashSet;
 use ferrybus_core::adapter::{DeadLetterStore, Resolution};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 
-/// If this is a replay, delivers those whose claim succeeded. Gives which may now be removed.
+fn earlier_failed() -> Error {
+    Error::new(
+        ErrorKind::EarlierSendFailed,
+        "not replayed, because an earlier one of its key failed",
+    )
+}
+
+/// If this is a replay, delivers those whose claim succeeded, unless an earlier one of their key was
+/// refused. Gives which may now be removed.
 pub async fn replay_claimed(
     store: &dyn DeadLetterStore,
     batch: &[DeadLetter],
     mut claims: Vec<Result<()>>,
     resolution: Resolution,
 ) -> Vec<Result<()>> {
-    let ours = batch
-        .iter()
-        .zip(&claims)
-        .filter(|(_, claim)| claim.is_ok() && resolution == Resolution::Replay);
-    let ours = Vec::from_iter(ours.map(|(letter, _)| letter.clone()));
+    if resolution != Resolution::Replay {
+        return claims;
+    }
+    let (mut ours, mut held_back) = (Vec::new(), HashSet::new());
+    for (letter, claim) in batch.iter().zip(&mut claims) {
+        match letter.message().key() {
+            key if claim.is_err() => held_back.extend(key),
+            Some(key) if held_back.contains(key) => *claim = Err(earlier_failed()),
+            _ => ours.push(letter.clone()),
+        }
+    }
     if !ours.is_empty() {
         let delivered = store.deliver(&ours).await;
         claims
@@ -38,12 +52,8 @@ where
     F: Future<Output = Vec<Result<()>>>,
 {
     let key_of = |place: usize| batch[place].message().key().filter(|_| is_ordered);
-    let unsent = Error::new(
-        ErrorKind::EarlierSendFailed,
-        "not replayed, because an earlier one of its key failed",
-    );
     let (mut pending, mut results) =
-        (Vec::from_iter(0..batch.len()), vec![Err(unsent); batch.len()]);
+        (Vec::from_iter(0..batch.len()), vec![Err(earlier_failed()); batch.len()]);
     while !pending.is_empty() {
         let mut keys = HashSet::new();
         let wave = Vec::from_iter(

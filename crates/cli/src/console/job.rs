@@ -111,8 +111,8 @@ impl Console {
         tokio::spawn(async move {
             let error = self.work(action, &steps).await.err().map(|error| error.to_string());
             self.read_again(steps.into_iter().map(|(queue, _)| queue).collect()).await;
-            drop(turn);
             self.update_job(|job| (job.is_running, job.error) = (false, error));
+            drop(turn);
         });
         Ok(())
     }

@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, watch};
 use self::guard::Guard;
 use self::job::Job;
 use self::snapshot::Snapshot;
-use crate::desk::{self, Desk, Scope};
+use crate::desk::{self, Desk, Intent, Scope};
 use crate::terminal::termination;
 
 #[derive(Args)]
@@ -58,7 +58,8 @@ pub async fn run(broker: &str, options: Options) -> Result<()> {
     let guard = Guard::new(listen.ip(), hosts, token)?;
     let listener =
         TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
-    let desk = Desk::open(broker, desk, !read_only).await?;
+    let desk =
+        Desk::open(broker, desk, if read_only { Intent::Other } else { Intent::Replay }).await?;
     let (snapshot, turn, job) = Default::default();
     let (console, terminated) =
         (Arc::new(Console { desk, scope, read_only, snapshot, turn, job }), termination()?);

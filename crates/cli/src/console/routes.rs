@@ -20,7 +20,7 @@ use super::guard::{self, Guard};
 use super::job::Order;
 use super::search::Search;
 use crate::details::Details;
-use crate::payload::{self, Form};
+use crate::payload;
 
 /// The page shows and edits no larger payload.
 const MOST_PAYLOAD_BYTES: usize = 1 << 20;
@@ -120,9 +120,7 @@ async fn letter(State(console): Shared, Json(Address { queue, id }): Json<Addres
     if is_cut {
         details.payload.truncate(details.payload.floor_char_boundary(MOST_PAYLOAD_BYTES));
     }
-    let editable = String::from_utf8(payload::editable(body))
-        .ok()
-        .filter(|_| !is_cut && details.form != Form::Hex);
+    let editable = payload::editable(body).filter(|_| !is_cut);
     Ok(Json(json!({"details": details, "is_cut": is_cut, "editable": editable})))
 }
 
@@ -145,8 +143,7 @@ async fn edit(
     let letter = block_in_place(|| snapshot.letter(&address.queue, &address.id))?;
     let queue = console.acting_as(&snapshot.queue(&address.queue)?.queue, visitor.as_deref());
     let original = letter.message();
-    let edited =
-        original.clone().with_payload(payload::from_editor(original.body(), text.as_bytes()));
+    let edited = original.clone().with_payload(payload::from_editor(original.body(), &text));
     queue.preview_edit(&letter, edited.clone())?;
     if !send {
         return Ok(Json(

@@ -1,6 +1,7 @@
 //! What the page shows for a filter: queues, causes, failures over time, and one page of rows.
 
 use std::cmp::Reverse;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use ferrybus::adapter::unix_millis;
@@ -28,6 +29,8 @@ pub struct Search {
     query: Query,
     #[serde(default)]
     offset: usize,
+    /// What ages count back from, in milliseconds. An action repeats its search's.
+    now: u64,
 }
 
 struct Hit<'a> {
@@ -45,7 +48,7 @@ impl Search {
         snapshot: &'a Snapshot,
         mut visit: impl FnMut(&'a QueueCopy, &'a Content, u64, DeadLetter),
     ) -> Result<()> {
-        let filter = self.query.filter()?;
+        let filter = self.query.filter_at(UNIX_EPOCH + Duration::from_millis(self.now))?;
         self.queue.as_deref().map(|label| snapshot.queue(label)).transpose()?;
         for copy in snapshot
             .queues

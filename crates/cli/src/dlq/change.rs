@@ -95,9 +95,10 @@ pub async fn watch(
 }
 
 impl Choice {
-    pub fn into_edit(self, file: PathBuf) -> Result<edit::Options> {
-        let [id] = <[String; 1]>::try_from(self.query.ids)
+    pub fn into_edit(mut self, file: PathBuf) -> Result<edit::Options> {
+        let [id] = <[String; 1]>::try_from(std::mem::take(&mut self.query.ids))
             .map_err(|_| anyhow!("--payload needs exactly one --id"))?;
+        ensure!(self.query.is_empty(), "--payload takes --id and no other filter");
         Ok(edit::Options {
             id,
             payload: Some(file),

@@ -42,9 +42,11 @@ fn read(desk: &Desk, path: &Path) -> Result<Vec<u8>> {
 }
 
 async fn run_editor(original: &[u8]) -> Result<TempPath> {
+    let text = payload::editable(original)
+        .context("the payload is binary, or has mixed line endings; use --payload FILE")?;
     let suffix = if Form::of(original) == Form::Json { ".json" } else { ".txt" };
     let mut draft = tempfile::Builder::new().prefix("dead-letter-").suffix(suffix).tempfile()?;
-    draft.write_all(&payload::editable(original))?;
+    draft.write_all(text.as_bytes())?;
     let draft = draft.into_temp_path();
     let named = ["VISUAL", "EDITOR"]
         .iter()
@@ -91,7 +93,14 @@ async fn send(
     for (name, value) in &options.headers {
         edited.headers_mut().set(name, Some(value.as_bytes()));
     }
-    queue.preview_edit(letter, edited.clone()).context("nothing was changed")?;
+    let preview = queue.preview_edit(letter, edited.clone()).context("nothing was changed")?;
+    for (name, value) in &options.headers {
+        let why = "an edit makes its own id, and a structured CloudEvent has its attributes in the payload";
+        ensure!(
+            preview.headers().get_str(name) == Some(value),
+            "header {name:?} cannot be set: {why}"
+        );
+    }
     show_diff(letter.message(), &edited, &options.headers)?;
     warn_if_all_get_it(queue).await?;
     if options.dry_run {
@@ -114,11 +123,20 @@ pub async fn run(desk: &Desk, queue: DeadLetters, options: Options) -> Result<()
         return send(&queue, &letter, original, &options).await;
     }
     let draft = run_editor(original.body()).await?;
-    let payload = payload::from_editor(original.body(), &read(desk, &draft)?);
-    ensure!(payload != original.body(), "the payload is as it was; nothing was changed");
-    let result = send(&queue, &letter, original.with_payload(payload), &options).await;
-    if result.is_err() {
+    let finishing = async {
+        let saved = String::from_utf8(read(desk, &draft)?).context("the edit is not UTF-8")?;
+        let payload = payload::from_editor(original.body(), &saved);
+        if payload == original.body() {
+            return Ok(false);
+        }
+        // A second try through --payload must send the same bytes.
+        std::fs::write(&draft, &payload)?;
+        send(&queue, &letter, original.with_payload(payload), &options).await.map(|()| true)
+    };
+    let was_edited = finishing.await;
+    if was_edited.is_err() {
         eprintln!("your edit is in {}, which --payload takes", draft.keep()?.display());
     }
-    result
+    ensure!(was_edited?, "the payload is as it was; nothing was changed");
+    Ok(())
 }

@@ -149,7 +149,7 @@ pub async fn list(queue: &DeadLetters, query: &Query, json: bool) -> Result<()> 
         count += 1;
         anyhow::Ok(writeln!(output, "{}", if json { letter.to_json() } else { row(&letter) })?)
     };
-    let partial = queue.for_each(&query.filter()?, print).await?;
+    let partial = queue.for_each(&query.checked_filter(queue).await?, print).await?;
     output.flush()?;
     footer(count, query, partial.as_deref());
     if let Some(kept) = queue.retention().await?.filter(|_| count > 0) {

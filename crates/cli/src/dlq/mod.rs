@@ -14,7 +14,7 @@ use clap::{Args, Subcommand};
 use ferrybus::DeadLetters;
 
 use self::change::{Choice, Verb};
-use crate::desk::{self, Desk, Scope};
+use crate::desk::{self, Desk, Intent, Scope};
 use crate::query::Query;
 
 #[derive(Args)]
@@ -192,8 +192,12 @@ async fn dispatch(desk: &Desk, command: Command) -> Result<()> {
 }
 
 pub async fn run(broker: &str, Options { command, desk }: Options) -> Result<()> {
-    let may_replay = matches!(command, Command::Replay { .. } | Command::Edit { .. });
-    let desk = Desk::open(broker, desk, may_replay).await?;
+    let intent = match command {
+        Command::Replay { .. } | Command::Edit { .. } => Intent::Replay,
+        Command::Import { .. } => Intent::Import,
+        _ => Intent::Other,
+    };
+    let desk = Desk::open(broker, desk, intent).await?;
     let result = dispatch(&desk, command).await;
     desk.close().await;
     result

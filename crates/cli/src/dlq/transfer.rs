@@ -23,9 +23,10 @@ pub async fn export(queue: &DeadLetters, query: &Query, path: Option<PathBuf>) -
         .as_deref()
         .map(|path| begin(path).with_context(|| format!("cannot write {}", path.display())))
         .transpose()?;
+    let filter = query.checked_filter(queue).await?;
     let (count, partial) = match &draft {
-        Some(draft) => queue.export(&query.filter()?, BufWriter::new(draft)).await?,
-        None => queue.export(&query.filter()?, BufWriter::new(io::stdout())).await?,
+        Some(draft) => queue.export(&filter, BufWriter::new(draft)).await?,
+        None => queue.export(&filter, BufWriter::new(io::stdout())).await?,
     };
     warn_if_partial(partial.as_deref());
     ensure!(count > 0 || query.is_empty(), NO_MATCH);
@@ -62,10 +63,7 @@ pub async fn import(queue: DeadLetters, path: Option<PathBuf>) -> Result<()> {
 }
 
 pub async fn archive(queue: DeadLetters, query: &Query, url: &str) -> Result<()> {
-    let mut filter = query.filter()?;
-    if !query.ids.is_empty() {
-        filter = queue.select(&filter).await?.filter().clone();
-    }
+    let filter = query.checked_filter(&queue).await?;
     let archive = ferrybus::connect(url).await.context("cannot open the archive")?;
     let moved =
         watch(queue, "archived", None, async |queue| queue.archive(&filter, &archive).await).await;

@@ -158,7 +158,7 @@ test('a token is needed beyond loopback, and then by every visitor', async (t) =
   const { shop, page, address } = await visit(t, '--token', token, '--allow-host', 'ops.example');
   assert.throws(() => shop.run('console --listen 192.0.2.1:7878'), /needs --token/);
   assert.equal(await ask(address, 'internal/search', {}), 401);
-  assert.equal(await ask(address, 'internal/search', { host: 'ops.example', authorization: `Bearer ${token}` }), 200);
+  assert.equal(await ask(address, 'internal/search', { host: 'ops.example', authorization: `Bearer ${token}` }, { now: 0 }), 200);
   await page.fill('#visitor', 'night shift');
   await page.fill('#token', 'wrong');
   await page.keyboard.press('Enter');

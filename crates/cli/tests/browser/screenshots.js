@@ -18,6 +18,7 @@ for (const colorScheme of ['light', 'dark']) {
   await page.fill('#editor', (await page.inputValue('#editor')).replace('"20,34"', '20.34'));
   await page.locator('#diff .added').waitFor();
   await shoot('edit');
+  await page.click('#edit-cancel');
   await page.click('#detail-close');
   await page.click('#replay');
   await shoot('confirm');

@@ -72,6 +72,16 @@ fn a_mistake_changes_nothing() {
     shell
         .run(&format!("dlq replay t --group g --id {id} --payload broken.json"))
         .fails_with(&["not valid JSON"]);
+    shell
+        .run(&format!("dlq replay t --group g --id {id} --key z --payload broken.json"))
+        .fails_with(&["no other filter"]);
+    shell
+        .run(&format!("dlq edit t --group g --id {id} --header ce_id=x --yes"))
+        .fails_with(&["cannot be set"]);
+    shell
+        .run(&format!("dlq export t --group g --id {id} --id unknown"))
+        .fails_with(&["\"unknown\""]);
+    shell.run("dlq list t --group g --archive sqlite://typo.db").fails_with(&["no archive"]);
     shell.run("dlq list t --group typo").fails_with(&["`typo` does not exist"]);
     assert_eq!(shell.dead_letters(""), before);
 }

@@ -7,6 +7,10 @@ use bytes::Bytes;
 
 use crate::{DeadLetter, FailureKind, Result};
 
+/// Starts an id that a scan made from a message's content, for want of any other. An equal message
+/// may get the same id later, so an archive gives each a new one.
+pub const CONTENT_ID: &str = "content-";
+
 /// Where one group's dead letters are kept, or those of a queue that ferrybus did not write.
 ///
 /// A batch has 1 to 256 dead letters, and gets a result for each.

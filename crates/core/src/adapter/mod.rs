@@ -21,7 +21,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use async_trait::async_trait;
 pub use capabilities::{Acknowledgement, Capabilities, Delays};
-pub use dead_letters::{Archive, DeadLetterScan, DeadLetterStore, Narrowing, Resolution};
+pub use dead_letters::{
+    Archive, CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, Resolution,
+};
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};
 pub use offsets::OffsetTracker;

@@ -15,9 +15,9 @@ pub struct Cause {
 impl Cause {
     /// The cause of a record's last failure.
     pub fn of(failure: &FailureRecord) -> Self {
-        let (kind, mut pattern) = (failure.kind(), pattern(failure.reason()));
+        let (kind, pattern) = (failure.kind(), pattern(failure.reason()));
         let hash = stable_hash(kind.as_str().as_bytes().iter().chain(pattern.as_bytes()));
-        pattern.truncate(pattern.floor_char_boundary(SHOWN_BYTES));
+        let pattern = pattern[..pattern.floor_char_boundary(SHOWN_BYTES)].to_owned();
         Self { id: format!("{:012x}", hash >> 16), kind, pattern }
     }
 

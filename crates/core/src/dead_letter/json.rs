@@ -10,7 +10,6 @@ use crate::failure::Readable;
 use crate::{BoxError, DeadLetter, Error, ErrorKind, Headers, Message, Result};
 
 const FORMAT: u32 = 1;
-const MOST_ID_BYTES: usize = 128;
 
 type Text<'a> = Option<Cow<'a, str>>;
 
@@ -130,11 +129,6 @@ fn read(json: &[u8]) -> Result<DeadLetter, BoxError> {
             });
         }
     };
-    if !(1..=MOST_ID_BYTES).contains(&line.id.len())
-        || !line.id.bytes().all(|byte| byte.is_ascii_graphic())
-    {
-        return Err(format!("`id` must have 1 to {MOST_ID_BYTES} visible ASCII characters").into());
-    }
     let mut headers = Headers::new();
     for Header { name, value, value_base64 } in line.headers {
         headers.append(&name, unspell("value", value, value_base64)?.as_deref());
@@ -177,7 +171,6 @@ mod tests {
             ("/w==", "/w", "`key_base64` is not base64"),
             ("\"key\":null", "\"key\":\"k\"", "both `key` and `key_base64`"),
             ("\"format\":1", "\"format\":2", "format 2 needs a newer"),
-            ("\"id\":\"", "\"id\":\" ", "`id` must have"),
             ("\"first_failed_at\":\"", "\"first_failed_at\":\"x", "is not a time"),
         ] {
             let error = DeadLetter::from_json(STORED.replace(old, new).as_bytes()).unwrap_err();

@@ -74,6 +74,12 @@ impl DeadLetter {
         self.message.event_type().or_else(foreign)
     }
 
+    /// The same dead letter with a new id.
+    #[must_use]
+    pub fn with_new_id(self) -> Self {
+        Self { id: uuid::Uuid::now_v7().to_string(), ..self }
+    }
+
     /// The same dead letter with another message.
     #[must_use]
     pub fn with_message(self, message: Message) -> Self {

@@ -239,6 +239,10 @@ impl FailureRecord {
     /// until nothing is left to cut; what remains then is under 400 bytes.
     pub fn encode(&self, room: usize) -> Vec<u8> {
         let mut record = self.clone();
+        // One from an import may be of any length.
+        if let Some(excess) = record.history.len().checked_sub(ATTEMPTS_KEPT) {
+            record.history.drain(1..=excess);
+        }
         loop {
             let json =
                 serde_json::to_vec(&record).expect("a record holds only numbers and strings");

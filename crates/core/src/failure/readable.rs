@@ -71,9 +71,6 @@ impl TryFrom<Readable> for FailureRecord {
                 reason,
             })
         };
-        if record.history.len() > super::ATTEMPTS_KEPT {
-            return Err(format!("`history` has more than {} attempts", super::ATTEMPTS_KEPT));
-        }
         Ok(Self {
             format: FORMAT,
             group: record.group,

@@ -244,13 +244,14 @@ impl DeadLetters {
     }
 }
 
+fn doubt(partial: Option<&str>) -> String {
+    partial.map(|why| format!(" (the listing may be partial: {why})")).unwrap_or_default()
+}
+
 fn unknown(id: &str, partial: Option<&str>) -> Error {
-    let doubt =
-        partial.map(|why| format!(" (the listing may be partial: {why})")).unwrap_or_default();
-    let text = format!(
-        "no dead letter has the id {id:?}; someone may have replayed or discarded it{doubt}"
-    );
-    Error::new(ErrorKind::NotFound, text)
+    let text =
+        format!("no dead letter has the id {id:?}; someone may have replayed or discarded it");
+    Error::new(ErrorKind::NotFound, text + &doubt(partial))
 }
 
 impl fmt::Display for DeadLetters {

@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::{DeadLetterStore, Resolution};
+use ferrybus_core::adapter::{CONTENT_ID, DeadLetterStore, Resolution};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Message, Result};
 use tokio::time::{Instant, sleep_until};
 
 use super::scan::MOST_AT_ONCE;
-use super::{DeadLetters, Scan};
+use super::{DeadLetters, Scan, doubt};
 use crate::Bus;
 use crate::support::each_within;
 
@@ -46,8 +46,8 @@ impl Action<'_> {
 #[derive(PartialEq, Eq)]
 enum End {
     Whole,
-    /// Another pass may find more.
-    Partial,
+    /// It must give the rest back, and begin again.
+    Overdue,
     Stopped,
 }
 
@@ -86,24 +86,26 @@ impl DeadLetters {
         let mut passing = filter.clone();
         loop {
             let mut scan = Scan::begin(&*store, &passing, self.bus.timeout).await?;
-            let before = done;
+            let (before, partial) = (done, scan.partial());
             let end = self.pass(&mut scan, action, &mut done).await;
             scan.close().await;
             let end = end.map_err(|error| {
                 error.context(format_args!("stopped after {done} dead letters"))
             })?;
-            let missing = ids.as_ref().map_or(0, |ids| ids.len().saturating_sub(done));
-            if end == End::Stopped || (ids.is_some() && missing == 0) {
+            let missing = ids.as_ref().map(|ids| ids.len().saturating_sub(done));
+            if end == End::Stopped || missing == Some(0) {
                 return Ok(done);
-            } else if end == End::Partial && done > before {
+            } else if done > before && (end == End::Overdue || partial.is_some()) {
                 // Without this, those that fail again would keep it going.
                 passing = if ids.is_some() { passing } else { passing.until(began) };
-            } else if missing > 0 {
+            } else if let Some(missing) = missing {
+                let doubt = doubt(partial.as_deref());
                 let text = format!(
-                    "{missing} of the dead letters are gone, so someone else took them first; {done} were done here"
+                    "someone else took {missing} of the dead letters first, and {done} were done here{doubt}"
                 );
                 return Err(Error::new(ErrorKind::Conflict, text));
             } else {
+                partial.inspect(|why| tracing::warn!("there may be more dead letters: {why}"));
                 return Ok(done);
             }
         }
@@ -126,11 +128,11 @@ impl DeadLetters {
                 if self.report(*done).is_break() {
                     return Ok(End::Stopped);
                 } else if began.elapsed() > longest {
-                    return Ok(End::Partial);
+                    return Ok(End::Overdue);
                 }
             }
         }
-        Ok(if scan.partial().is_some() { End::Partial } else { End::Whole })
+        Ok(End::Whole)
     }
 
     async fn apply(
@@ -143,15 +145,37 @@ impl DeadLetters {
         let edit = if let Action::Edit(message) = action { Some(message) } else { None };
         let edited = edit.map(|message| [batch[0].clone().with_message(message.clone())]);
         let change = async {
-            if let Action::Archive(archive) = action {
-                let stored = each_within(self.bus.timeout, batch.len(), archive.put(batch)).await;
-                if let Some(error) = stored.into_iter().find_map(Result::err) {
-                    return vec![Err(error.context("cannot write the archive")); batch.len()];
+            match action {
+                Action::Archive(archive) => self.move_to(archive, scan, batch).await,
+                _ => {
+                    scan.resolve(edited.as_ref().map_or(batch, |one| one), action.resolution())
+                        .await
                 }
             }
-            scan.resolve(edited.as_ref().map_or(batch, |one| one), action.resolution()).await
         };
         self.audited(action.name(), batch, edit, done, change).await
+    }
+
+    async fn move_to(
+        &self,
+        archive: &dyn DeadLetterStore,
+        scan: &mut Scan,
+        batch: &[DeadLetter],
+    ) -> Vec<Result<()>> {
+        let copy = |letter: DeadLetter| {
+            if letter.id().starts_with(CONTENT_ID) { letter.with_new_id() } else { letter }
+        };
+        let copies = Vec::from_iter(batch.iter().cloned().map(copy));
+        let stored = each_within(self.bus.timeout, batch.len(), archive.put(&copies)).await;
+        if let Some(error) = stored.into_iter().find_map(Result::err) {
+            return vec![Err(error.context("cannot write the archive")); batch.len()];
+        }
+        // The copy stays, since whoever took the original may have relied on the same one.
+        let warn = |error: Error| {
+            error.context("some are in the archive although they were not removed here")
+        };
+        let removed = scan.resolve(batch, Resolution::Discard).await;
+        removed.into_iter().map(|result| result.map_err(warn)).collect()
     }
 
     pub(super) fn report(&self, done: usize) -> ControlFlow<()> {

@@ -9,7 +9,7 @@ use crate::support::{each_within, within};
 pub(super) const MOST_AT_ONCE: usize = 256;
 pub(super) const BATCH_BYTES: usize = 8 << 20;
 const FIRST_PAGE: usize = 8;
-/// A scan of a queue begins by fetching all of it, and ends by giving it back.
+/// A scan may fetch a whole queue, give it back, or pass over a long log of resolved ones.
 const WHOLE_QUEUE_TIMEOUTS: u32 = 20;
 
 /// One pass over dead letters.
@@ -39,7 +39,9 @@ impl Scan {
     /// The next page, or `None` at the end. If this future is dropped, start a new scan.
     pub async fn next_page(&mut self) -> Result<Option<Vec<DeadLetter>>> {
         loop {
-            let mut page = within(self.timeout, self.inner.next_page(self.page_size)).await?;
+            let mut page =
+                within(self.timeout * WHOLE_QUEUE_TIMEOUTS, self.inner.next_page(self.page_size))
+                    .await?;
             let Some(largest) = page.iter().map(|letter| letter.message().size()).max() else {
                 return Ok(None);
             };

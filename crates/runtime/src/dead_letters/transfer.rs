@@ -16,6 +16,8 @@ const LINE_BYTES_PER_BYTE: usize = 6;
 /// For the failure record, and what the broker knew.
 const LINE_ROOM: usize = 1 << 20;
 
+const MOST_ID_BYTES: usize = 128;
+
 fn unreadable(cause: io::Error) -> Error {
     Error::new(ErrorKind::Other, format!("cannot read the export: {cause}"))
 }
@@ -50,6 +52,11 @@ impl<R: BufRead> Export<R> {
         let text = str::from_utf8(json)
             .map_err(|_| Error::new(ErrorKind::Format, "it is not UTF-8 text"))?;
         let letter = DeadLetter::from_json(text.as_bytes())?;
+        let id = letter.id().as_bytes();
+        if !(1..=MOST_ID_BYTES).contains(&id.len()) || !id.iter().all(u8::is_ascii_graphic) {
+            let text = format!("`id` must have 1 to {MOST_ID_BYTES} visible ASCII characters");
+            return Err(Error::new(ErrorKind::Format, text));
+        }
         match letter.message().size() {
             size if size > self.max_message_bytes => {
                 Err(too_large("the message is", size, self.max_message_bytes))

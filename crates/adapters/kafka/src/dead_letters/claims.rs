@@ -2,7 +2,7 @@
 //!
 //! Kafka cannot delete one record, so a compacted topic says which ones are taken. An operator writes
 //! `claim/ID/OPERATOR`, reads the topic up to that record, and goes on only if no live claim came
-//! first. After the replay it writes `done/ID`. A claim with no value is withdrawn.
+//! first. After the replay it writes `done/PARTITION/ID`. A claim with no value is withdrawn.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -24,7 +24,7 @@ const NOTES_PER_READ: usize = 10_000;
 /// What the topic says.
 #[derive(Default)]
 struct State {
-    /// For each id: the offset before which its copies are done. An import may bring it back.
+    /// For each `PARTITION/ID`: the offset before which its copies are done. An import may bring it back.
     done: HashMap<String, i64>,
     /// For each id: who holds it, and until when by the broker's clock.
     held: HashMap<String, (String, i64)>,
@@ -70,8 +70,8 @@ impl Claims {
         claims.catch_up().await.map(|()| claims)
     }
 
-    pub fn is_done(&self, id: &str, offset: i64) -> bool {
-        self.state.done.get(id).is_some_and(|before| offset < *before)
+    pub fn is_done(&self, partition: i32, id: &str, offset: i64) -> bool {
+        self.state.done.get(&format!("{partition}/{id}")).is_some_and(|before| offset < *before)
     }
 
     async fn catch_up(&mut self) -> Result<()> {
@@ -103,11 +103,15 @@ impl Claims {
     }
 
     /// Takes ids and offsets, and gives whether each is now ours.
-    pub async fn claim(&mut self, letters: &[(&str, i64)]) -> Result<Vec<Result<()>>> {
+    pub async fn claim(
+        &mut self,
+        partition: i32,
+        letters: &[(&str, i64)],
+    ) -> Result<Vec<Result<()>>> {
         self.write(letters.iter().map(|(id, _)| self.note(id).with_payload("1")).collect()).await?;
         self.catch_up().await?;
         let verdict = |&(id, offset): &(&str, i64)| match self.state.held.get(id) {
-            _ if self.is_done(id, offset) => Err(errors::taken(id)),
+            _ if self.is_done(partition, id, offset) => Err(errors::taken(id)),
             Some((holder, _)) if *holder == self.operator => Ok(()),
             _ => Err(errors::claimed(id, CLAIM_LIFE)),
         };
@@ -117,13 +121,15 @@ impl Claims {
     /// Marks those that succeeded as done in all their copies before offset `end`, and withdraws every claim.
     pub async fn settle(
         &self,
+        partition: i32,
         letters: &[(&str, i64)],
         results: &[Result<()>],
         end: i64,
     ) -> Result<()> {
         let done = letters.iter().zip(results).filter(|(_, result)| result.is_ok());
-        let done =
-            done.map(|((id, _), _)| Message::new(end.to_string()).with_key(format!("done/{id}")));
+        let done = done.map(|((id, _), _)| {
+            Message::new(end.to_string()).with_key(format!("done/{partition}/{id}"))
+        });
         self.write(done.chain(letters.iter().map(|(id, _)| self.note(id))).collect()).await
     }
 }

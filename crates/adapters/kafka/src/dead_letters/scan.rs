@@ -15,6 +15,7 @@ use crate::topology;
 pub(super) struct Scan {
     store: Store,
     letters: Reader,
+    partition: i32,
     /// The partitions after the reader's, as they were when the scan began.
     waiting: std::vec::IntoIter<(i32, Range<i64>)>,
     /// A foreign topic has none until its first replay or discard.
@@ -37,7 +38,7 @@ impl Scan {
             None => None,
         };
         let (seen, page) = Default::default();
-        Ok(Self { store, letters, waiting: waiting.into_iter(), claims, seen, page })
+        Ok(Self { store, letters, partition: 0, waiting: waiting.into_iter(), claims, seen, page })
     }
 
     async fn try_resolve(
@@ -57,9 +58,14 @@ impl Scan {
         for id in batch.iter().map(DeadLetter::id) {
             offsets.push((id, *self.page.get(id).ok_or_else(|| errors::taken(id))?));
         }
-        let results =
-            replay_claimed(&self.store, batch, claims.claim(&offsets).await?, resolution).await;
-        claims.settle(&offsets, &results, self.letters.unread.end).await?;
+        let results = replay_claimed(
+            &self.store,
+            batch,
+            claims.claim(self.partition, &offsets).await?,
+            resolution,
+        )
+        .await;
+        claims.settle(self.partition, &offsets, &results, self.letters.unread.end).await?;
         Ok(results)
     }
 }
@@ -76,11 +82,14 @@ impl DeadLetterScan for Scan {
                     break;
                 };
                 self.letters.turn_to(partition, offsets)?;
+                self.partition = partition;
             }
             for stored in self.letters.read(max, Stored::new).await? {
                 let (offset, letter) = (stored.offset, self.store.restore(stored));
-                let is_done =
-                    self.claims.as_ref().is_some_and(|claims| claims.is_done(letter.id(), offset));
+                let is_done = self
+                    .claims
+                    .as_ref()
+                    .is_some_and(|claims| claims.is_done(self.partition, letter.id(), offset));
                 if !is_done && self.seen.insert(letter.id().to_owned()) {
                     self.page.insert(letter.id().to_owned(), offset);
                     page.push(letter);

@@ -2,12 +2,14 @@
 
 pub(crate) mod catalogue;
 mod foreign;
+mod native;
 mod scan;
 
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors, fingerprint,
+    CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors, fingerprint,
+    stable_hash,
 };
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Order, Result, Topic};
 use lapin::BasicProperties;
@@ -78,21 +80,40 @@ impl Store {
     /// `occurrence` counts the messages with a fingerprint, since some have no id and may be equal.
     fn restore(
         &self,
-        properties: &BasicProperties,
+        properties: BasicProperties,
         body: Vec<u8>,
         occurrence: impl FnOnce(u64) -> u32,
     ) -> Result<DeadLetter> {
-        let message = wire::read(properties, body);
+        let properties =
+            if self.may_limit_deliveries { native::publishable(properties) } else { properties };
+        let native = self.may_limit_deliveries.then(|| native::encode(&properties)).transpose()?;
+        let message = wire::read(&properties, body);
         let made_up = || {
-            let print = fingerprint(&message);
-            format!("{print:016x}-{}", occurrence(print))
+            let print =
+                fingerprint(&message) ^ stable_hash(native.iter().flat_map(String::as_bytes));
+            format!("{CONTENT_ID}{print:016x}-{}", occurrence(print))
         };
-        let Owner::Group { topic, group, .. } = &self.owner else {
-            return foreign::restore(made_up(), message, properties);
+        let letter = match &self.owner {
+            Owner::Foreign { .. } => {
+                DeadLetter::from_parts(made_up(), message, foreign::failure(&properties))
+            }
+            Owner::Group { topic, group, .. } => {
+                let id =
+                    wire::own_text(&properties, DEAD_LETTER).map_or_else(made_up, str::to_owned);
+                let failure =
+                    FailureRecord::decode(wire::own(&properties, FAILURE).unwrap_or_default());
+                DeadLetter::restore(id, message, failure, topic, group)
+            }
         };
-        let id = wire::own_text(properties, DEAD_LETTER).map_or_else(made_up, str::to_owned);
-        let failure = FailureRecord::decode(wire::own(properties, FAILURE).unwrap_or_default());
-        Ok(DeadLetter::restore(id, message, failure, topic, group))
+        Ok(native.iter().fold(letter, |letter, native| letter.with_native(native::SYSTEM, native)))
+    }
+
+    /// Stores exact copies of what a scan restored.
+    async fn put_back(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
+        let copies = batch.iter().map(|letter| {
+            Publication::to_queue(&self.queue, letter.message().body(), native::decode(letter))
+        });
+        self.link.enqueue(copies.collect()).await
     }
 }
 
@@ -116,11 +137,12 @@ impl DeadLetterStore for Store {
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let copy = match self.owner {
-            Owner::Group { .. } => publication,
-            Owner::Foreign { .. } => foreign::copy,
-        };
-        self.link.enqueue(batch.iter().map(|letter| copy(&self.queue, letter)).collect()).await
+        if matches!(self.owner, Owner::Foreign { .. }) {
+            return vec![Err(errors::foreign_import()); batch.len()];
+        }
+        self.link
+            .enqueue(batch.iter().map(|letter| publication(&self.queue, letter)).collect())
+            .await
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution, async_trait};
+use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use ferrybus_support::{Spool, replay_claimed};
-use futures_util::StreamExt;
 use futures_util::future::try_join_all;
-use futures_util::stream::SelectAll;
+
+use futures_util::{FutureExt, StreamExt};
 use lapin::options::{BasicAckOptions, BasicNackOptions};
 use lapin::{Channel, Consumer};
 use tokio::time::{Instant, sleep, timeout};
@@ -26,16 +26,38 @@ const SILENCE: Duration = Duration::from_secs(10);
 /// How many a killed renewal can leave twice.
 const RENEWED_AT_ONCE: usize = 64;
 
+/// The broker searches a channel's deliveries for each acknowledgement, and the client buffers a
+/// consumer's whole prefetch. So a long queue is taken in parts of this size.
+const PART: u16 = 1024;
+
+struct Part {
+    channel: Channel,
+    consumer: Consumer,
+}
+
 pub(super) struct Scan {
     store: Store,
+    /// For counting the queue.
     channel: Channel,
-    consumers: SelectAll<Consumer>,
-    /// With their delivery tags.
-    spool: Spool<u64>,
+    parts: Vec<Part>,
+    /// Each with its part and its delivery tag.
+    spool: Spool<(usize, u64)>,
     /// How many have been taken and not removed.
     held: u32,
     /// The queue counts deliveries, and some have had one before.
     is_counted: bool,
+    /// Fewer came than the queue had counted.
+    is_short: bool,
+}
+
+impl Part {
+    async fn open(store: &Store) -> Result<Self> {
+        let channel = store.link.channel().await?;
+        channel.basic_qos(PART, Default::default()).await.map_err(failed)?;
+        let (queue, (options, arguments)) = (store.queue.as_str().into(), Default::default());
+        let consumer = channel.basic_consume(queue, "".into(), options, arguments).await;
+        Ok(Self { channel, consumer: consumer.map_err(failed)? })
+    }
 }
 
 impl Scan {
@@ -45,16 +67,17 @@ impl Scan {
             let mut scan = Self {
                 store: store.clone(),
                 channel: store.link.channel().await?,
-                consumers: SelectAll::new(),
+                parts: Vec::new(),
                 spool: Spool::new()?,
                 held: 0,
                 is_counted: false,
+                is_short: false,
             };
             if scan.take_all().await? {
                 return Ok(scan);
             }
             // Two that began together both give way, and must not come back together.
-            let _ = scan.channel.close(200, "gave way".into()).await;
+            let _ = scan.close_parts().await;
             sleep(Duration::from_millis(fastrand::u64(20..300))).await;
         }
         Err(Error::new(
@@ -69,39 +92,43 @@ impl Scan {
             .ok_or_else(|| no_queue(&self.store.queue))
     }
 
+    async fn is_alone(&self) -> Result<bool> {
+        Ok(self.look().await?.consumer_count() as usize <= self.parts.len())
+    }
+
+    async fn close_parts(&self) -> Result<()> {
+        let closings = self.parts.iter().map(|part| part.channel.close(200, "scanned".into()));
+        try_join_all(closings).await.map(drop).map_err(failed)
+    }
+
     /// Gives `false` if another scan is in the way.
     async fn take_all(&mut self) -> Result<bool> {
         let (before, mut occurrences) = (self.look().await?, HashMap::<u64, u32>::new());
         if before.consumer_count() > 0 {
             return Ok(false);
         }
-        self.channel.basic_qos(u16::MAX, Default::default()).await.map_err(failed)?;
         while self.held < before.message_count() {
-            if self.held.is_multiple_of(u16::MAX.into()) {
-                let queue = self.store.queue.as_str().into();
-                let consumer = self.channel.basic_consume(
-                    queue,
-                    "".into(),
-                    Default::default(),
-                    Default::default(),
-                );
-                self.consumers.push(consumer.await.map_err(failed)?);
-                if self.held == 0 && self.look().await?.consumer_count() > 1 {
+            let part = (self.held / u32::from(PART)) as usize;
+            if part == self.parts.len() {
+                self.parts.push(Part::open(&self.store).await?);
+                if part == 0 && !self.is_alone().await? {
                     return Ok(false);
                 }
             }
-            let Ok(Some(delivery)) = timeout(SILENCE, self.consumers.next()).await else {
+            let Ok(Some(delivery)) = timeout(SILENCE, self.parts[part].consumer.next()).await
+            else {
                 // The rest have expired, unless another scan has them.
-                return Ok(self.look().await?.consumer_count() as usize == self.consumers.len());
+                self.is_short = true;
+                return self.is_alone().await;
             };
             let lapin::message::Delivery { delivery_tag, properties, data, .. } =
                 delivery.map_err(failed)?;
             let occurrence =
                 |print| *occurrences.entry(print).and_modify(|count| *count += 1).or_insert(1);
-            self.spool
-                .push(&self.store.restore(&properties, data, occurrence)?, delivery_tag)
-                .await?;
             self.is_counted |= wire::redeliveries(&properties) > 0;
+            self.spool
+                .push(&self.store.restore(properties, data, occurrence)?, (part, delivery_tag))
+                .await?;
             self.held += 1;
         }
         Ok(true)
@@ -114,8 +141,9 @@ impl Scan {
     ) -> Vec<Result<()>> {
         let done = batch.iter().zip(&results).filter(|(_, result)| result.is_ok());
         let tags = Vec::from_iter(done.flat_map(|(letter, _)| self.spool.remove(letter.id())));
-        let removals =
-            tags.iter().map(|tag| self.channel.basic_ack(*tag, BasicAckOptions::default()));
+        let removals = tags.iter().map(|(part, tag)| {
+            self.parts[*part].channel.basic_ack(*tag, BasicAckOptions::default())
+        });
         match try_join_all(removals).await {
             Ok(_) => self.held -= tags.len() as u32,
             Err(cause) => results.fill(Err(failed(cause))),
@@ -123,34 +151,48 @@ impl Scan {
         results
     }
 
-    /// Swaps each for a copy that has had no delivery, so that looking never reaches a delivery limit.
+    /// What arrives during a scan would pile up in memory. It goes back with the rest.
+    fn drop_latecomers(&mut self) {
+        for part in &mut self.parts {
+            while let Some(Some(_)) = part.consumer.next().now_or_never() {}
+        }
+    }
+
+    /// Swaps each for a fresh copy, so that looking never reaches a delivery limit.
     async fn renew_all(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
         self.spool.rewind();
         loop {
-            let page = self.spool.next_page(RENEWED_AT_ONCE).await?;
+            let page = self.next_page(RENEWED_AT_ONCE).await?;
             if page.is_empty() {
-                return Ok(());
+                return outcome;
             }
-            let copied = self.store.put(&page).await;
-            self.remove(&page, copied).await.into_iter().collect::<Result<()>>()?;
+            let copied = self.store.put_back(&page).await;
+            outcome = outcome.and(self.remove(&page, copied).await.into_iter().collect());
         }
     }
 
     async fn give_back(&mut self) -> Result<()> {
-        // The broker answers a cancellation only after the acknowledgements before it have taken effect.
-        for consumer in self.consumers.iter() {
-            self.channel.basic_cancel(consumer.tag(), Default::default()).await.map_err(failed)?;
-        }
         let expected = self.held;
-        if self.store.may_limit_deliveries && self.is_counted {
-            let danger =
-                "each listing brings these dead letters nearer to the queue's delivery limit";
-            self.renew_all().await.inspect_err(|error| tracing::warn!(%error, "{danger}"))?;
+        // Meanwhile the consumers keep other scans out.
+        if self.store.may_limit_deliveries
+            && self.is_counted
+            && let Err(error) = self.renew_all().await
+        {
+            tracing::error!(%error, "each listing brings these dead letters nearer to the queue's delivery limit; archive them");
         }
-        self.channel
-            .basic_nack(0, BasicNackOptions { multiple: true, requeue: true })
-            .await
-            .map_err(failed)?;
+        // The broker answers a cancellation only after the acknowledgements before it have taken effect.
+        for Part { channel, consumer } in &self.parts {
+            channel.basic_cancel(consumer.tag(), Default::default()).await.map_err(failed)?;
+        }
+        for Part { channel, .. } in &self.parts {
+            channel
+                .basic_nack(0, BasicNackOptions { multiple: true, requeue: true })
+                .await
+                .map_err(failed)?;
+            // A round trip keeps the parts in order.
+            topology::look(channel, &self.store.queue).await?;
+        }
         // Nothing confirms that, but the next scan must not count the queue before they are back.
         for _ in 0..250 {
             let now = self.look().await?;
@@ -159,19 +201,25 @@ impl Scan {
             }
             sleep(Duration::from_millis(20)).await;
         }
-        self.channel.close(200, "scanned".into()).await.map_err(failed)
+        self.close_parts().await
     }
 }
 
 #[async_trait]
 impl DeadLetterScan for Scan {
+    fn partial(&self) -> Option<String> {
+        self.is_short
+            .then(|| "RabbitMQ showed fewer than it counted; the rest may have expired".to_owned())
+    }
+
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
+        self.drop_latecomers();
         self.spool.next_page(max).await
     }
 
     async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>> {
         // They went back with the channel, and may be someone else's by now.
-        if !self.channel.status().connected() {
+        if !self.parts.iter().all(|part| part.channel.status().connected()) {
             let text = "the connection to RabbitMQ was lost";
             return vec![Err(Error::new(ErrorKind::Unavailable, text)); batch.len()];
         }

@@ -46,11 +46,13 @@ export async function followJob() {
  * @param {Job['action']} action
  * @param {object} target
  * @param {number} count
+ * @param {string[]} scope Says which ones, a line at a time.
  * @param {boolean} toAll
  */
-export async function propose(action, target, count, toAll) {
+export async function propose(action, target, count, scope, toAll) {
   const [dialog, rate, { verb, style }] = [byId('confirm', HTMLDialogElement), byId('rate', HTMLInputElement), WORDS[action]];
   byId('confirm-title').textContent = `${verb} ${counted(count, 'dead letter')}?`;
+  byId('confirm-scope').textContent = scope.join('\n');
   byId('confirm-text').textContent =
     action === 'replay' ? `${audience(toAll)} A dead letter is removed once its replay is stored.` : 'This cannot be undone.';
   Object.assign(byId('confirm-yes'), { textContent: verb, className: style });

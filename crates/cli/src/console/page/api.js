@@ -10,7 +10,7 @@ import { byId } from './dom.js';
  * @typedef {{start: number, step: number, bars: number[][]}} Chart
  * @typedef {{queue: string, id: string, failed_at: number, colour: number, kind: string, attempts: number,
  *   type: string | null, key: string | null, reason: string}} Row
- * @typedef {{queue: string | null, query: Record<string, string>, offset: number}} Search
+ * @typedef {{queue: string | null, query: Record<string, string>, offset: number, now: number}} Search
  * @typedef {{version: number, taken_at: number | null, queues: Queue[], count: number, oldest: number | null,
  *   newest: number | null, cause_count: number, causes: Cause[], chart: Chart | null, offset: number,
  *   page_size: number, rows: Row[]}} Found

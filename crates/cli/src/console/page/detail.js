@@ -90,15 +90,20 @@ function prepareEditor(address, original, sent) {
 /**
  * @param {import('./api.js').Row} row
  * @param {boolean} toAll
+ * @param {(action: 'replay' | 'discard') => void} act
  * @param {() => void} changed
  */
-export async function openDetail({ queue, id }, toAll, changed) {
+export async function openDetail({ queue, id }, toAll, act, changed) {
   const { details, is_cut, editable } = await call('letter', { queue, id });
+  // An answer that comes late must not replace what the operator is reading.
+  if (drawer.open) return;
+  byId('detail-replay').onclick = () => act('replay');
+  byId('detail-discard').onclick = () => act('discard');
   const editButton = byId('detail-edit', HTMLButtonElement);
   byId('detail-title').textContent = queue;
   showDetails(details, is_cut);
   editButton.disabled = editable === null;
-  editButton.title = editable === null ? 'A binary or large payload needs “ferrybus dlq edit --payload FILE”' : '';
+  editButton.title = editable === null ? 'This payload needs “ferrybus dlq edit --payload FILE”' : '';
   byId('edit-note').textContent = `${audience(toAll)} The message records who changed it, and gets a new id.`;
   prepareEditor({ queue, id }, editable ?? '', changed);
   setEditing(false);

@@ -39,7 +39,7 @@ export const counted = (count, noun) => `${count.toLocaleString('en')} ${noun}${
 
 /** @param {number} millis */
 export const clock = (millis) =>
-  new Date(millis).toLocaleString(undefined, { month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', second: '2-digit', hourCycle: 'h23' });
+  new Date(millis).toLocaleString(undefined, { timeZone: 'UTC', month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', second: '2-digit', hourCycle: 'h23' });
 
 /** @param {number} millis */
 export function age(millis) {

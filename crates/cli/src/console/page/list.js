@@ -17,7 +17,7 @@ function showScope(matching) {
   byId('scope').textContent = selected.size ? `${count.toLocaleString('en')} selected` : counted(count, 'dead letter');
   for (const [id, verb] of [['replay', 'Replay'], ['discard', 'Discard']]) {
     const button = byId(id, HTMLButtonElement);
-    button.textContent = `${verb} ${selected.size ? 'selected' : 'all'}…`;
+    button.textContent = `${verb} ${selected.size ? 'selected' : `all ${count.toLocaleString('en')}`}…`;
     button.disabled = count === 0;
   }
   byId('tick-all', HTMLInputElement).checked = ticks().length > 0 && ticks().every((tick) => tick.checked);

@@ -1,6 +1,6 @@
 // Keeps the address, the filters and the view in step. The address can be shared.
 
-import { followJob, propose } from './actions.js';
+import { announce, followJob, propose } from './actions.js';
 import { call } from './api.js';
 import { drawer, openDetail } from './detail.js';
 import { age, byId, debounced, tell } from './dom.js';
@@ -31,7 +31,7 @@ function showAge() {
 
 async function load(offset = shown?.found.offset ?? 0) {
   const { queue = null, ...query } = Object.fromEntries(address());
-  const [search, turn] = [{ queue, query, offset }, ++latestSearch];
+  const [search, turn] = [{ queue, query, offset, now: Date.now() }, ++latestSearch];
   const found = await call('search', search).catch((/** @type {Error} */ error) => error);
   if (turn !== latestSearch) return;
   const isFailure = found instanceof Error;
@@ -46,16 +46,25 @@ async function load(offset = shown?.found.offset ?? 0) {
   if (focused) /** @type {HTMLElement | null} */ (document.querySelector(`[data-focus="${CSS.escape(focused)}"]`))?.focus();
 }
 
+/** Until the next search has answered, the list is not what the filters say, and nothing may act on it. */
+function outdate() {
+  [shown, latestSearch] = [undefined, latestSearch + 1];
+  document.body.classList.add('is-stale');
+}
+
 function followAddress() {
-  for (const field of fields) field.value = address().get(field.name) ?? '';
+  for (const field of fields) if (field !== document.activeElement) field.value = address().get(field.name) ?? '';
   selected.clear();
+  outdate();
   return load(0);
 }
 
 /** @param {Record<string, string>} filters */
 function narrow(filters) {
   const entries = Object.entries({ ...Object.fromEntries(address()), ...filters });
-  location.hash = new URLSearchParams(entries.filter(([, value]) => value)).toString();
+  const hash = new URLSearchParams(entries.filter(([, value]) => value)).toString();
+  if (hash !== address().toString()) history.pushState(null, '', `#${hash}`);
+  followAddress();
 }
 
 async function refresh() {
@@ -78,20 +87,31 @@ async function act(action, rows) {
   const { search, found: { version, count } } = shown;
   const target = rows.length ? { chosen: rows.map((row) => [row.queue, row.id]) } : { matching: { search, version, count } };
   const toAll = reachesAll(rows.length ? rows.map((row) => row.queue) : [search.queue]);
-  const proposal = propose(action, target, rows.length || count, toAll);
-  if (await proposal.catch((error) => (drawer.close(), Promise.reject(error)))) {
+  const scope = rows.length ? [...new Set(rows.map((row) => `selected in ${row.queue}`))] : describe(search);
+  try {
+    if (!(await propose(action, target, rows.length || count, scope, toAll))) return;
+  } catch (error) {
+    announce(`Nothing was changed: ${error instanceof Error ? error.message : error}.`);
     drawer.close();
-    selected.clear();
-    await followJob();
-    await load();
+    return load();
   }
+  drawer.close();
+  selected.clear();
+  await followJob();
+  await load();
+}
+
+/** @param {import('./api.js').Search} search */
+function describe({ queue, query }) {
+  const name = (/** @type {string} */ id) => shown?.found.causes.find((cause) => cause.id === id)?.pattern ?? id;
+  const filters = Object.entries(query).map(([field, value]) => `${field}: ${field === 'cause' ? name(value) : value}`);
+  return [queue ?? 'all queues', ...filters];
 }
 
 /** @param {Row} row */
 function open(row) {
-  byId('detail-replay').onclick = () => reported(() => act('replay', [row]));
-  byId('detail-discard').onclick = () => reported(() => act('discard', [row]));
-  reported(() => openDetail(row, reachesAll([row.queue]), () => (selected.clear(), load())));
+  const actOnIt = (/** @type {Action} */ action) => reported(() => act(action, [row]));
+  reported(() => openDetail(row, reachesAll([row.queue]), actOnIt, () => (selected.clear(), load())));
 }
 
 /** @param {string} id */
@@ -120,8 +140,10 @@ byId('theme').onclick = () => {
   const isDark = root.style.colorScheme ? root.style.colorScheme === 'dark' : matchMedia('(prefers-color-scheme: dark)').matches;
   localStorage.setItem('theme', (root.style.colorScheme = isDark ? 'light' : 'dark'));
 };
-byId('filters').oninput = debounced(() => narrow(Object.fromEntries(fields.map((field) => [field.name, field.value]))));
-byId('clear').onclick = () => (location.hash = new URLSearchParams([...address()].filter(([name]) => name === 'queue')).toString());
+const typed = debounced(() => narrow(Object.fromEntries(fields.map((field) => [field.name, field.value]))));
+byId('filters').oninput = () => (outdate(), typed());
+// The queue goes too if it may be what the search failed on.
+byId('clear').onclick = () => narrow({ ...Object.fromEntries([...address().keys()].map((name) => [name, ''])), queue: shown?.search.queue ?? '' });
 byId('refresh').onclick = () => reported(refresh);
 byId('replay').onclick = () => reported(() => act('replay', [...selected.values()]));
 byId('discard').onclick = () => reported(() => act('discard', [...selected.values()]));
