@@ -113,6 +113,7 @@ impl Backend {
             server,
             scale: 1.0,
             peers: None,
+            database: None,
             runtime: Runtime::new()?,
             _running,
         })
@@ -158,6 +159,8 @@ pub struct Server {
     pub(crate) scale: f64,
     /// The folder with the peers' programs.
     pub(crate) peers: Option<PathBuf>,
+    /// PostgreSQL, for the outbox.
+    pub(crate) database: Option<TestBroker>,
     pub(crate) runtime: Runtime,
     _running: Box<dyn std::any::Any>,
 }
@@ -173,6 +176,10 @@ impl Server {
         let [usual, naive_publish, naive_consume] = self.backend.messages.map(|count| count as f64);
         let messages = match (scenario, subject) {
             (Scenario::Latency, _) => rate * 4.0,
+            (Scenario::OutboxLatency, _) => 300.0,
+            (Scenario::OutboxRelay, Subject::Naive) => 300.0,
+            (Scenario::OutboxRelay, Subject::TenfoldBacklog) => 300_000.0,
+            (Scenario::OutboxRelay, _) => 30_000.0,
             (Scenario::SlowOrdered, _) if subject != Subject::Raw => usual.min(50_000.0),
             (Scenario::Publish, Subject::Naive) => naive_publish,
             (_, Subject::Naive) => naive_consume,
@@ -189,6 +196,7 @@ impl Server {
             payload_bytes,
             rate,
             fills: false,
+            database: self.database.as_ref().map(|database| database.url.clone()),
         }
     }
 
@@ -207,7 +215,9 @@ impl Server {
                     self.job(Scenario::Consume, job.subject, job.payload_bytes, 0.0).messages;
                 job.scenario = Scenario::Consume;
             }
-            let needs_backlog = job.scenario != Scenario::Latency && job.subject != Subject::Ideal;
+            let needs_backlog = job.scenario != Scenario::Latency
+                && !job.scenario.uses_outbox()
+                && job.subject != Subject::Ideal;
             let lacks_backlog = needs_backlog && stored < job.total();
             if lacks_backlog && peers::is_peer(job.subject) {
                 measure(&Job { fills: true, ..job.clone() })?;

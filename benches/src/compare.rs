@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use clap::builder::ArgPredicate;
+use ferrybus_contract_tests::brokers::TestBroker;
 
 use crate::backend::{Server, serve};
 use crate::report::{self, Row, Runs, name_of};
@@ -48,9 +49,18 @@ impl Options {
         let scenarios = match self.scenario {
             Some(Consume) => vec![Publish],
             Some(one) => vec![one],
-            None if self.full || self.peers.is_some() => {
+            None if self.peers.is_some() => {
                 vec![Publish, ConsumeBatch, Latency, SlowOrdered, RetryMix]
             }
+            None if self.full => vec![
+                Publish,
+                ConsumeBatch,
+                Latency,
+                SlowOrdered,
+                RetryMix,
+                OutboxRelay,
+                OutboxLatency,
+            ],
             None => vec![Publish],
         };
         let sizes = |scenario| {
@@ -72,6 +82,8 @@ fn subjects(server: &Server, scenario: Scenario) -> Vec<Subject> {
         Scenario::ConsumeBatch | Scenario::Latency => &[Raw],
         Scenario::SlowOrdered => &[Ideal, Raw],
         Scenario::RetryMix => &[NoFailures],
+        Scenario::OutboxRelay => &[Naive, TenfoldBacklog],
+        Scenario::OutboxLatency => &[Poller],
     };
     let has_client = server.backend.raw.is_some();
     let can_run = |subject: &Subject| has_client || !matches!(subject, Raw | Naive);
@@ -157,6 +169,11 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
             continue;
         }
         for (scenario, payload_bytes) in options.trips() {
+            if scenario.uses_outbox() && backend.name != "kafka" {
+                continue;
+            } else if scenario.uses_outbox() && server.database.is_none() {
+                server.database = Some(TestBroker::start("postgres")?);
+            }
             rows.extend(
                 interleave(&server, scenario, payload_bytes, options.runs)
                     .context(backend.name.clone())?,

@@ -40,6 +40,16 @@ pub enum Scenario {
     SlowOrdered,
     /// Draining a backlog of which 1 % fail once
     RetryMix,
+    /// Relaying a backlog from PostgreSQL to Kafka
+    OutboxRelay,
+    /// From a commit to its publish, at 50 a second
+    OutboxLatency,
+}
+
+impl Scenario {
+    pub(crate) fn uses_outbox(self) -> bool {
+        matches!(self, Self::OutboxRelay | Self::OutboxLatency)
+    }
 }
 
 /// Who does the work.
@@ -57,6 +67,10 @@ pub enum Subject {
     Ideal,
     /// ferrybus with no failures.
     NoFailures,
+    /// ferrybus with a backlog ten times larger.
+    TenfoldBacklog,
+    /// A relay that looks every 100 ms.
+    Poller,
     /// The `shove` crate.
     Shove,
     /// The `ruststream` crate.
@@ -97,6 +111,8 @@ pub struct Job {
     pub rate: f64,
     /// Asks a peer only to publish the backlog that the scenario needs.
     pub fills: bool,
+    /// PostgreSQL's URL, for the outbox.
+    pub database: Option<String>,
 }
 
 impl Job {
@@ -117,7 +133,7 @@ impl Job {
     pub fn topic(&self) -> &'static Topic {
         let is_ordered =
             (self.scenario, self.subject) == (Scenario::SlowOrdered, Subject::Ferrybus);
-        if is_ordered { Step::TOPIC } else { Reading::TOPIC }
+        if is_ordered || self.scenario.uses_outbox() { Step::TOPIC } else { Reading::TOPIC }
     }
 
     pub fn bus_url(&self) -> String {

@@ -9,6 +9,7 @@ mod dead_letters;
 mod ferry;
 mod job;
 mod measure;
+mod outbox;
 mod pace;
 mod peers;
 mod raw;

@@ -24,6 +24,15 @@ pub struct Measured {
     pub latency_ms: Option<[f64; 3]>,
 }
 
+impl Measured {
+    pub fn with_latencies(self, latencies: &mut [Duration]) -> Self {
+        latencies.sort();
+        let at =
+            |share: f64| latencies[(latencies.len() as f64 * share) as usize].as_secs_f64() * 1e3;
+        Self { latency_ms: (!latencies.is_empty()).then(|| [0.5, 0.99, 0.999].map(at)), ..self }
+    }
+}
+
 /// The time, and the CPU time used so far.
 pub struct Mark(Instant, Duration);
 
@@ -108,10 +117,6 @@ impl Tally {
         let (start, end) =
             self.marks[0].get().zip(self.marks[1].get()).context("it was not timed")?;
         let mut latencies = self.latencies.lock().unwrap_or_else(PoisonError::into_inner);
-        latencies.sort();
-        let at =
-            |share: f64| latencies[(latencies.len() as f64 * share) as usize].as_secs_f64() * 1e3;
-        let latency_ms = (!latencies.is_empty()).then(|| [0.5, 0.99, 0.999].map(at));
-        Ok(Measured { latency_ms, ..start.until(end, total - self.warm_up) })
+        Ok(start.until(end, total - self.warm_up).with_latencies(&mut latencies))
     }
 }

@@ -74,7 +74,8 @@ impl Row {
             median(runs.measured.iter().filter_map(figure))
         };
         let rates = || runs.measured.iter().map(|run| run.msgs_per_sec);
-        let is_compared = runs.subject != Subject::Ferrybus && runs.scenario != Scenario::Latency;
+        let is_compared = runs.subject != Subject::Ferrybus
+            && !matches!(runs.scenario, Scenario::Latency | Scenario::OutboxLatency);
         let ours = all.iter().filter(|ours| {
             is_compared && (ours.scenario, ours.subject) == (runs.scenario, Subject::Ferrybus)
         });

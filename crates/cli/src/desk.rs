@@ -51,8 +51,8 @@ pub enum Intent {
     Other,
 }
 
-/// Connecting would create it, and a mistyped name would look like an empty archive.
-fn is_missing_file(url: &str) -> bool {
+/// Connecting would create it, and a mistyped name would look like an empty database.
+pub fn is_missing_file(url: &str) -> bool {
     let path = url.strip_prefix("sqlite://").and_then(|rest| rest.split('?').next());
     path.is_some_and(|path| !Path::new(&*percent_decode_str(path).decode_utf8_lossy()).exists())
 }

@@ -7,6 +7,8 @@ mod details;
 mod dlq;
 mod exec;
 mod lines;
+mod migrate;
+mod outbox;
 mod payload;
 mod provision;
 mod publish;
@@ -45,6 +47,12 @@ enum Command {
     Dlq(dlq::Options),
     /// Do the same in a browser
     Console(console::Options),
+    /// Publish what is committed to an outbox, until stopped
+    Relay(outbox::RelayOptions),
+    /// See an outbox's backlog, and deal with the rows that the broker refuses
+    Outbox(outbox::Options),
+    /// Create or upgrade the tables of the outbox, the inbox and idempotency keys
+    Migrate(migrate::Options),
 }
 
 #[derive(Args)]
@@ -83,6 +91,11 @@ async fn run(Cli { broker, command }: Cli) -> Result<()> {
         Command::Consume(options) => {
             with_bus(&broker, async |bus| consume::run(bus, options).await).await
         }
+        Command::Relay(options) => {
+            with_bus(&broker, async |bus| outbox::relay(bus, options).await).await
+        }
+        Command::Outbox(options) => outbox::run(options).await,
+        Command::Migrate(options) => migrate::run(options).await,
         Command::Dlq(options) => dlq::run(&broker, options).await,
         Command::Console(options) => console::run(&broker, options).await,
     }

@@ -29,7 +29,8 @@
 //! ```
 //!
 //! Each broker is a feature: `sqlite`, `postgres`, `kafka`, `rabbitmq`, `sqs` and `pubsub`.
-//! [`connect`] picks one by its URL.
+//! [`connect`] picks one by its URL. The features `outbox`, `inbox` and `idempotency` add those
+//! patterns, on the databases that `sqlite` and `postgres` turn on.
 //!
 //! The compiler keeps domain events off the broker:
 //!
@@ -77,6 +78,19 @@ pub use ferrybus_runtime::{
 pub use ferrybus_sql::Sql;
 #[cfg(feature = "sqs")]
 pub use ferrybus_sqs::Sqs;
+
+#[cfg(feature = "idempotency")]
+#[doc(inline)]
+pub use ferrybus_idempotency as idempotency;
+#[cfg(feature = "inbox")]
+#[doc(inline)]
+pub use ferrybus_inbox as inbox;
+#[cfg(feature = "outbox")]
+#[doc(inline)]
+pub use ferrybus_outbox as outbox;
+#[cfg(any(feature = "idempotency", feature = "inbox", feature = "outbox"))]
+#[doc(inline)]
+pub use {ferrybus_database as database, sqlx};
 
 /// Each scheme, and the feature that it needs.
 const SCHEMES: [(&str, &str); 8] = [

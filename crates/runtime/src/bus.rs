@@ -1,16 +1,35 @@
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
-use ferrybus_core::{IntegrationEvent, Message, Result, Topic, envelope};
+use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, Result, Topic, envelope};
 
 use crate::health::ConsumerStatus;
-use crate::publish::Publisher;
+use crate::publish::{Publisher, check_key, check_message, publishing_to};
 use crate::support::{lock, within};
 use crate::{Consumer, Health, Publish, handler};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// The default source.
+static PROGRAM: LazyLock<Arc<str>> = LazyLock::new(|| {
+    let program = std::env::current_exe().unwrap_or_default();
+    let program = program.file_stem().unwrap_or_default().to_string_lossy();
+    format!("/{}", program.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-")).into()
+});
+
+/// Checks and stamps a message as publishing would, for one that is stored first. No broker is
+/// known yet, so the limit on its size is the highest of any default.
+#[doc(hidden)]
+pub fn prepare(topic: &Topic, message: Message) -> Result<Message> {
+    let (mut message, mut limits) = (handler::caused_by_current(message), Capabilities::new(""));
+    limits.max_message_bytes = 16 << 20;
+    envelope::stamp(&mut message, &PROGRAM);
+    let checked =
+        topic.validate().and(check_key(topic, &message)).and(check_message(&message, &limits));
+    checked.map(|()| message).map_err(|error| publishing_to(topic, error))
+}
 
 /// A connection to a broker. Clones are cheap, and share it.
 #[derive(Clone)]
@@ -43,11 +62,7 @@ impl Bus {
             consumers: Mutex::default(),
             trial: tokio::sync::Mutex::default(),
         };
-        let program = std::env::current_exe().unwrap_or_default();
-        let program = program.file_stem().unwrap_or_default().to_string_lossy();
-        let source =
-            format!("/{}", program.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-"));
-        Self { shared: Arc::new(shared), source: source.into(), timeout: Duration::from_secs(30) }
+        Self { shared: Arc::new(shared), source: PROGRAM.clone(), timeout: Duration::from_secs(30) }
     }
 
     /// Sets the CloudEvents `source` of what this handle publishes. The default is `/` and the
@@ -123,9 +138,17 @@ impl Bus {
         within(self.timeout, self.shared.adapter.delete_topic(topic)).await
     }
 
-    /// Asks the broker for a sign of life, for up to 3 s, and looks at this bus's consumers.
+    /// Asks the broker for a sign of life, for up to 3 s.
+    pub async fn ping(&self) -> Result<()> {
+        if self.shared.publisher.is_closed() {
+            return Err(Error::new(ErrorKind::Closed, "the bus is closed"));
+        }
+        within(PING_TIMEOUT, self.shared.adapter.ping()).await
+    }
+
+    /// [Pings](Self::ping) the broker, and looks at this bus's consumers.
     pub async fn health(&self) -> Health {
-        let unreachable = within(PING_TIMEOUT, self.shared.adapter.ping()).await.err();
+        let unreachable = self.ping().await.err();
         let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
         let consumers = lock(&self.shared.consumers);
         problems.extend(

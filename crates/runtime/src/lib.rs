@@ -12,7 +12,7 @@ mod publish;
 mod support;
 mod telemetry;
 
-pub use bus::Bus;
+pub use bus::{Bus, prepare};
 pub use consumer::{Consumer, RunningConsumer, Unhandled};
 pub use dead_letters::{Audit, AuditFile, AuditRecord, DeadLetters, Scan, Selection};
 pub use domain::{Dispatcher, DomainHandler};

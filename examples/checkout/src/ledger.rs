@@ -1,134 +1,202 @@
-//! What the services have done, in place of their databases.
+//! What the services have done, in the database that they share with the outbox and the inbox.
 //!
-//! A message can come twice, so each entry sets a fact about an order and never adds to a total.
+//! Each entry is a plain insert. The totals are exact only because each message has its effect once.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use ferrybus::Message;
+use anyhow::{Result, ensure};
+use ferrybus::outbox::OutboxExt;
+use ferrybus::sqlx::{self, Any, AnyConnection, AnyPool, Transaction};
+use ferrybus::{DeadLetter, IntegrationEvent, Message};
 use rust_decimal::Decimal;
 use serde::Serialize;
-use tokio::sync::watch;
 
-use crate::events::Cancellation;
+use crate::events::OrderSubmitted;
 
 /// Longer than a broker takes to notice that an earlier run was killed.
 const STALL: Duration = Duration::from_secs(90);
+const TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS checkout_shop (one integer PRIMARY KEY, id text NOT NULL);
+    CREATE TABLE IF NOT EXISTS checkout_orders (id text PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS checkout_facts (order_id text NOT NULL, fact text NOT NULL, amount text NOT NULL)";
 
-#[derive(Default)]
-pub struct Record {
-    pub dead_lettered: bool,
-    /// `Some(false)` once the stock has been released.
-    pub reserved: Option<bool>,
-    pub charged: Option<Decimal>,
-    pub cancelled: Option<Cancellation>,
-    pub notified: bool,
-    pub shipped: bool,
+pub type Tx = Transaction<'static, Any>;
+
+#[derive(Clone, Copy)]
+pub enum Fact {
+    Placed(Decimal),
+    Reserved,
+    Released,
+    Refused,
+    Declined,
+    Charged(Decimal),
+    Confirmed,
+    OutOfStock,
+    PaymentDeclined,
+    Notified,
+    Shipped,
+    DeadLettered,
 }
 
-impl Record {
-    fn is_confirmed(&self) -> bool {
-        self.charged.is_some() && self.notified && self.shipped
+impl Fact {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Placed(_) => "placed",
+            Self::Reserved => "reserved",
+            Self::Released => "released",
+            Self::Refused => "out of stock",
+            Self::Declined => "declined",
+            Self::Charged(_) => "charged",
+            Self::Confirmed => "confirmed",
+            Self::OutOfStock => "cancelled: no stock",
+            Self::PaymentDeclined => "cancelled: no payment",
+            Self::Notified => "mailed the customer",
+            Self::Shipped => "shipped",
+            Self::DeadLettered => "DEAD LETTER",
+        }
     }
-
-    fn is_settled(&self) -> bool {
-        self.dead_lettered || self.is_confirmed() || (self.cancelled.is_some() && self.notified)
-    }
-}
-
-#[derive(Default)]
-struct Books {
-    records: HashMap<String, Record>,
-    settled: usize,
 }
 
 #[derive(Clone)]
 pub struct Ledger {
-    run: Arc<str>,
+    pub pool: AnyPool,
+    /// The correlation id of this database's messages. It keeps what others left on the broker out of the totals.
+    shop: Arc<str>,
     narrates: bool,
-    books: watch::Sender<Books>,
+}
+
+fn order_id(message: &Message) -> String {
+    String::from_utf8_lossy(message.key().map_or(&[], |key| key)).into_owned()
 }
 
 impl Ledger {
-    pub fn new(narrates: bool) -> Self {
-        Self {
-            run: uuid::Uuid::now_v7().to_string().into(),
-            narrates,
-            books: watch::Sender::default(),
+    pub async fn open(pool: AnyPool, narrates: bool) -> Result<Self> {
+        sqlx::raw_sql(TABLES).execute(&pool).await?;
+        let name = sqlx::query("INSERT INTO checkout_shop VALUES (1, $1) ON CONFLICT DO NOTHING");
+        name.bind(uuid::Uuid::now_v7().to_string()).execute(&pool).await?;
+        let shop: String =
+            sqlx::query_scalar("SELECT id FROM checkout_shop").fetch_one(&pool).await?;
+        Ok(Self { pool, shop: shop.into(), narrates })
+    }
+
+    /// Saves an order and announces it. Gives `false`, and does neither, if it is there already.
+    pub async fn submit(&self, tx: &mut Tx, order: &OrderSubmitted) -> Result<bool> {
+        let save = sqlx::query("INSERT INTO checkout_orders VALUES ($1) ON CONFLICT DO NOTHING");
+        let is_new = save.bind(&order.order_id).execute(&mut **tx).await?.rows_affected() == 1;
+        if is_new {
+            tx.publish_message(
+                OrderSubmitted::TOPIC,
+                Message::from_event(order)?.with_correlation_id(&self.shop),
+            )
+            .await?;
         }
+        Ok(is_new)
     }
 
-    /// The correlation id of this run's messages. It keeps what an earlier run left behind out of the totals.
-    pub fn run(&self) -> &str {
-        &self.run
+    fn is_ours(&self, message: &Message) -> bool {
+        message.correlation_id() == Some(&self.shop)
     }
 
-    /// Notes what `service` did about the order that `message` belongs to.
-    pub fn note(
-        &self,
-        service: &str,
-        message: &Message,
-        what: impl fmt::Display,
-        change: impl FnOnce(&mut Record),
-    ) {
-        let order_id = String::from_utf8_lossy(message.key().map_or(&[], |key| key));
-        let is_ours = message.correlation_id() == Some(self.run());
+    pub fn narrate(&self, service: &str, message: &Message, what: impl fmt::Display) {
         if self.narrates {
-            let earlier = if is_ours { "" } else { " (from an earlier run)" };
-            println!("{service:13} {:7} {what}{earlier}", order_id.escape_debug().to_string());
-        }
-        if is_ours {
-            self.books.send_modify(|books| {
-                let record = books.records.entry(order_id.into_owned()).or_default();
-                books.settled -= usize::from(record.is_settled());
-                change(record);
-                books.settled += usize::from(record.is_settled());
-            });
+            let earlier = if self.is_ours(message) { "" } else { " (from an earlier run)" };
+            println!(
+                "{service:13} {:7} {what}{earlier}",
+                order_id(message).escape_debug().to_string()
+            );
         }
     }
 
-    /// Waits until this many orders have reached their end.
-    pub async fn settled(&self, orders: usize) -> Result<Summary> {
-        let mut books = self.books.subscribe();
-        while books.borrow_and_update().settled < orders {
-            let moved = tokio::time::timeout(STALL, books.changed()).await;
-            moved.context(
-                "the orders stopped moving; is another checkout running on this broker?",
-            )??;
+    /// Records a fact about the order that `message` belongs to. Gives it in words.
+    pub async fn record(
+        &self,
+        connection: &mut AnyConnection,
+        message: &Message,
+        fact: Fact,
+    ) -> sqlx::Result<String> {
+        let amount = if let Fact::Placed(amount) | Fact::Charged(amount) = fact {
+            amount.to_string()
+        } else {
+            String::new()
+        };
+        if self.is_ours(message) {
+            let insert = sqlx::query("INSERT INTO checkout_facts VALUES ($1, $2, $3)")
+                .bind(order_id(message));
+            insert.bind(fact.name()).bind(&amount).execute(connection).await?;
         }
-        let records = &books.borrow().records;
-        let count =
-            |test: &dyn Fn(&Record) -> bool| records.values().filter(|record| test(record)).count();
-        ensure!(
-            count(&|record| record.cancelled.is_some() && record.reserved == Some(true)) == 0,
-            "a cancelled order still holds stock"
+        Ok(format!("{} {amount}", fact.name()).trim_end().to_owned())
+    }
+
+    /// This is no part of a handler's transaction, so it may be recorded twice.
+    pub async fn record_dead(&self, letter: &DeadLetter) -> sqlx::Result<String> {
+        self.record(&mut *self.pool.acquire().await?, letter.message(), Fact::DeadLettered).await
+    }
+
+    pub async fn orders(&self) -> Result<i64> {
+        Ok(sqlx::query_scalar("SELECT count(*) FROM checkout_orders").fetch_one(&self.pool).await?)
+    }
+
+    async fn orders_with(&self, either: Fact, or: Fact) -> Result<i64> {
+        let count = sqlx::query_scalar(
+            "SELECT count(DISTINCT order_id) FROM checkout_facts WHERE fact IN ($1, $2)",
         );
-        let mut charged =
-            records.values().filter_map(|record| record.charged).sum::<Decimal>().normalize();
+        Ok(count.bind(either.name()).bind(or.name()).fetch_one(&self.pool).await?)
+    }
+
+    /// Waits until every order has reached its end.
+    pub async fn settled(&self) -> Result<Summary> {
+        let (orders, mut latest) = (self.orders().await?, (HashMap::new(), Instant::now()));
+        loop {
+            let ended = self.orders_with(Fact::Notified, Fact::DeadLettered).await?;
+            let counts = sqlx::query_as("SELECT fact, count(*) FROM checkout_facts GROUP BY fact");
+            let counts = HashMap::<String, i64>::from_iter(counts.fetch_all(&self.pool).await?);
+            let count = |fact: Fact| counts.get(fact.name()).copied().unwrap_or(0);
+            if ended == orders && count(Fact::Shipped) == count(Fact::Confirmed) {
+                ensure!(
+                    count(Fact::Released) == count(Fact::PaymentDeclined),
+                    "a cancelled order still holds stock"
+                );
+                return Ok(Summary {
+                    orders,
+                    confirmed: count(Fact::Shipped),
+                    out_of_stock: count(Fact::OutOfStock),
+                    payment_declined: count(Fact::PaymentDeclined),
+                    dead_lettered: self.orders_with(Fact::DeadLettered, Fact::DeadLettered).await?,
+                    charged: self.charged().await?,
+                });
+            } else if counts != latest.0 {
+                latest = (counts, Instant::now());
+            }
+            ensure!(
+                latest.1.elapsed() < STALL,
+                "the orders stopped moving; is another checkout running on this broker?"
+            );
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    async fn charged(&self) -> Result<Decimal> {
+        let amounts = sqlx::query_scalar("SELECT amount FROM checkout_facts WHERE fact = $1");
+        let amounts: Vec<String> =
+            amounts.bind(Fact::Charged(Decimal::ZERO).name()).fetch_all(&self.pool).await?;
+        let sum: Result<Decimal, _> =
+            amounts.iter().map(|amount| Decimal::from_str_exact(amount)).sum();
+        let mut charged = sum.map_err(anyhow::Error::msg)?.normalize();
         charged.rescale(charged.scale().max(2));
-        Ok(Summary {
-            orders: records.len(),
-            confirmed: count(&Record::is_confirmed),
-            out_of_stock: count(&|record| record.cancelled == Some(Cancellation::OutOfStock)),
-            payment_declined: count(&|record| {
-                record.cancelled == Some(Cancellation::PaymentDeclined)
-            }),
-            dead_lettered: count(&|record| record.dead_lettered),
-            charged,
-        })
+        Ok(charged)
     }
 }
 
 #[derive(Serialize)]
 pub struct Summary {
-    orders: usize,
-    confirmed: usize,
-    out_of_stock: usize,
-    payment_declined: usize,
-    pub dead_lettered: usize,
+    orders: i64,
+    confirmed: i64,
+    out_of_stock: i64,
+    payment_declined: i64,
+    pub dead_lettered: i64,
     charged: Decimal,
 }
 

@@ -1,17 +1,21 @@
 //! A shop's checkout, as five services that react to each other's events. They share a process
-//! here, but talk only through the broker.
+//! and a database here, but talk only through the broker.
 
 mod events;
 mod ledger;
 mod orders;
 mod services;
+mod web;
 
 use std::io::IsTerminal;
+use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use ferrybus::{Bus, IntegrationEvent, Message};
+use ferrybus::outbox::Outbox;
+use ferrybus::{Bus, IntegrationEvent};
 use futures_util::future::try_join_all;
 
 use crate::events::OrderSubmitted;
@@ -23,6 +27,12 @@ struct Options {
     /// The broker's URL
     #[arg(long, value_name = "URL", env = "FERRYBUS_URL", hide_env_values = true, default_value = DEFAULT_BROKER)]
     broker: String,
+    /// postgres://... or sqlite://FILE, from which a killed run resumes; without it, a temporary file
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
+    /// Take orders at POST /orders on this address, until Ctrl-C
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
     /// Orders as JSON Lines; without it, a few are made up
     #[arg(long, value_name = "FILE")]
     orders: Option<PathBuf>,
@@ -34,16 +44,40 @@ struct Options {
 /// The `ferrybus` command has the same default.
 const DEFAULT_BROKER: &str = "sqlite://ferrybus.db";
 
-async fn check_out(bus: &Bus, orders: &[OrderSubmitted], ledger: Ledger) -> Result<Summary> {
-    let services = services::start(bus, &ledger).await?;
-    for chunk in orders.chunks(1000) {
-        let submit = |order: &OrderSubmitted| {
-            let message = Message::from_event(order)?.with_correlation_id(ledger.run());
-            Ok(bus.publish_message(OrderSubmitted::TOPIC, message))
-        };
-        try_join_all(chunk.iter().map(submit).collect::<Result<Vec<_>>>()?).await?;
+async fn settle(
+    ledger: &Ledger,
+    orders: &[OrderSubmitted],
+    listen: Option<SocketAddr>,
+) -> Result<Summary> {
+    for chunk in orders.chunks(100) {
+        let mut tx = ledger.pool.begin().await?;
+        for order in chunk {
+            ledger.submit(&mut tx, order).await?;
+        }
+        tx.commit().await?;
     }
-    let summary = ledger.settled(orders.len()).await;
+    if let Some(address) = listen {
+        web::serve(ledger.clone(), address).await?;
+    }
+    ledger.settled().await
+}
+
+async fn check_out(
+    bus: &Bus,
+    ledger: Ledger,
+    orders: &[OrderSubmitted],
+    listen: Option<SocketAddr>,
+) -> Result<Summary> {
+    let relay = Outbox::open(ledger.pool.clone()).await?.relay(bus).lease(Duration::from_secs(3));
+    let services = services::start(bus, &ledger).await?;
+    if ledger.orders().await? > 0 {
+        // A kill can come between a dead letter and the alert that records it.
+        for letter in bus.dead_letters(OrderSubmitted::TOPIC.name(), "order").list().await? {
+            ledger.record_dead(&letter).await?;
+        }
+    }
+    let mut summary = Err(anyhow::anyhow!("the relay stopped"));
+    relay.run_until(async { summary = settle(&ledger, orders, listen).await }).await?;
     try_join_all(services.into_iter().map(|service| service.stop())).await?;
     summary
 }
@@ -61,11 +95,16 @@ fn print_next_steps(broker: &str) {
 async fn run(options: Options) -> Result<()> {
     let orders = match &options.orders {
         Some(path) => orders::read(path)?,
+        None if options.listen.is_some() => Vec::new(),
         None => orders::made_up(),
     };
-    let bus = ferrybus::connect(&options.broker).await?.with_source("/checkout");
-    let summary =
-        check_out(&bus, &orders, Ledger::new(options.orders.is_none() && !options.json)).await;
+    let folder = tempfile::tempdir()?;
+    let database =
+        options.database.unwrap_or_else(|| format!("sqlite://{}/shop.db", folder.path().display()));
+    let narrates = options.orders.is_none() && !options.json;
+    let ledger = Ledger::open(ferrybus::database::connect(&database).await?, narrates).await?;
+    let bus = ferrybus::connect(&options.broker).await?;
+    let summary = check_out(&bus, ledger, &orders, options.listen).await;
     bus.close().await;
     let summary = summary?;
     if options.json {

@@ -1,18 +1,21 @@
 //! The example, run as a user runs it: on SQLite, and on the brokers in `FERRYBUS_TEST_URLS`.
 
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
-fn checkout(folder: &Path, arguments: &[&str]) -> Output {
+const EXPECTED: &str = r#"{"orders":200,"confirmed":50,"out_of_stock":50,"payment_declined":25,"dead_lettered":75,"charged":"50007.525"}"#;
+
+fn command(folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_checkout"));
+    command.current_dir(folder).env_remove("FERRYBUS_URL").args(arguments);
     command
-        .current_dir(folder)
-        .env_remove("FERRYBUS_URL")
-        .args(arguments)
-        .output()
-        .expect("it runs")
+}
+
+fn checkout(folder: &Path, arguments: &[&str]) -> Output {
+    command(folder, arguments).output().expect("it runs")
 }
 
 fn order(id: usize, customer: Value, lines: &[(i64, &str)]) -> String {
@@ -52,7 +55,6 @@ fn the_figures_are_exact_on_every_broker_and_on_a_second_run() {
     )
     .unwrap();
     let namespace = folder.path().file_name().unwrap().to_string_lossy().replace('.', "");
-    let expected = r#"{"orders":200,"confirmed":50,"out_of_stock":50,"payment_declined":25,"dead_lettered":75,"charged":"50007.525"}"#;
     for url in ["sqlite://bus.db"]
         .into_iter()
         .chain(std::env::var("FERRYBUS_TEST_URLS").unwrap_or_default().split_whitespace())
@@ -64,7 +66,7 @@ fn the_figures_are_exact_on_every_broker_and_on_a_second_run() {
                 checkout(folder.path(), &["--broker", &url, "--orders", "orders.jsonl", "--json"]);
             assert_eq!(
                 String::from_utf8_lossy(&output.stdout).trim(),
-                expected,
+                EXPECTED,
                 "{url}: {}",
                 String::from_utf8_lossy(&output.stderr)
             );
@@ -106,4 +108,62 @@ fn a_bad_line_is_named_before_any_order_starts() {
         );
         assert!(!folder.path().join("ferrybus.db").exists());
     }
+}
+
+#[tokio::test]
+async fn a_run_that_is_killed_resumes_with_exact_figures() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("orders.jsonl"), orders(25).join("\n")).unwrap();
+    let database = format!("sqlite://{}/shop.db", folder.path().display());
+    let pool = ferrybus::database::connect(&database).await.unwrap();
+    let arguments = [
+        "--broker",
+        "sqlite://bus.db?lease=2s",
+        "--database",
+        &database,
+        "--orders",
+        "orders.jsonl",
+        "--json",
+    ];
+    // There are 725 facts in all.
+    for facts in [30, 150, 300] {
+        let mut run = command(folder.path(), &arguments).spawn().unwrap();
+        let count =
+            || ferrybus::sqlx::query_scalar("SELECT count(*) FROM checkout_facts").fetch_one(&pool);
+        while count().await.unwrap_or(0_i64) < facts {
+            assert!(run.try_wait().unwrap().is_none(), "it ended by itself");
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        run.kill().and_then(|()| run.wait()).unwrap();
+    }
+    let output = checkout(folder.path(), &arguments);
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout).trim(),
+        EXPECTED,
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+}
+
+#[test]
+fn an_order_that_is_posted_twice_is_charged_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = command(folder.path(), &["--listen", "127.0.0.1:0", "--json"])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(run.stdout.take().unwrap()).lines();
+    let (url, body) = (lines.next().unwrap().unwrap(), order(1, json!("1"), &[(2, "3.39")]));
+    let answers = [(); 2].map(|()| {
+        let mut stream = std::net::TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
+        let headers = "Host: shop\r\nConnection: close\r\nContent-Type: application/json\r\nX-Client: a\r\nIdempotency-Key: k";
+        write!(stream, "POST /orders HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        (answer.starts_with("HTTP/1.1 202"), answer.contains("idempotent-replayed"))
+    });
+    Command::new("kill").args(["-s", "INT", &run.id().to_string()]).status().unwrap();
+    let summary = lines.next().unwrap().unwrap();
+    assert!(run.wait().unwrap().success() && summary.contains(r#""charged":"6.78""#), "{summary}");
+    assert_eq!(answers, [(true, false), (true, true)]);
 }

@@ -37,6 +37,8 @@ pub(crate) struct Feed {
     /// The place in the subscription's topics.
     pub topic: usize,
     pub is_ladder: bool,
+    /// It is the topic itself, and not the group's own for retries or replays.
+    pub is_source: bool,
     pub start: Start,
 }
 

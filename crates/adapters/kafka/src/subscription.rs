@@ -53,9 +53,14 @@ impl Instance {
         for (place, topic) in request.topics.iter().enumerate() {
             let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
             let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
-            let feed = |is_ladder, start| Feed { topic: place, is_ladder, start };
-            feeds.insert(names.source.clone(), feed(false, kafka.config.start));
-            feeds.insert(returns.clone(), feed(!topic.is_ordered(), Start::Beginning));
+            let feed = |is_source: bool, start| Feed {
+                topic: place,
+                is_ladder: !is_source && !topic.is_ordered(),
+                is_source,
+                start,
+            };
+            feeds.insert(names.source.clone(), feed(true, kafka.config.start));
+            feeds.insert(returns.clone(), feed(false, Start::Beginning));
             topics.push(names);
         }
         let group = Group::join(&kafka.config.consumer(&request.group), feeds, request.monitor)?;
@@ -126,12 +131,15 @@ impl Instance {
                 continue;
             }
             let deliver = |message| {
-                Delivery::new(
+                let mut delivery = Delivery::new(
                     Receipt::new(source, offset),
                     lease.clone(),
                     partition.feed.topic,
                     message,
-                )
+                );
+                let place = (partition.number as u64) << 1 | u64::from(partition.feed.is_source);
+                delivery.position = Some(place.reverse_bits() ^ offset);
+                delivery
             };
             if !partition.feed.is_ladder {
                 return Ok(deliver(wire::read(&record, |bytes| {

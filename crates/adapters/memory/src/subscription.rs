@@ -77,7 +77,7 @@ impl Subscription for Instance {
                         topic,
                         message,
                     );
-                    delivery.failure = failure;
+                    (delivery.failure, delivery.position) = (failure, Some(number));
                     deliveries.push(delivery);
                 }
             }

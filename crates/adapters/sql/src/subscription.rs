@@ -79,7 +79,7 @@ impl Instance {
             Delivery::new(receipt, self.lease.clone(), topic, row.columns.into_message());
         delivery.failure =
             row.failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
-        delivery.redeliveries = row.redeliveries;
+        (delivery.redeliveries, delivery.position) = (row.redeliveries, Some(row.id as u64));
         delivery
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ferrybus_core::adapter::{
     BrokerUrl, Burial, Capabilities, Delays, Delivery, Demand, Lease, Receipt, Retry, Signal,
-    Subscribe, Subscription, async_trait, errors, unix_millis,
+    Subscribe, Subscription, async_trait, errors, stable_hash, unix_millis,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
 use futures_util::future::join_all;
@@ -230,7 +230,7 @@ impl Shared {
         one: Fetched,
         now: Instant,
     ) -> Delivery {
-        let Fetched { parcel, handle, redeliveries, .. } = one;
+        let Fetched { parcel, handle, redeliveries, id, .. } = one;
         let receipt = Receipt::new(feed as u64, holdings.borrow(feed, handle, now));
         let mut delivery =
             Delivery::new(receipt, self.lease.clone(), self.feeds[feed].1, parcel.message);
@@ -238,6 +238,7 @@ impl Shared {
         delivery.failure =
             failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
         (delivery.redeliveries, delivery.received_at) = (redeliveries, Some(now));
+        delivery.position = Some(stable_hash(id.as_bytes()));
         delivery
     }
 

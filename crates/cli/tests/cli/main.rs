@@ -4,6 +4,7 @@
 
 mod consume;
 mod dlq;
+mod outbox;
 mod provision;
 mod publish;
 

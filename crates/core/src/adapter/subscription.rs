@@ -96,12 +96,23 @@ pub struct Delivery {
     pub redeliveries: u32,
     /// When the broker handed it over, if it then waited in the adapter.
     pub received_at: Option<Instant>,
+    /// The broker's own number for the stored message, or a hash of its id, if each delivery has the same.
+    pub position: Option<u64>,
 }
 
 impl Delivery {
     /// A first delivery.
     pub fn new(receipt: Receipt, lease: Lease, topic: usize, message: Message) -> Self {
-        Self { receipt, lease, topic, message, failure: None, redeliveries: 0, received_at: None }
+        Self {
+            receipt,
+            lease,
+            topic,
+            message,
+            failure: None,
+            redeliveries: 0,
+            received_at: None,
+            position: None,
+        }
     }
 }
 

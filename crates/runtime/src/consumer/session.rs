@@ -225,15 +225,24 @@ async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
 }
 
 fn route(engine: &Engine, delivery: Delivery, now: Instant) -> Arrival {
-    let Delivery { receipt, lease, topic, message, failure, redeliveries, received_at, .. } =
-        delivery;
+    let Delivery {
+        receipt,
+        lease,
+        topic,
+        message,
+        failure,
+        redeliveries,
+        received_at,
+        position,
+        ..
+    } = delivery;
     let origin = engine.origins[topic].clone();
     let (destination, unwrapped) = engine.routes.find(topic, &message);
     origin.metrics.consumed.increment(1);
     if matches!(destination, Destination::Skip) {
         origin.metrics.skipped.increment(1);
     }
-    let received = Arc::new(Received { origin, lease, original: message, unwrapped });
+    let received = Arc::new(Received { origin, lease, original: message, position, unwrapped });
     Arrival {
         receipt,
         received,

@@ -33,6 +33,7 @@ pub(crate) struct Received {
     pub origin: Arc<Origin>,
     pub lease: Lease,
     pub original: Message,
+    pub position: Option<u64>,
     /// The binary-mode form of a structured CloudEvent.
     pub unwrapped: Option<Box<Message>>,
 }
@@ -111,6 +112,12 @@ impl<S> Context<S> {
     /// Which attempt this is, from 1.
     pub fn attempt(&self) -> u32 {
         self.incoming.attempt
+    }
+
+    /// Tells the message from equal ones in its topic, and is the same when it is delivered again.
+    /// A retry or a replay may have another. RabbitMQ gives none.
+    pub fn position(&self) -> Option<u64> {
+        self.incoming.received.position
     }
 
     /// Publishes an event as [`Bus::publish`] does, marked as caused by this message. That holds

@@ -91,12 +91,7 @@ impl Publisher {
         message: Message,
         timeout: Duration,
     ) -> Result<oneshot::Receiver<Result<()>>> {
-        if topic.is_ordered() && message.key().is_none() {
-            return Err(Error::new(
-                ErrorKind::InvalidMessage,
-                "the topic is ordered, so a message needs a key",
-            ));
-        }
+        check_key(topic, &message)?;
         check_message(&message, &self.capabilities)?;
         let (reply, result) = oneshot::channel();
         let caller = Caller { reply, since: Instant::now(), timeout };
@@ -140,7 +135,7 @@ impl Publisher {
     }
 }
 
-fn publishing_to(topic: &Topic, error: Error) -> Error {
+pub(crate) fn publishing_to(topic: &Topic, error: Error) -> Error {
     error.context(format_args!("cannot publish to `{}`", topic.name().escape_debug()))
 }
 
@@ -149,6 +144,16 @@ pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Error {
         ErrorKind::TooLarge,
         format!("{what} too large: {size} bytes, and the limit is {limit} bytes"),
     )
+}
+
+pub(crate) fn check_key(topic: &Topic, message: &Message) -> Result<()> {
+    if topic.is_ordered() && message.key().is_none() {
+        return Err(Error::new(
+            ErrorKind::InvalidMessage,
+            "the topic is ordered, so a message needs a key",
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn check_size(message: &Message, limits: &Capabilities) -> Result<()> {

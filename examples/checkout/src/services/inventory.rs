@@ -1,28 +1,29 @@
 //! Reserves stock, and releases it when the payment fails.
 
 use ferrybus::HandlerResult;
+use ferrybus::outbox::OutboxExt;
 
-use super::{Context, Service, note};
+use super::{Context, Inbox, Service, note};
 use crate::events::{OrderPlaced, PaymentDeclined, StockRefused, StockReleased, StockReserved};
+use crate::ledger::{Fact, Tx};
 
 const MOST_UNITS: i64 = 500;
 
-pub fn handlers(service: Service) -> Service {
-    service.on(reserve).on(release)
+pub fn handlers(service: Service, inbox: &Inbox) -> Service {
+    service.on(inbox.handler(reserve)).on(inbox.handler(release))
 }
 
-async fn reserve(order: OrderPlaced, cx: Context) -> HandlerResult {
+async fn reserve(order: OrderPlaced, tx: &mut Tx, cx: Context) -> HandlerResult {
     let OrderPlaced { order_id, items, total } = order;
     if items.iter().any(|item| item.quantity > MOST_UNITS) {
-        note(&cx, "out of stock", |_| ());
-        return Ok(cx.publish(&StockRefused { order_id }).await?);
+        note(tx, &cx, Fact::Refused).await?;
+        return Ok(tx.publish(&StockRefused { order_id }).await?);
     }
-    // A duplicate must not reserve again what was released.
-    note(&cx, "reserved", |record| _ = record.reserved.get_or_insert(true));
-    Ok(cx.publish(&StockReserved { order_id, total }).await?)
+    note(tx, &cx, Fact::Reserved).await?;
+    Ok(tx.publish(&StockReserved { order_id, total }).await?)
 }
 
-async fn release(payment: PaymentDeclined, cx: Context) -> HandlerResult {
-    note(&cx, "released", |record| record.reserved = Some(false));
-    Ok(cx.publish(&StockReleased { order_id: payment.order_id }).await?)
+async fn release(payment: PaymentDeclined, tx: &mut Tx, cx: Context) -> HandlerResult {
+    note(tx, &cx, Fact::Released).await?;
+    Ok(tx.publish(&StockReleased { order_id: payment.order_id }).await?)
 }

@@ -1,4 +1,5 @@
-//! Each service is a group, with a handler for each event that it reacts to.
+//! Each service is a group, with a handler for each event that it reacts to. A handler's writes and
+//! events commit together with the inbox's record of its message.
 
 mod inventory;
 mod notification;
@@ -6,37 +7,45 @@ mod order;
 mod payment;
 mod shipping;
 
-use ferrybus::{Bus, Consumer, DeadLetter, RunningConsumer};
+use ferrybus::sqlx::Any;
+use ferrybus::{Bus, Consumer, DeadLetter, HandlerResult, RunningConsumer};
 use futures_util::future::try_join_all;
 
-use crate::ledger::{Ledger, Record};
+use crate::ledger::{Fact, Ledger, Tx};
 
 type Context = ferrybus::Context<Ledger>;
+type Inbox = ferrybus::inbox::Inbox<Any>;
 type Service = Consumer<Ledger>;
 
-fn note(cx: &Context, what: impl std::fmt::Display, change: impl FnOnce(&mut Record)) {
-    cx.state().note(cx.group(), cx.message(), what, change);
+async fn note(tx: &mut Tx, cx: &Context, fact: Fact) -> HandlerResult {
+    let words = cx.state().record(tx, cx.message(), fact).await?;
+    let attempt =
+        if cx.attempt() > 1 { format!(" on attempt {}", cx.attempt()) } else { String::new() };
+    cx.state().narrate(cx.group(), cx.message(), words + &attempt);
+    Ok(())
+}
+
+async fn alert(ledger: Ledger, letter: DeadLetter) {
+    let words = ledger.record_dead(&letter).await.unwrap_or_else(|error| error.to_string());
+    let reason = letter.failure().reason().escape_debug();
+    ledger.narrate(letter.failure().group(), letter.message(), format_args!("{words}: {reason}"));
 }
 
 /// Once this returns, no event can be missed.
 pub async fn start(bus: &Bus, ledger: &Ledger) -> ferrybus::Result<Vec<RunningConsumer>> {
+    let inbox = Inbox::open(ledger.pool.clone()).await?;
     let service = |group: &str| {
         let alerted = ledger.clone();
-        let alert = move |letter: DeadLetter| {
-            let what = format!("DEAD LETTER: {}", letter.failure().reason().escape_debug());
-            alerted.note(letter.failure().group(), letter.message(), what, |record| {
-                record.dead_lettered = true
-            });
-            std::future::ready(())
-        };
-        bus.consumer(group).state(ledger.clone()).concurrency(64).on_dead_letter(alert)
+        bus.consumer(group)
+            .state(ledger.clone())
+            .on_dead_letter(move |letter| alert(alerted.clone(), letter))
     };
     let services = [
-        order::handlers(service("order")),
-        inventory::handlers(service("inventory")),
-        payment::handlers(service("payment")),
-        notification::handlers(service("notification")),
-        shipping::handlers(service("shipping")),
+        order::handlers(service("order"), &inbox),
+        inventory::handlers(service("inventory"), &inbox),
+        payment::handlers(service("payment"), &inbox),
+        notification::handlers(service("notification"), &inbox),
+        shipping::handlers(service("shipping"), &inbox),
     ];
     try_join_all(services.map(Consumer::start)).await
 }

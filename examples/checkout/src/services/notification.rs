@@ -2,23 +2,14 @@
 
 use ferrybus::HandlerResult;
 
-use super::{Context, Service, note};
-use crate::events::{Cancellation, OrderCancelled, OrderConfirmed};
+use super::{Context, Inbox, Service, note};
+use crate::events::{OrderCancelled, OrderConfirmed};
+use crate::ledger::{Fact, Tx};
 
-pub fn handlers(service: Service) -> Service {
-    service.on(thank).on(apologise)
+pub fn handlers(service: Service, inbox: &Inbox) -> Service {
+    service.on(inbox.handler(mail::<OrderConfirmed>)).on(inbox.handler(mail::<OrderCancelled>))
 }
 
-async fn thank(_: OrderConfirmed, cx: Context) -> HandlerResult {
-    note(&cx, "mailed: thank you", |record| record.notified = true);
-    Ok(())
-}
-
-async fn apologise(order: OrderCancelled, cx: Context) -> HandlerResult {
-    let mail = match order.reason {
-        Cancellation::OutOfStock => "mailed: sorry, we are out of stock",
-        Cancellation::PaymentDeclined => "mailed: sorry, your card was declined",
-    };
-    note(&cx, mail, |record| record.notified = true);
-    Ok(())
+async fn mail<Ending>(_: Ending, tx: &mut Tx, cx: Context) -> HandlerResult {
+    note(tx, &cx, Fact::Notified).await
 }

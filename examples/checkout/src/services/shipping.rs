@@ -2,14 +2,14 @@
 
 use ferrybus::HandlerResult;
 
-use super::{Context, Service, note};
+use super::{Context, Inbox, Service, note};
 use crate::events::OrderConfirmed;
+use crate::ledger::{Fact, Tx};
 
-pub fn handlers(service: Service) -> Service {
-    service.on(ship)
+pub fn handlers(service: Service, inbox: &Inbox) -> Service {
+    service.on(inbox.handler(ship))
 }
 
-async fn ship(_: OrderConfirmed, cx: Context) -> HandlerResult {
-    note(&cx, "shipped", |record| record.shipped = true);
-    Ok(())
+async fn ship(_: OrderConfirmed, tx: &mut Tx, cx: Context) -> HandlerResult {
+    note(tx, &cx, Fact::Shipped).await
 }

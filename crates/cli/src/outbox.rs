@@ -1,0 +1,141 @@
+//! `ferrybus relay` and `ferrybus outbox`
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use ferrybus::Bus;
+use ferrybus::outbox::{Outbox, Status, Stuck};
+use ferrybus::sqlx::Any;
+use serde_json::json;
+
+use crate::desk::is_missing_file;
+use crate::terminal::{excerpt, json_line, printable, roughly, termination};
+
+#[derive(Args)]
+pub struct DatabaseUrl {
+    /// The application's database: postgres://... or sqlite://FILE
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "FERRYBUS_DATABASE",
+        hide_env_values = true
+    )]
+    database: Option<String>,
+}
+
+#[derive(Args)]
+pub struct RelayOptions {
+    #[command(flatten)]
+    database: DatabaseUrl,
+    /// How long this relay keeps the others waiting if it dies
+    #[arg(long, default_value = "10s", value_parser = humantime::parse_duration)]
+    lease: Duration,
+    /// How often to look when idle
+    #[arg(long, default_value = "100ms", value_parser = humantime::parse_duration)]
+    poll: Duration,
+}
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    database: DatabaseUrl,
+    /// Print JSON Lines: the counts, and then each refused row
+    #[arg(long)]
+    json: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Try a failing or dead row again now
+    Retry { id: i64 },
+    /// Give up on a failing row, so that the rest of its key go on; it stays in the table
+    DeadLetter { id: i64 },
+    /// Delete a dead row for good
+    Discard { id: i64 },
+}
+
+impl DatabaseUrl {
+    pub fn get(&self) -> Result<&str> {
+        self.database.as_deref().context("name the database with --database or FERRYBUS_DATABASE")
+    }
+
+    async fn outbox(&self) -> Result<Outbox<Any>> {
+        Ok(Outbox::open(ferrybus::database::connect(self.get()?).await?).await?)
+    }
+}
+
+pub async fn relay(bus: &Bus, options: RelayOptions) -> Result<()> {
+    let relay = options
+        .database
+        .outbox()
+        .await?
+        .relay(bus)
+        .lease(options.lease)
+        .poll_interval(options.poll);
+    let terminated = termination()?;
+    eprintln!("relaying; press Ctrl-C to stop");
+    Ok(relay.run_until(terminated).await?)
+}
+
+fn counts(
+    Status { backlog, oldest, scheduled, failing, held, dead, has_relay, .. }: Status,
+    json: bool,
+) -> String {
+    if json {
+        let oldest = oldest.map(|age| age.as_secs_f64());
+        return json_line(&json!({
+            "backlog": backlog, "oldest_age_secs": oldest, "scheduled": scheduled, "failing": failing,
+            "held": held, "dead": dead, "has_relay": has_relay,
+        }));
+    }
+    let oldest = oldest.map(|age| format!(", the oldest for {}", roughly(age))).unwrap_or_default();
+    let relay = if has_relay { "a relay is running" } else { "NO RELAY IS RUNNING" };
+    format!(
+        "{backlog} waiting{oldest}; {failing} failing, {held} held behind them, {dead} dead, {scheduled} scheduled; {relay}"
+    )
+}
+
+fn row(
+    Stuck { id, topic, message, size, attempts, error, is_dead, .. }: &Stuck,
+    json: bool,
+) -> String {
+    let (state, key) =
+        (if *is_dead { "dead" } else { "failing" }, message.key().map(|key| excerpt(key, 200)));
+    if json {
+        return json_line(&json!({
+            "id": id, "state": state, "topic": topic, "key": key, "message_id": message.id(),
+            "type": message.event_type(), "size": size, "attempts": attempts, "error": error,
+        }));
+    }
+    let key = key.map(|key| format!(", key {key}")).unwrap_or_default();
+    printable(format!("{id}  {state} after {attempts} tries, on {topic}{key}: {error}").as_bytes())
+}
+
+async fn show(outbox: &Outbox<Any>, json: bool) -> Result<()> {
+    writeln!(io::stdout(), "{}", counts(outbox.status().await?, json))?;
+    let mut page = outbox.stuck(0).await?;
+    while let Some(last) = page.last() {
+        page.iter().try_for_each(|stuck| writeln!(io::stdout(), "{}", row(stuck, json)))?;
+        page = outbox.stuck(last.id).await?;
+    }
+    Ok(())
+}
+
+pub async fn run(Options { database, json, command }: Options) -> Result<()> {
+    ensure!(!is_missing_file(database.get()?), "there is no database at {}", database.get()?);
+    let outbox = database.outbox().await?;
+    let (id, outcome) = match command {
+        None => return show(&outbox, json).await,
+        Some(Command::Retry { id }) => {
+            (id, outbox.retry(id).await.map(|()| "will be tried again")?)
+        }
+        Some(Command::DeadLetter { id }) => (id, outbox.dead_letter(id).await.map(|()| "is dead")?),
+        Some(Command::Discard { id }) => (id, outbox.discard(id).await.map(|()| "is deleted")?),
+    };
+    Ok(writeln!(io::stdout(), "row {id} {outcome}")?)
+}

@@ -1,0 +1,209 @@
+//! Kills writers, relays and a consumer at random points, on PostgreSQL with Kafka and with RabbitMQ.
+//! It starts itself again for each of those roles.
+
+mod common;
+
+use std::collections::HashMap;
+use std::process::Stdio;
+use std::time::Duration;
+
+use ferrybus::inbox::Inbox;
+use ferrybus::outbox::{Outbox, OutboxExt};
+use ferrybus::sqlx::{self, PgPool, Postgres, Transaction};
+use ferrybus::{BoxError, Context, HandlerResult, IntegrationEvent, Topic};
+use serde::{Deserialize, Serialize};
+use tokio::process::{Child, Command};
+use tokio::time::sleep;
+
+use crate::common::eventually;
+
+const ORDERS: Topic = Topic::ordered("orders");
+const ACCOUNTS: i64 = 20;
+const TABLES: &str = "
+    CREATE TABLE accounts AS SELECT id::bigint, 0::bigint AS orders FROM generate_series(0, 19) AS id;
+    CREATE TABLE orders (id bigint, account bigint, number bigint);
+    CREATE TABLE charges (id bigint, account bigint, number bigint, turn bigserial);";
+
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "order.placed", topic = ORDERS, key = account)]
+struct Order {
+    id: i64,
+    account: i64,
+    number: i64,
+}
+
+/// Widens the gaps that a kill can fall into.
+async fn dawdle() {
+    sleep(Duration::from_millis(fastrand::u64(..8))).await;
+}
+
+async fn write(pool: PgPool) -> Result<(), BoxError> {
+    loop {
+        let (mut tx, id, account) =
+            (pool.begin().await?, fastrand::i64(..), fastrand::i64(0..ACCOUNTS));
+        let next = sqlx::query_scalar(
+            "UPDATE accounts SET orders = orders + 1 WHERE id = $1 RETURNING orders",
+        );
+        let number = next.bind(account).fetch_one(&mut *tx).await?;
+        sqlx::query("INSERT INTO orders VALUES ($1, $2, $3)")
+            .bind(id)
+            .bind(account)
+            .bind(number)
+            .execute(&mut *tx)
+            .await?;
+        tx.publish(&Order { id, account, number }).await?;
+        dawdle().await;
+        if fastrand::u8(..5) == 0 {
+            tx.rollback().await?
+        } else {
+            tx.commit().await?
+        }
+        dawdle().await;
+    }
+}
+
+async fn charge(
+    order: Order,
+    tx: &mut Transaction<'static, Postgres>,
+    _: Context,
+) -> HandlerResult {
+    let insert =
+        sqlx::query("INSERT INTO charges VALUES ($1, $2, $3)").bind(order.id).bind(order.account);
+    insert.bind(order.number).execute(&mut **tx).await?;
+    dawdle().await;
+    Ok(())
+}
+
+async fn play(role: &str, database: &str, broker: &str) -> Result<(), BoxError> {
+    let (pool, never) = (PgPool::connect(database).await?, std::future::pending::<()>());
+    match role {
+        "writer" => write(pool).await,
+        "relay" => {
+            let relay = Outbox::open(pool).await?.relay(&ferrybus::connect(broker).await?);
+            Ok(relay.lease(Duration::from_millis(600)).run_until(never).await?)
+        }
+        _ => {
+            let (bus, inbox) = (ferrybus::connect(broker).await?, Inbox::open(pool).await?);
+            Ok(bus.consumer("payment").on(inbox.handler(charge)).run_until(never).await?)
+        }
+    }
+}
+
+struct Run {
+    pool: PgPool,
+    urls: [String; 2],
+}
+
+impl Run {
+    fn start(&self, role: &str) -> Child {
+        let mut command = Command::new(std::env::current_exe().expect("a path"));
+        command
+            .env("FERRYBUS_ROLE", role)
+            .args(&self.urls)
+            .stdin(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .expect("it starts")
+    }
+
+    async fn number(&self, sql: &'static str) -> i64 {
+        sqlx::query_scalar(sql).fetch_one(&self.pool).await.expect("a number")
+    }
+
+    /// Keeps two running, unless it is the consumer. Each kill comes after `progress` has risen, so it hits work.
+    async fn harass(&self, role: &str, kills: usize, progress: &'static str) -> Vec<Child> {
+        let mut children =
+            Vec::from_iter((0..if role == "consumer" { 1 } else { 2 }).map(|_| self.start(role)));
+        for kill in 0..kills {
+            let before = self.number(progress).await;
+            eventually(role, async || self.number(progress).await > before).await;
+            sleep(Duration::from_millis(fastrand::u64(
+                ..if role == "consumer" { 150 } else { 1500 },
+            )))
+            .await;
+            let victim = kill % children.len();
+            assert!(
+                children[victim].try_wait().expect("a status").is_none(),
+                "the {role} ended by itself"
+            );
+            children[victim].kill().await.expect("a kill");
+            children[victim] = self.start(role);
+        }
+        children
+    }
+}
+
+async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
+    let Some((database, broker)) = common::postgres().await.zip(common::server(scheme)) else {
+        assert!(std::env::var_os("CI").is_none(), "FERRYBUS_TEST_URLS lacks postgres or {scheme}");
+        println!("SKIPPED {scheme}: FERRYBUS_TEST_URLS lacks it or postgres");
+        return Ok(());
+    };
+    let (pool, broker) = (
+        PgPool::connect(&database).await?,
+        format!("{broker}?namespace=k{:08x}{options}", fastrand::u32(..)),
+    );
+    sqlx::raw_sql(TABLES).execute(&pool).await?;
+    let (outbox, bus) = (Outbox::open(pool.clone()).await?, ferrybus::connect(&broker).await?);
+    bus.provision(&ORDERS, "payment").await?;
+    let run = Run { pool, urls: [database, broker] };
+    let (orders, charges) = ("SELECT count(*) FROM orders", "SELECT count(*) FROM charges");
+    let relayed = "SELECT (SELECT count(*) FROM orders) - count(*) FROM ferrybus_outbox";
+    let (writers, _relays, _consumer) = tokio::join!(
+        run.harass("writer", 25, orders),
+        run.harass("relay", 25, relayed),
+        run.harass("consumer", 10, charges)
+    );
+    for mut writer in writers {
+        writer.kill().await?;
+    }
+    let is_drained = async || {
+        outbox.status().await.is_ok_and(|status| status.backlog == 0)
+            && run.number(charges).await >= run.number(orders).await
+    };
+    eventually("every charge", is_drained).await;
+    // Anything unwanted comes before a last order of each account.
+    let mut tx = run.pool.begin().await?;
+    for account in 0..ACCOUNTS {
+        tx.publish(&Order { id: 0, account, number: 0 }).await?;
+    }
+    tx.commit().await?;
+    eventually("the last orders", async || {
+        run.number("SELECT count(*) FROM charges WHERE id = 0").await >= ACCOUNTS
+    })
+    .await;
+
+    let mut lists = Vec::new();
+    for sql in [
+        "SELECT account, id FROM orders ORDER BY number",
+        "SELECT account, id FROM charges WHERE id <> 0 ORDER BY turn",
+    ] {
+        let mut by_account = HashMap::<i64, Vec<i64>>::new();
+        for (account, id) in sqlx::query_as(sql).fetch_all(&run.pool).await? {
+            by_account.entry(account).or_default().push(id);
+        }
+        lists.push(by_account);
+    }
+    assert!(
+        lists[0] == lists[1],
+        "on {scheme}, the charges are not the committed orders in their order"
+    );
+    assert_eq!(bus.dead_letters("orders", "payment").list().await?, []);
+    println!(
+        "{scheme}: {} orders were each charged once and in order, through 62 kills",
+        run.number(orders).await
+    );
+    Ok(())
+}
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    if let (Ok(role), [_, database, broker]) =
+        (std::env::var("FERRYBUS_ROLE"), &Vec::from_iter(std::env::args())[..])
+    {
+        // Standard input ends with the parent.
+        std::thread::spawn(|| std::process::exit(std::io::stdin().lines().count() as i32));
+        return play(&role, database, broker).await;
+    }
+    tokio::try_join!(test("kafka", "&session_timeout=6s"), test("amqp", "")).map(drop)
+}

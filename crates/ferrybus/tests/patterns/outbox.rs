@@ -1,0 +1,208 @@
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use ferrybus::outbox::{Outbox, OutboxExt};
+use ferrybus::sqlx::{Any, AnyPool};
+use ferrybus::{
+    Bus, Context, Dispatcher, DomainEvent, ErrorKind, HandlerResult, Message, RunningConsumer,
+    Topic,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::common::{self, eventually};
+use crate::{Tx, count, effect, effects, on_each, run};
+
+const ORDERS: Topic = Topic::ordered("orders");
+
+struct Shop {
+    pool: AnyPool,
+    outbox: Outbox<Any>,
+    bus: Bus,
+    seen: Arc<Mutex<Vec<String>>>,
+    _consumer: RunningConsumer,
+}
+
+fn keyed(text: &str) -> Message {
+    Message::new(text.to_owned()).with_key(text[..1].to_owned())
+}
+
+impl Shop {
+    async fn open(pool: AnyPool) -> Self {
+        let (bus, seen) = (ferrybus::connect("memory://").await.expect("a bus"), Arc::default());
+        let note = async |message: Message, cx: Context<Arc<Mutex<Vec<String>>>>| {
+            cx.state().lock().expect("a lock").push(String::from_utf8(message.body().into())?);
+            Ok(())
+        };
+        let consumer = bus
+            .consumer("g")
+            .state(Arc::clone(&seen))
+            .concurrency(1)
+            .on_raw(&ORDERS, note)
+            .start()
+            .await;
+        let outbox = Outbox::open(pool.clone()).await.expect("an outbox");
+        Self { pool, outbox, bus, seen, _consumer: consumer.expect("a consumer") }
+    }
+
+    /// Dropping it is a kill.
+    fn relay(&self) -> AbortOnDropHandle<ferrybus::Result<()>> {
+        let relay = self.outbox.relay(&self.bus).lease(Duration::from_secs(2));
+        AbortOnDropHandle::new(tokio::spawn(relay.run_until(std::future::pending::<()>())))
+    }
+
+    /// The first letter of a text is its key.
+    async fn adding(&self, texts: &[&str]) -> Tx {
+        let mut tx = self.pool.begin().await.expect("a transaction");
+        for text in texts {
+            tx.publish_message(&ORDERS, keyed(text)).await.expect("a row");
+        }
+        tx
+    }
+
+    async fn add(&self, texts: &[&str]) {
+        self.adding(texts).await.commit().await.expect("a commit");
+    }
+
+    /// Makes a row too large for the broker.
+    async fn spoil(&self, id: i64) {
+        let spoil = ferrybus::sqlx::query("UPDATE ferrybus_outbox SET payload = $1 WHERE id = $2");
+        spoil.bind(vec![0_u8; 17 << 20]).bind(id).execute(&self.pool).await.expect("a row");
+    }
+
+    async fn sees(&self, expected: &[&str]) {
+        let seen = || self.seen.lock().expect("a lock").clone();
+        eventually(&format!("{expected:?}"), async || seen().len() >= expected.len()).await;
+        assert_eq!(seen(), expected);
+    }
+}
+
+#[tokio::test]
+async fn only_what_is_committed_is_published_and_then_deleted() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        shop.adding(&["a0"]).await.rollback().await.unwrap();
+        let mut tx = shop.adding(&["a1", "a2"]).await;
+        let keyless = tx.publish_message(&ORDERS, Message::new("x")).await;
+        assert_eq!(keyless.unwrap_err().kind(), ErrorKind::InvalidMessage);
+        tx.commit().await.unwrap();
+        let status = shop.outbox.status().await.unwrap();
+        assert!(status.backlog == 2 && status.oldest.is_some() && !status.has_relay, "{status:?}");
+        let _relay = shop.relay();
+        shop.sees(&["a1", "a2"]).await;
+        eventually("no rows", async || count(&shop.pool, "ferrybus_outbox").await == 0).await;
+    })
+    .await;
+}
+
+#[derive(DomainEvent)]
+struct Placed(&'static str);
+
+async fn announce(order: &Placed, tx: &mut Tx) -> HandlerResult {
+    effect(tx, order.0).await?;
+    tx.publish_message(&ORDERS, keyed(order.0)).await?;
+    if order.0 == "bad" { Err("no credit".into()) } else { Ok(()) }
+}
+
+#[tokio::test]
+async fn a_domain_handler_writes_to_the_transaction_or_fails_it() {
+    on_each(async |pool| {
+        let (shop, events) = (Shop::open(pool).await, Dispatcher::new().on(announce));
+        for order in ["bad", "best"] {
+            let mut tx = shop.pool.begin().await.unwrap();
+            if events.dispatch(&Placed(order), &mut tx).await.is_ok() {
+                tx.commit().await.unwrap();
+            }
+        }
+        let _relay = shop.relay();
+        shop.sees(&["best"]).await;
+        assert_eq!(effects(&shop.pool).await, ["best"]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_scheduled_event_is_never_early_and_holds_back_no_other() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let mut tx = shop.adding(&[]).await;
+        tx.publish_message_at(
+            SystemTime::now() + Duration::from_secs(3600),
+            &ORDERS,
+            keyed("a-never"),
+        )
+        .await
+        .unwrap();
+        tx.commit().await.unwrap();
+        shop.add(&["a-now"]).await;
+        let _relay = shop.relay();
+        shop.sees(&["a-now"]).await;
+        let (mut tx, due) =
+            (shop.adding(&[]).await, SystemTime::now() + Duration::from_millis(700));
+        tx.publish_message_at(due, &ORDERS, keyed("a-later")).await.unwrap();
+        tx.commit().await.unwrap();
+        shop.sees(&["a-now", "a-later"]).await;
+        assert!(SystemTime::now() >= due && shop.outbox.status().await.unwrap().scheduled == 1);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_refused_row_holds_back_only_its_key_until_it_is_mended_or_dead() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let crowd = Vec::from_iter((2..1300).map(|number| format!("a{number}")));
+        let crowd = Vec::from_iter(crowd.iter().map(String::as_str));
+        shop.add(&[&["a1", "c1", "c2"], &crowd[..], &["b1"]].concat()).await;
+        tokio::join!(shop.spoil(1), shop.spoil(2));
+        let _relays = [shop.relay(), shop.relay()];
+        shop.sees(&["b1"]).await;
+        let stuck = shop.outbox.stuck(0).await.unwrap();
+        assert!(
+            stuck.len() == 2 && stuck[0].error.contains("too large") && stuck[0].attempts < 10,
+            "{stuck:?}"
+        );
+        assert_eq!(shop.outbox.retry(3).await.unwrap_err().kind(), ErrorKind::NotFound);
+
+        shop.outbox.dead_letter(2).await.unwrap();
+        shop.sees(&["b1", "c2"]).await;
+        run(&shop.pool, "UPDATE ferrybus_outbox SET payload = key WHERE id = 1").await;
+        shop.sees(&[&["b1", "c2", "a"], &crowd[..]].concat()).await;
+        run(&shop.pool, "UPDATE ferrybus_outbox SET payload = key WHERE id = 2").await;
+        assert_eq!(shop.outbox.status().await.unwrap().dead, 1);
+        shop.outbox.retry(2).await.unwrap();
+        shop.sees(&[&["b1", "c2", "a"], &crowd[..], &["c"]].concat()).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn another_relay_takes_over_from_one_that_died() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let first = shop.relay();
+        shop.add(&["a1"]).await;
+        eventually("no rows", async || count(&shop.pool, "ferrybus_outbox").await == 0).await;
+        let _second = shop.relay();
+        drop(first);
+        shop.add(&["a2"]).await;
+        shop.sees(&["a1", "a2"]).await;
+    })
+    .await;
+}
+
+/// SQLite has one writer, so none of this can happen there.
+#[tokio::test]
+async fn a_late_commit_is_not_skipped_and_an_open_transaction_stalls_only_its_key() {
+    let Some(url) = common::postgres().await else { return };
+    let shop = Shop::open(ferrybus::database::connect(&url).await.unwrap()).await;
+    let _relay = shop.relay();
+    let slow = shop.adding(&["a1"]).await;
+    shop.adding(&["b0"]).await.rollback().await.unwrap();
+    let others = async {
+        shop.add(&["b1"]).await;
+        shop.sees(&["b1"]).await;
+        slow.commit().await.unwrap();
+    };
+    tokio::join!(shop.add(&["a2"]), others);
+    shop.sees(&["b1", "a1", "a2"]).await;
+}

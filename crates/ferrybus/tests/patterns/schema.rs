@@ -1,0 +1,64 @@
+use ferrybus::database::Schema;
+use ferrybus::outbox::Outbox;
+use ferrybus::{Context, ErrorKind, Message, Topic, idempotency, inbox, outbox};
+use futures_util::future::try_join_all;
+
+use crate::{count, on_each, run};
+
+const SCHEMAS: [Schema; 3] = [outbox::SCHEMA, inbox::SCHEMA, idempotency::SCHEMA];
+
+#[tokio::test]
+async fn migrations_can_race_and_a_newer_schema_is_refused() {
+    on_each(async |pool| {
+        try_join_all(SCHEMAS.iter().cycle().take(9).map(|schema| schema.migrate(&pool)))
+            .await
+            .unwrap();
+        assert_eq!(count(&pool, "ferrybus_schema WHERE version = 1").await, 3);
+        run(&pool, "UPDATE ferrybus_schema SET version = 99").await;
+        for schema in SCHEMAS {
+            let error = schema.migrate(&pool).await.unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Format && error.to_string().contains("version 99"),
+                "{error}"
+            );
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_outbox_of_schema_1_still_opens_whole() {
+    on_each(async |pool| {
+        let is_sqlite = pool.acquire().await.unwrap().backend_name() == "SQLite";
+        let tables = [
+            include_str!("../../../patterns/outbox/src/postgres-1.sql"),
+            include_str!("../../../patterns/outbox/src/sqlite-1.sql"),
+        ];
+        run(&pool, tables[usize::from(is_sqlite)]).await;
+        run(
+            &pool,
+            &include_str!("../fixtures/outbox-1.sql")
+                .replace(r"'\x", if is_sqlite { "x'" } else { r"'\x" }),
+        )
+        .await;
+        let (outbox, bus) =
+            (Outbox::open(pool).await.unwrap(), ferrybus::connect("memory://").await.unwrap());
+        let check = async |message: Message, _: Context| {
+            assert_eq!(
+                (message.id(), message.key(), message.body()),
+                (Some("1"), Some(&"k".into()), &b"job"[..])
+            );
+            Ok(())
+        };
+        let consumer = bus
+            .consumer("g")
+            .on_raw(&Topic::ordered("orders"), check)
+            .max_messages(1)
+            .start()
+            .await
+            .unwrap();
+        outbox.relay(&bus).run_until(consumer.stopped()).await.unwrap();
+        assert_eq!(bus.dead_letters("orders", "g").list().await.unwrap(), []);
+    })
+    .await;
+}

@@ -1,0 +1,10 @@
+-- Which messages each group has handled.
+CREATE TABLE ferrybus_inbox (
+    group_name TEXT NOT NULL,
+    -- The SHA-256 of what identifies the message, which can be too long for an index.
+    identity   BLOB NOT NULL,
+    -- Milliseconds since 1970.
+    expires_at INTEGER NOT NULL,
+    PRIMARY KEY (group_name, identity)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX ferrybus_inbox_expiry ON ferrybus_inbox (expires_at);

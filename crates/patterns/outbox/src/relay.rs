@@ -1,0 +1,156 @@
+//! When a relay works: while it has the lease, and soon after a commit.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_database::Database;
+use ferrybus_database::internal::{Statement, millis};
+use ferrybus_runtime::Bus;
+use sqlx::Pool;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::round::{self, Rounds};
+
+const FASTEST_POLL: Duration = Duration::from_millis(2);
+const ERROR_PAUSE: Duration = Duration::from_millis(500);
+/// A topic that does not answer holds up a round for this long.
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
+/// Only a database that has gone silent takes so long.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Changes whenever this process adds a row. sqlx has no hook for the commit, which mostly follows at once.
+static ADDED: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
+
+pub(crate) fn expect_commit() {
+    ADDED.send_replace(());
+}
+
+/// Publishes what has been committed to an outbox, and then deletes it.
+///
+/// Run one in each instance of a service. One of them publishes, and the others stand by. Order
+/// per key holds even if two publish at once, which can only repeat messages.
+#[must_use]
+pub struct Relay<DB: Database> {
+    pool: Pool<DB>,
+    bus: Bus,
+    id: i64,
+    lease: Duration,
+    poll: Duration,
+}
+
+impl<DB: Database> Relay<DB> {
+    pub(crate) fn new(pool: Pool<DB>, bus: &Bus) -> Self {
+        let bus = bus.clone().with_timeout(PUBLISH_TIMEOUT);
+        Self {
+            pool,
+            bus,
+            id: fastrand::i64(1..),
+            lease: Duration::from_secs(10),
+            poll: Duration::from_millis(100),
+        }
+    }
+
+    /// How long a relay that died keeps the others waiting. The default is 10 s, and the least 300 ms.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease: lease.max(Duration::from_millis(300)), ..self }
+    }
+
+    /// How often an idle relay looks. The default is 100 ms. It looks more often for a while after
+    /// it has found a row, or its own process has added one.
+    pub fn poll_interval(self, poll: Duration) -> Self {
+        Self { poll: poll.max(FASTEST_POLL), ..self }
+    }
+
+    /// Relays until `stop` ends, finishes its round, and lets another take over. It waits out any
+    /// trouble with the database or the broker, and fails only if one of them has been closed.
+    pub async fn run_until(self, stop: impl Future) -> Result<()> {
+        let (stopping, has_lease) = (watch::Sender::new(false), watch::Sender::new(false));
+        let waiting = async {
+            stop.await;
+            stopping.send_replace(true);
+            std::future::pending::<Infallible>().await
+        };
+        let result = tokio::select! {
+            result = self.work(has_lease.subscribe(), stopping.subscribe()) => result,
+            error = self.keep_lease(&has_lease) => Err(error),
+            never = waiting => match never {},
+        };
+        let leave =
+            Statement::new("UPDATE ferrybus_outbox_relay SET expires_at = 0 WHERE owner = $1");
+        // If this fails, the lease runs out instead.
+        let _ = timeout(self.lease, leave.number(self.id).run(&self.pool)).await;
+        result
+    }
+
+    async fn keep_lease(&self, has_lease: &watch::Sender<bool>) -> Error {
+        loop {
+            let sql = "UPDATE ferrybus_outbox_relay SET owner = $1, expires_at = {now} + $2
+                       WHERE owner = $1 OR expires_at < {now} RETURNING owner";
+            let taking =
+                Statement::new(sql).number(self.id).number(millis(self.lease)).run(&self.pool);
+            let taken = match within(self.lease, taking).await {
+                Err(error) if error.kind() == ErrorKind::Closed => return error,
+                taken => taken
+                    .inspect_err(|error| tracing::warn!(%error, "the relay cannot take its lease")),
+            };
+            let is_ours = taken.is_ok_and(|rows| !rows.is_empty());
+            if has_lease.send_replace(is_ours) != is_ours {
+                tracing::info!("the relay {}", if is_ours { "is publishing" } else { "stands by" });
+            }
+            sleep(self.lease / if is_ours { 3 } else { 10 }).await;
+        }
+    }
+
+    async fn work(
+        &self,
+        mut has_lease: watch::Receiver<bool>,
+        mut stopping: watch::Receiver<bool>,
+    ) -> Result<()> {
+        let (mut added, mut last_sign) = (ADDED.subscribe(), Instant::now());
+        let (mut rounds, mut pause) = (Rounds::new(&self.pool, &self.bus), Duration::ZERO);
+        loop {
+            let waiting = async {
+                if !pause.is_zero() && timeout(pause, added.changed()).await.is_ok() {
+                    sleep(FASTEST_POLL / 2).await;
+                    last_sign = Instant::now();
+                }
+                drop(has_lease.wait_for(|has_lease| *has_lease).await);
+            };
+            tokio::select! {
+                biased;
+                _ = stopping.wait_for(|is_stopping| *is_stopping) => return Ok(()),
+                () = waiting => {}
+            }
+            pause = match within(ROUND_TIMEOUT, rounds.next()).await {
+                Ok(round::Found::Nothing) => {
+                    (last_sign.elapsed() / 4).clamp(FASTEST_POLL, self.poll)
+                }
+                Ok(round::Found::Work) => {
+                    last_sign = Instant::now();
+                    Duration::ZERO
+                }
+                Err(error) if error.kind() == ErrorKind::Closed => return Err(error),
+                Err(error) => {
+                    tracing::warn!(%error, "the relay will try again");
+                    sleep(ERROR_PAUSE).await;
+                    Duration::ZERO
+                }
+            };
+        }
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let silence = |_| Error::new(ErrorKind::Timeout, format!("no answer within {limit:?}"));
+    timeout(limit, work).await.map_err(silence)?
+}
+
+impl<DB: Database> fmt::Debug for Relay<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Relay").field("lease", &self.lease).finish_non_exhaustive()
+    }
+}
