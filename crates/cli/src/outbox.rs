@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use ferrybus::Bus;
-use ferrybus::outbox::{Outbox, Status, Stuck};
-use ferrybus::sqlx::Any;
+use ferrybus::outbox::{Outbox, SCHEMA, Status, Stuck};
+use ferrybus::sqlx::{Any, AnyPool};
 use serde_json::json;
 
 use crate::desk::is_missing_file;
@@ -64,15 +64,18 @@ impl DatabaseUrl {
         self.database.as_deref().context("name the database with --database or FERRYBUS_DATABASE")
     }
 
-    async fn outbox(&self) -> Result<Outbox<Any>> {
-        Ok(Outbox::open(ferrybus::database::connect(self.get()?).await?).await?)
+    async fn existing(&self) -> Result<AnyPool> {
+        ensure!(
+            !is_missing_file(self.get()?),
+            "there is no database at {}; `ferrybus migrate` makes one",
+            self.get()?
+        );
+        Ok(ferrybus::database::connect(self.get()?).await?)
     }
 }
 
 pub async fn relay(bus: &Bus, options: RelayOptions) -> Result<()> {
-    let relay = options
-        .database
-        .outbox()
+    let relay = Outbox::open(options.database.existing().await?)
         .await?
         .relay(bus)
         .lease(options.lease)
@@ -127,8 +130,12 @@ async fn show(outbox: &Outbox<Any>, json: bool) -> Result<()> {
 }
 
 pub async fn run(Options { database, json, command }: Options) -> Result<()> {
-    ensure!(!is_missing_file(database.get()?), "there is no database at {}", database.get()?);
-    let outbox = database.outbox().await?;
+    let pool = database.existing().await?;
+    ensure!(
+        SCHEMA.is_current(&pool).await?,
+        "that database has no outbox, or an older one; see `ferrybus migrate`"
+    );
+    let outbox = Outbox::open(pool).await?;
     let (id, outcome) = match command {
         None => return show(&outbox, json).await,
         Some(Command::Retry { id }) => {

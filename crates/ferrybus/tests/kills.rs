@@ -117,10 +117,7 @@ impl Run {
         for kill in 0..kills {
             let before = self.number(progress).await;
             eventually(role, async || self.number(progress).await > before).await;
-            sleep(Duration::from_millis(fastrand::u64(
-                ..if role == "consumer" { 150 } else { 1500 },
-            )))
-            .await;
+            sleep(Duration::from_millis(fastrand::u64(..2000))).await;
             let victim = kill % children.len();
             assert!(
                 children[victim].try_wait().expect("a status").is_none(),

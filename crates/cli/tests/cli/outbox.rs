@@ -12,6 +12,7 @@ async fn printed_tables_are_relayed_from_and_a_refused_row_is_shown_and_dead_let
         ferrybus::database::connect(&format!("sqlite://{}/app.db", shell.folder.path().display()))
             .await
             .unwrap();
+    shell.run("outbox --database sqlite://app.db").fails_with(&["no outbox"]);
     sqlx::raw_sql(sqlx::AssertSqlSafe(shell.run("migrate --print sqlite").ok()))
         .execute(&pool)
         .await
@@ -40,4 +41,6 @@ async fn printed_tables_are_relayed_from_and_a_refused_row_is_shown_and_dead_let
         "row 1 is dead\n"
     );
     assert!(shell.run("outbox --database sqlite://app.db").ok().contains("1 dead"));
+    shell.run("outbox discard 1 --database sqlite://app.db").ok();
+    assert!(shell.run("outbox --database sqlite://app.db").ok().contains("0 dead"));
 }

@@ -193,3 +193,21 @@ async fn a_handler_finishes_after_its_client_hangs_up_and_its_response_expires()
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_slow_request_renews_its_key() {
+    on_each(async |pool| {
+        let (app, server) = serve(&pool, |layer| layer.lease(Duration::from_millis(300))).await;
+        let watching = async {
+            eventually("a call", async || server.calls.load(Ordering::SeqCst) == 1).await;
+            run(&pool, "UPDATE ferrybus_idempotency SET locked_until = 0").await;
+            eventually("a renewal", async || {
+                count(&pool, "ferrybus_idempotency WHERE locked_until > 0").await == 1
+            })
+            .await;
+            server.gate.add_permits(1);
+        };
+        assert_eq!(tokio::join!(pay_with(&app, "k", "wait"), watching).0, "201 1");
+    })
+    .await;
+}

@@ -6,7 +6,7 @@ use ferrybus::sqlx::{self, Any, AnyPool};
 use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy, RunningConsumer, Topic};
 
 use crate::common::eventually;
-use crate::{Tx, count, effect, effects, on_each};
+use crate::{Tx, count, effect, effects, on_each, run};
 
 const JOBS: Topic = Topic::unordered("jobs");
 
@@ -96,19 +96,34 @@ async fn a_message_is_forgotten_after_the_retention() {
 
 /// Rows are written to a SQLite broker as another client would, with no headers.
 #[tokio::test]
-async fn a_message_with_no_id_is_known_by_its_position() {
+async fn a_message_with_no_id_is_known_by_its_position_or_a_rule() {
     on_each(async |pool| {
         let folder = tempfile::tempdir().unwrap();
         let url = format!("sqlite://{}/bus.db", folder.path().display());
         let ((bus, inbox), broker) = (open(&pool, &url).await, ferrybus::database::connect(&url).await.unwrap());
-        let consumer = start(&bus, &inbox, "a").await;
-        for position in [7, 7, 8] {
-            let insert = "INSERT INTO ferrybus_messages (id, queue, due_at, headers, payload) VALUES ($1, 1, 0, x'', x'6a')";
-            sqlx::query(insert).bind(position).execute(&broker).await.unwrap();
+        let by_key = |message: &Message| Some(format!("{:?}", message.key()?));
+let consumer = start(&bus, &inbox.identify_by(by_key), "a").await; for (position, key) in [(7, None), (7, None), (8, None), (9, Some(&b"k"[..])), (10, Some(b"k"))] {
+            let insert = "INSERT INTO ferrybus_messages (id, queue, due_at, key, headers, payload) VALUES ($1, 1, 0, $2, x'', x'6a')";
+            sqlx::query(insert).bind(position).bind(key).execute(&broker).await.unwrap();
             eventually("an acknowledgement", async || count(&broker, "ferrybus_messages").await == 0).await;
         }
         consumer.stop().await.unwrap();
-        assert_eq!(effects(&pool).await, ["a j", "a j"]);
+        assert_eq!(effects(&pool).await, ["a j"; 3]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn trouble_with_the_database_uses_no_attempt() {
+    on_each(async |pool| {
+        let (bus, inbox) = open(&pool, "memory://").await;
+        let _consumer = start(&bus, &inbox, "a").await;
+        run(&pool, "ALTER TABLE ferrybus_inbox RENAME TO away").await;
+        bus.publish_message(&JOBS, Message::new("job")).await.unwrap();
+        // All four attempts would fit in this.
+        tokio::time::sleep(Duration::from_millis(400)).await;
+        run(&pool, "ALTER TABLE away RENAME TO ferrybus_inbox").await;
+        eventually("the effect", async || effects(&pool).await == ["a job"]).await;
     })
     .await;
 }

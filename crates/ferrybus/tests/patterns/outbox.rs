@@ -206,3 +206,34 @@ async fn a_late_commit_is_not_skipped_and_an_open_transaction_stalls_only_its_ke
     tokio::join!(shop.add(&["a2"]), others);
     shop.sees(&["b1", "a1", "a2"]).await;
 }
+
+#[tokio::test]
+async fn two_relays_that_publish_at_once_keep_the_order_of_first_arrivals() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let texts = Vec::from_iter((0..400).map(|number| format!("a{number}")));
+        let _relays = [shop.relay(), shop.relay()];
+        let usurping = async {
+            loop {
+                run(&shop.pool, "UPDATE ferrybus_outbox_relay SET expires_at = 0").await;
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        let adding = async {
+            for chunk in texts.chunks(20) {
+                shop.add(&Vec::from_iter(chunk.iter().map(String::as_str))).await;
+                tokio::time::sleep(Duration::from_millis(30)).await;
+            }
+            eventually("the last", async || shop.seen.lock().unwrap().contains(&texts[399])).await;
+        };
+        tokio::select! {
+            _ = usurping => {}
+            () = adding => {}
+        }
+        let (mut firsts, mut known) =
+            (shop.seen.lock().unwrap().clone(), std::collections::HashSet::new());
+        firsts.retain(|text| known.insert(text.clone()));
+        assert_eq!(firsts, texts);
+    })
+    .await;
+}

@@ -43,14 +43,18 @@ impl Schema {
         )
     }
 
+    /// Whether the tables are there and up to date. It changes nothing, and refuses a newer schema.
+    pub async fn is_current<DB: Database>(&self, pool: &Pool<DB>) -> Result<bool> {
+        Ok(self.version::<DB>(&mut *pool.acquire().await.map_err(failed)?).await?
+            == self.migrations.len())
+    }
+
     /// Creates or upgrades the tables, and refuses a schema that is newer than this release. If
     /// they are up to date, it only reads.
     pub async fn migrate<DB: Database>(&self, pool: &Pool<DB>) -> Result<()> {
         let migrating = async {
             let dialect = dialect_of(pool).await?;
-            if self.version::<DB>(&mut *pool.acquire().await.map_err(failed)?).await?
-                == self.migrations.len()
-            {
+            if self.is_current(pool).await? {
                 return Ok(());
             }
             let mut tx = begin(pool, dialect).await?;

@@ -9,6 +9,10 @@ use sqlx::Pool;
 use crate::driver::failed;
 use crate::{Database, Dialect};
 
+/// Only a database that has gone silent takes so long.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
 pub(crate) enum Value {
     Number(Option<i64>),
     Text(Option<String>),
@@ -16,6 +20,7 @@ pub(crate) enum Value {
 }
 
 /// Values are `$1`, `$2` and so on. `{now}` is the database's time, in milliseconds since 1970.
+#[derive(Clone)]
 #[must_use]
 pub struct Statement {
     sql: Cow<'static, str>,
@@ -72,9 +77,12 @@ impl Statement {
         DB::fetch(connection, self).await.map_err(failed)
     }
 
-    /// Runs it by itself.
+    /// Runs it by itself, with a deadline.
     pub async fn run<DB: Database>(self, pool: &Pool<DB>) -> Result<Vec<Row>> {
-        self.on::<DB>(&mut *pool.acquire().await.map_err(failed)?).await
+        let running = async { self.on::<DB>(&mut *pool.acquire().await.map_err(failed)?).await };
+        let silence =
+            |_| Error::new(ErrorKind::Timeout, format!("database: no answer within {TIMEOUT:?}"));
+        tokio::time::timeout(TIMEOUT, running).await.map_err(silence)?
     }
 }
 

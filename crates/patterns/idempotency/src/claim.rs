@@ -12,6 +12,7 @@ use http::{HeaderName, HeaderValue, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Full, Limited};
 use sqlx::{Pool, Transaction};
+use tokio::time::Instant;
 
 use crate::problem::Problem;
 use crate::{Response, Settings};
@@ -124,7 +125,8 @@ impl Claim {
         response: http::Response<B>,
     ) -> Result<Response> {
         let (store, response) = self.storing(response).await?;
-        if store.on::<DB>(&mut tx).await?.is_empty() {
+        // Up to here, a failure is sure to roll back.
+        if store.on::<DB>(&mut tx).await.inspect_err(|_| self.release())?.is_empty() {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 "another request has taken the Idempotency-Key over",
@@ -192,8 +194,13 @@ impl Claim {
         };
         let ending =
             if self.is_released.load(Ordering::Relaxed) { self.statement(RELEASE) } else { store };
-        if let Err(error) = ending.run(pool).await {
-            tracing::error!(%error, "cannot store a response, so a repeat will run the handler again");
+        let deadline = Instant::now() + self.lease;
+        while let Err(error) = ending.clone().run(pool).await {
+            if Instant::now() > deadline {
+                tracing::error!(%error, "cannot store a response, so a repeat will run the handler again");
+                break;
+            }
+            tokio::time::sleep(self.lease / 30).await;
         }
         Ok(response)
     }

@@ -138,11 +138,15 @@ where
                 Err(problem) => return Ok(problem.into_response()),
             };
             parts.extensions.insert(claim.clone());
-            let response = tokio::select! {
-                response = inner.call(Request::from_parts(parts, Either::Right(Full::new(body)))) => response?,
-                never = claim.renew(&layer.pool) => match never {},
+            let handling = inner.call(Request::from_parts(parts, Either::Right(Full::new(body))));
+            let finishing = async {
+                let response = handling.await?;
+                Ok(claim.finish(&layer.pool, response).await.unwrap_or_else(Problem::into_response))
             };
-            Ok(claim.finish(&layer.pool, response).await.unwrap_or_else(Problem::into_response))
+            tokio::select! {
+                response = finishing => response,
+                never = claim.renew(&layer.pool) => match never {},
+            }
         });
         Box::pin(async move {
             // A client that hangs up must not stop the handler halfway, since it will ask again.

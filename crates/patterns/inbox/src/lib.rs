@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::fingerprint;
-use ferrybus_core::{Headers, Message, Result};
+use ferrybus_core::{ErrorKind, Headers, Message, Result};
 use ferrybus_database::internal::{Statement, Sweeper, begin, dialect_of, failed, millis};
 use ferrybus_database::{Database, Dialect, Schema};
 use ferrybus_runtime::{Context, HandlerError, HandlerResult};
@@ -23,6 +23,8 @@ const RECORD: &str = "INSERT INTO ferrybus_inbox VALUES ($1, $2, {now} + $3) ON 
     DO UPDATE SET expires_at = excluded.expires_at WHERE ferrybus_inbox.expires_at < {now} RETURNING expires_at";
 const SWEEP: &str = "DELETE FROM ferrybus_inbox WHERE expires_at < {now} AND (group_name, identity) IN
     (SELECT group_name, identity FROM ferrybus_inbox WHERE expires_at < {now} LIMIT 1000) RETURNING expires_at";
+
+const ERROR_PAUSE: Duration = Duration::from_millis(500);
 
 /// An `async fn(Event, &mut Transaction<'static, DB>, Context<S>) -> HandlerResult`. It is implemented
 /// for every such function.
@@ -105,15 +107,36 @@ impl<DB: Database> Inbox<DB> {
                     Statement::new(RECORD).text(cx.group()).bytes(&inbox.identity(&cx)?[..]);
                 inbox.sweeper.nudge(&inbox.pool);
                 let _turn = inbox.writers.acquire().await?;
-                let mut tx = begin(&inbox.pool, inbox.dialect).await?;
-                if record.number(millis(inbox.retention)).on::<DB>(&mut tx).await?.is_empty() {
-                    return Ok(tx.rollback().await.map_err(failed)?);
-                }
+                let Some(mut tx) = inbox.admit(record.number(millis(inbox.retention))).await?
+                else {
+                    return Ok(());
+                };
                 handler(event, &mut tx, cx).await?;
                 // After an error that the handler swallowed, PostgreSQL would turn the commit into a silent rollback.
                 Statement::new("SELECT 1").on::<DB>(&mut tx).await?;
                 Ok(tx.commit().await.map_err(failed)?)
             })
+        }
+    }
+
+    /// Begins a transaction with the message's record in it, or gives `None` for a duplicate.
+    /// The handler has not run yet, so trouble with the database must not use up its attempts.
+    async fn admit(&self, record: Statement) -> Result<Option<Transaction<'static, DB>>> {
+        loop {
+            let admitting = async {
+                let mut tx = begin(&self.pool, self.dialect).await?;
+                match record.clone().on::<DB>(&mut tx).await?.is_empty() {
+                    true => tx.rollback().await.map_err(failed).map(|()| None),
+                    false => Ok(Some(tx)),
+                }
+            };
+            match admitting.await {
+                Err(error) if error.kind() != ErrorKind::Closed => {
+                    tracing::warn!(%error, "the inbox will try again")
+                }
+                result => return result,
+            }
+            tokio::time::sleep(ERROR_PAUSE).await;
         }
     }
 

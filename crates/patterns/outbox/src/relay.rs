@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
@@ -19,8 +20,6 @@ const FASTEST_POLL: Duration = Duration::from_millis(2);
 const ERROR_PAUSE: Duration = Duration::from_millis(500);
 /// A topic that does not answer holds up a round for this long.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
-/// Only a database that has gone silent takes so long.
-const ROUND_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Changes whenever this process adds a row. sqlx has no hook for the commit, which mostly follows at once.
 static ADDED: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
@@ -40,6 +39,8 @@ pub struct Relay<DB: Database> {
     id: i64,
     lease: Duration,
     poll: Duration,
+    /// A round has failed, and the broker has not answered since.
+    is_troubled: AtomicBool,
 }
 
 impl<DB: Database> Relay<DB> {
@@ -51,6 +52,7 @@ impl<DB: Database> Relay<DB> {
             id: fastrand::i64(1..),
             lease: Duration::from_secs(10),
             poll: Duration::from_millis(100),
+            is_troubled: AtomicBool::new(false),
         }
     }
 
@@ -86,18 +88,26 @@ impl<DB: Database> Relay<DB> {
         result
     }
 
+    async fn take_lease(&self) -> Result<bool> {
+        // Another relay may have a way to the broker.
+        if self.is_troubled.load(Ordering::Relaxed) {
+            self.bus.ping().await?;
+            self.is_troubled.store(false, Ordering::Relaxed);
+        }
+        let sql = "UPDATE ferrybus_outbox_relay SET owner = $1, expires_at = {now} + $2
+                   WHERE owner = $1 OR expires_at < {now} RETURNING owner";
+        let taking = Statement::new(sql).number(self.id).number(millis(self.lease));
+        Ok(!taking.run(&self.pool).await?.is_empty())
+    }
+
     async fn keep_lease(&self, has_lease: &watch::Sender<bool>) -> Error {
         loop {
-            let sql = "UPDATE ferrybus_outbox_relay SET owner = $1, expires_at = {now} + $2
-                       WHERE owner = $1 OR expires_at < {now} RETURNING owner";
-            let taking =
-                Statement::new(sql).number(self.id).number(millis(self.lease)).run(&self.pool);
-            let taken = match within(self.lease, taking).await {
+            let taken = match self.take_lease().await {
                 Err(error) if error.kind() == ErrorKind::Closed => return error,
                 taken => taken
                     .inspect_err(|error| tracing::warn!(%error, "the relay cannot take its lease")),
             };
-            let is_ours = taken.is_ok_and(|rows| !rows.is_empty());
+            let is_ours = taken.unwrap_or(false);
             if has_lease.send_replace(is_ours) != is_ours {
                 tracing::info!("the relay {}", if is_ours { "is publishing" } else { "stands by" });
             }
@@ -125,7 +135,7 @@ impl<DB: Database> Relay<DB> {
                 _ = stopping.wait_for(|is_stopping| *is_stopping) => return Ok(()),
                 () = waiting => {}
             }
-            pause = match within(ROUND_TIMEOUT, rounds.next()).await {
+            pause = match rounds.next().await {
                 Ok(round::Found::Nothing) => {
                     (last_sign.elapsed() / 4).clamp(FASTEST_POLL, self.poll)
                 }
@@ -136,17 +146,13 @@ impl<DB: Database> Relay<DB> {
                 Err(error) if error.kind() == ErrorKind::Closed => return Err(error),
                 Err(error) => {
                     tracing::warn!(%error, "the relay will try again");
+                    self.is_troubled.store(true, Ordering::Relaxed);
                     sleep(ERROR_PAUSE).await;
                     Duration::ZERO
                 }
             };
         }
     }
-}
-
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let silence = |_| Error::new(ErrorKind::Timeout, format!("no answer within {limit:?}"));
-    timeout(limit, work).await.map_err(silence)?
 }
 
 impl<DB: Database> fmt::Debug for Relay<DB> {

@@ -22,11 +22,12 @@ const WAKE_PERIOD: Duration = Duration::from_millis(100);
 const BACKOFF: RetryPolicy =
     RetryPolicy::new().attempts(u32::MAX).max_backoff(Duration::from_secs(60));
 /// A held row is released with the row before it. If that is lost to a race, it is looked at again after this.
-const HOLD: Duration = Duration::from_secs(300);
+const HOLD: Duration = Duration::from_secs(60);
 
-const WAKE: &str = "UPDATE ferrybus_outbox SET state = 0, due_at = NULL
-    WHERE id IN (SELECT id FROM ferrybus_outbox WHERE due_at <= {now} ORDER BY due_at LIMIT 1000) AND due_at IS NOT NULL
-    RETURNING id";
+/// Failing rows may be slow to fail, so they get only a part of a round.
+const DUE: &str = "SELECT * FROM (SELECT id FROM ferrybus_outbox WHERE due_at <= {now} AND state IN (1, 3) ORDER BY due_at LIMIT 1000) AS waiting
+    UNION ALL SELECT * FROM (SELECT id FROM ferrybus_outbox WHERE due_at <= {now} AND state = 2 ORDER BY due_at LIMIT 100) AS failing";
+const WAKE: &str = "UPDATE ferrybus_outbox SET state = 0, due_at = NULL WHERE id IN ({ids}) AND state + 0 IN (1, 2, 3)";
 const READ: &str = "SELECT id, attempts, lane, topic, partitions, retention_ms, allows_no_group, key, headers, payload
     FROM ferrybus_outbox WHERE id IN ({ids}) ORDER BY id";
 pub(crate) const RELEASE: &str = "UPDATE ferrybus_outbox SET state = 0, due_at = NULL
@@ -79,9 +80,13 @@ impl<'a, DB: Database> Rounds<'a, DB> {
     }
 
     pub async fn next(&mut self) -> Result<Found> {
-        if Instant::now() >= self.next_wake && Statement::new(WAKE).run(self.pool).await?.is_empty()
-        {
-            self.next_wake = Instant::now() + WAKE_PERIOD;
+        if Instant::now() >= self.next_wake {
+            let due: Result<Vec<_>> =
+                Statement::new(DUE).run(self.pool).await?.iter().map(|row| row.number(0)).collect();
+            let due = due?;
+            self.on_ids(Statement::new(WAKE), &due).await?;
+            self.next_wake =
+                Instant::now() + if due.is_empty() { WAKE_PERIOD } else { Duration::ZERO };
         }
         let (mut free, mut blocked, mut bytes) = (Vec::new(), Vec::new(), 0);
         for row in
@@ -142,17 +147,17 @@ impl<'a, DB: Database> Rounds<'a, DB> {
     }
 
     async fn record(&self, results: Vec<(&Entry, Result<()>)>) -> Result<()> {
-        let (mut sent, mut unstuck, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut sent, mut lanes, mut failures) = (Vec::new(), Vec::new(), Vec::new());
         for (entry, result) in results {
             match result {
                 Ok(()) => {
                     sent.push(entry.id);
-                    unstuck.extend(entry.lane.filter(|_| entry.attempts > 0));
+                    lanes.extend(entry.lane);
                 }
                 Err(error) => failures.push((entry, error)),
             }
         }
-        self.on_ids(Statement::new(RELEASE), &unstuck).await?;
+        self.on_ids(Statement::new(RELEASE), &lanes).await?;
         self.on_ids(Statement::new("DELETE FROM ferrybus_outbox WHERE id IN ({ids})"), &sent)
             .await?;
         // An outage is no fault of the rows, and they must all go as soon as it ends.

@@ -21,7 +21,8 @@ CREATE TABLE ferrybus_outbox (
     payload         BLOB
 ) STRICT;
 CREATE INDEX ferrybus_outbox_ready ON ferrybus_outbox (id) WHERE state = 0;
-CREATE INDEX ferrybus_outbox_due ON ferrybus_outbox (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX ferrybus_outbox_due ON ferrybus_outbox (due_at) WHERE state IN (1, 3);
+CREATE INDEX ferrybus_outbox_failing ON ferrybus_outbox (due_at) WHERE state = 2;
 CREATE INDEX ferrybus_outbox_stuck ON ferrybus_outbox (lane, id) WHERE state IN (2, 3);
 
 -- One row: which relay is publishing. The others stand by.
