@@ -8,6 +8,7 @@ cases!("delivery":
     instances_share_an_ordered_topic,
     handled_messages_do_not_come_again,
     max_messages_leaves_the_rest_for_the_next_run,
+    a_position_tells_equal_messages_apart_and_survives_a_return,
 );
 
 async fn every_group_gets_every_message(t: Fixture) -> Result<()> {
@@ -97,4 +98,28 @@ async fn max_messages_leaves_the_rest_for_the_next_run(t: Fixture) -> Result<()>
     t.finish(running).await?;
     probe.check_key_order()?;
     probe.check_once_each(&messages)
+}
+
+async fn a_position_tells_equal_messages_apart_and_survives_a_return(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, GROUP).await?);
+    t.publish(&JOBS, &vec![Message::new("twin").with_id("same"); 2]).await?;
+    let mut rounds = Vec::new();
+    for _ in 0..2 {
+        let probe = t.probe();
+        let hold = async |_: Message, cx: Context<Probe>| {
+            cx.state().push(Sighting::new(&Message::new(format!("{:?}", cx.position())), 0));
+            sleep(NEVER).await;
+            Ok(())
+        };
+        let consumer = t.bus.consumer(GROUP).state(probe.clone()).shutdown_timeout(millis(1));
+        consumer.on_raw(&JOBS, hold).run_until(probe.count(2)).await?;
+        rounds.push(std::collections::BTreeSet::from_iter(probe.texts()));
+    }
+    if rounds[0].contains("None") {
+        return Err(
+            crate::fixture::Unsupported("the broker gives a message no lasting position").into()
+        );
+    }
+    ensure_eq!((rounds[0].len(), &rounds[0]), (2, &rounds[1]));
+    Ok(())
 }

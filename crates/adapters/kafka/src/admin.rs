@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
+use futures_util::future::try_join_all;
 use rdkafka::ClientConfig;
 use rdkafka::admin::{
     AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
@@ -151,7 +152,14 @@ impl Admin {
             .0
             .delete_topics(&Vec::from_iter(names.iter().map(String::as_str)), &options())
             .await;
-        check(results.map_err(failed)?, "delete", &[Code::UnknownTopicOrPartition])
+        check(results.map_err(failed)?, "delete", &[Code::UnknownTopicOrPartition])?;
+        // Brokers hear of it after the controller. A running consumer may make a topic anew, so this is bounded.
+        let vanishing =
+            names.iter().map(|name| self.wait_until(name, |partitions| partitions.is_none()));
+        tokio::time::timeout(Duration::from_secs(2), try_join_all(vanishing))
+            .await
+            .unwrap_or(Ok(Vec::new()))
+            .map(drop)
     }
 
     /// The runtime's deadline ends the wait.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Provision, Retry, async_trait};
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Headers, Message, Result};
+use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
 
 use crate::statement::Statement;
 
@@ -48,10 +48,6 @@ pub(crate) struct Buried {
 
 pub(crate) fn lease_ran_out() -> Error {
     Error::new(ErrorKind::Unavailable, "the lease ran out")
-}
-
-pub(crate) fn json(record: &FailureRecord) -> String {
-    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
 }
 
 /// Those of the `known` migrations that a schema at `version` still needs.

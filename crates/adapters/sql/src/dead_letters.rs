@@ -6,9 +6,10 @@ use ferrybus_core::adapter::{
     DeadLetterScan, DeadLetterStore, Narrowing, Resolution, async_trait, errors,
 };
 use ferrybus_core::{DeadLetter, FailureRecord, Result};
+use ferrybus_support::json;
 
 use crate::Sql;
-use crate::database::{Buried, Queue, json};
+use crate::database::{Buried, Queue};
 use crate::statement::{Statement, Value};
 
 #[derive(Clone)]

@@ -18,9 +18,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::holdings::{Holdings, Loan};
-use crate::queue::json;
+
 use crate::trials::Trial;
-use crate::{Fetched, Parcel, Queue, lock};
+use crate::{Fetched, Parcel, Queue, json, lock};
 
 /// A stop waits this long for the last poll.
 const POLL_WAIT: Duration = Duration::from_secs(2);

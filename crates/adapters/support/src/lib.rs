@@ -22,7 +22,7 @@ pub use attributes::{Attributed, Rules, TARGET, gather, verbatim};
 pub use audience::Audience;
 pub use instance::{GroupQueues, Instance, Terms};
 pub use lookup::{found, hashed_name, is_hashed, permitted, unless};
-pub use queue::{Fetched, Parcel, Queue, in_chunks, native_key};
+pub use queue::{Fetched, Parcel, Queue, in_chunks, json, native_key};
 pub use replay::{in_waves, replay_claimed};
 pub use scan::Scan;
 pub use spool::Spool;

@@ -39,7 +39,8 @@ impl From<&DeadLetter> for Parcel {
     }
 }
 
-pub(crate) fn json(record: &FailureRecord) -> String {
+/// A failure record as text, for a place with room for all of it.
+pub fn json(record: &FailureRecord) -> String {
     String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
 }
 

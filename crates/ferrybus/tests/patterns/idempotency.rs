@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tower::ServiceExt;
 
 use crate::common::eventually;
-use crate::{count, effect, effects, on_each, run};
+use crate::{count, effect, effects, load_version_1, on_each, run};
 
 #[derive(Clone)]
 struct Server {
@@ -208,6 +208,15 @@ async fn a_slow_request_renews_its_key() {
             server.gate.add_permits(1);
         };
         assert_eq!(tokio::join!(pay_with(&app, "k", "wait"), watching).0, "201 1");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_response_of_schema_1_is_still_replayed() {
+    on_each(async |pool| {
+        load_version_1(&pool, "idempotency").await;
+        assert_eq!(pay_with(&serve(&pool, |layer| layer).await.0, "k", "a").await, "201 =old");
     })
     .await;
 }

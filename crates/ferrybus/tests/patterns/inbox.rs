@@ -6,7 +6,7 @@ use ferrybus::sqlx::{self, Any, AnyPool};
 use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy, RunningConsumer, Topic};
 
 use crate::common::eventually;
-use crate::{Tx, count, effect, effects, on_each, run};
+use crate::{Tx, count, effect, effects, load_version_1, on_each, run};
 
 const JOBS: Topic = Topic::unordered("jobs");
 
@@ -124,6 +124,19 @@ async fn trouble_with_the_database_uses_no_attempt() {
         tokio::time::sleep(Duration::from_millis(400)).await;
         run(&pool, "ALTER TABLE away RENAME TO ferrybus_inbox").await;
         eventually("the effect", async || effects(&pool).await == ["a job"]).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_record_of_schema_1_still_stops_a_duplicate() {
+    on_each(async |pool| {
+        load_version_1(&pool, "inbox").await;
+        let (bus, inbox) = open(&pool, "memory://").await;
+        let messages =
+            ["1", "2"].map(|id| Message::new(id).with_id(id).with_header("ce_source", "/shop"));
+        deliver(&bus, &[start(&bus, &inbox, "a").await], &messages).await;
+        assert_eq!(effects(&pool).await, ["a 2"]);
     })
     .await;
 }

@@ -43,3 +43,14 @@ async fn effects(pool: &AnyPool) -> Vec<String> {
         .await
         .expect("rows")
 }
+
+/// Makes a pattern's first tables, with the rows of its fixture.
+async fn load_version_1(pool: &AnyPool, part: &str) {
+    let is_sqlite = pool.acquire().await.expect("a connection").backend_name() == "SQLite";
+    let (dialect, bytes) = if is_sqlite { ("sqlite", "x'") } else { ("postgres", r"'\x") };
+    for path in
+        [format!("../patterns/{part}/src/{dialect}-1.sql"), format!("tests/fixtures/{part}-1.sql")]
+    {
+        run(pool, &std::fs::read_to_string(path).expect("a file").replace(r"'\x", bytes)).await;
+    }
+}

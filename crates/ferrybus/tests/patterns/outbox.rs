@@ -7,6 +7,8 @@ use ferrybus::{
     Bus, Context, Dispatcher, DomainEvent, ErrorKind, HandlerResult, Message, RunningConsumer,
     Topic,
 };
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::common::{self, eventually};
@@ -28,7 +30,11 @@ fn keyed(text: &str) -> Message {
 
 impl Shop {
     async fn open(pool: AnyPool) -> Self {
-        let (bus, seen) = (ferrybus::connect("memory://").await.expect("a bus"), Arc::default());
+        Self::on(pool, "memory://").await
+    }
+
+    async fn on(pool: AnyPool, broker: &str) -> Self {
+        let (bus, seen) = (ferrybus::connect(broker).await.expect("a bus"), Arc::default());
         let note = async |message: Message, cx: Context<Arc<Mutex<Vec<String>>>>| {
             cx.state().lock().expect("a lock").push(String::from_utf8(message.body().into())?);
             Ok(())
@@ -236,4 +242,38 @@ async fn two_relays_that_publish_at_once_keep_the_order_of_first_arrivals() {
         assert_eq!(firsts, texts);
     })
     .await;
+}
+
+/// The broker is PostgreSQL, which the first relay reaches through a proxy.
+#[tokio::test]
+async fn a_relay_that_has_lost_the_broker_blames_no_row_and_gives_way() {
+    let Some((database, broker)) = common::postgres().await.zip(common::postgres().await) else {
+        return;
+    };
+    let upstream = broker.split(['@', '/']).nth(3).unwrap().to_owned();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let detour = broker.replace(&upstream, &listener.local_addr().unwrap().to_string());
+    let proxy = tokio::spawn(async move {
+        let mut links = JoinSet::new();
+        while let Ok((mut client, _)) = listener.accept().await {
+            let mut server = TcpStream::connect(&upstream).await.unwrap();
+            links.spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
+        }
+    });
+    let shop = Shop::on(ferrybus::database::connect(&database).await.unwrap(), &broker).await;
+    let cut_off =
+        shop.outbox.relay(&ferrybus::connect(&detour).await.unwrap()).lease(Duration::from_secs(1));
+    let story = async {
+        eventually("a relay", async || shop.outbox.status().await.unwrap().has_relay).await;
+        proxy.abort();
+        assert!(proxy.await.is_err());
+        shop.add(&["a1", "a2"]).await;
+        eventually("it to give way", async || !shop.outbox.status().await.unwrap().has_relay).await;
+        assert_eq!(shop.outbox.stuck(0).await.unwrap(), []);
+        let _other = shop.relay();
+        shop.sees(&["a1", "a2"]).await;
+    };
+    cut_off.run_until(story).await.unwrap();
 }

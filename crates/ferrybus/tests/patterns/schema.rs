@@ -3,7 +3,7 @@ use ferrybus::outbox::Outbox;
 use ferrybus::{Context, ErrorKind, Message, Topic, idempotency, inbox, outbox};
 use futures_util::future::try_join_all;
 
-use crate::{count, on_each, run};
+use crate::{count, load_version_1, on_each, run};
 
 const SCHEMAS: [Schema; 3] = [outbox::SCHEMA, inbox::SCHEMA, idempotency::SCHEMA];
 
@@ -29,18 +29,7 @@ async fn migrations_can_race_and_a_newer_schema_is_refused() {
 #[tokio::test]
 async fn an_outbox_of_schema_1_still_opens_whole() {
     on_each(async |pool| {
-        let is_sqlite = pool.acquire().await.unwrap().backend_name() == "SQLite";
-        let tables = [
-            include_str!("../../../patterns/outbox/src/postgres-1.sql"),
-            include_str!("../../../patterns/outbox/src/sqlite-1.sql"),
-        ];
-        run(&pool, tables[usize::from(is_sqlite)]).await;
-        run(
-            &pool,
-            &include_str!("../fixtures/outbox-1.sql")
-                .replace(r"'\x", if is_sqlite { "x'" } else { r"'\x" }),
-        )
-        .await;
+        load_version_1(&pool, "outbox").await;
         let (outbox, bus) =
             (Outbox::open(pool).await.unwrap(), ferrybus::connect("memory://").await.unwrap());
         let check = async |message: Message, _: Context| {

@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
 use ferrybus_core::{Message, Result};
+use ferrybus_support::json;
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::{Decode, Row, Type, query};
 
 use super::pool::{Borrowed, in_time};
 use super::{Postgres, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
+use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
 use crate::statement::Statement;
 
 type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;

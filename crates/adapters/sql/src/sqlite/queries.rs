@@ -3,12 +3,13 @@ use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
 use ferrybus_core::{Message, Result};
+use ferrybus_support::json;
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
 
 use super::{Sqlite, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue, json, lease_ran_out};
+use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
 use crate::statement::Statement;
 
 /// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
