@@ -137,3 +137,28 @@ impl DeadLetters {
         audit.record(&AuditRecord(escape_controls(json))).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_still_written_in_format_1() {
+        let stored = include_str!("../../fixtures/audit-1.jsonl").lines().next().unwrap();
+        let fields: serde_json::Value = serde_json::from_str(stored).unwrap();
+        let line = Line {
+            format: FORMAT,
+            at: fields["at"].as_str().unwrap().to_owned(),
+            operator: "ops",
+            action: "discard",
+            stage: "begun",
+            queue: "jobs/workers".to_owned(),
+            archived: false,
+            dead_letters: fields["dead_letters"].as_array().unwrap().clone(),
+            error: None,
+            new_message_id: None,
+            original: None,
+        };
+        assert_eq!(serde_json::to_string(&line).unwrap(), stored);
+    }
+}
