@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::BrokerUrl;
 use ferrybus_core::{Cause, DeadLetter, FailureKind, FailureRecord, Headers, Message, envelope};
+use ferrybus_rabbitmq::internal::restore_foreign;
 use lapin::BasicProperties;
+use lapin::protocol::basic::gen_properties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::Value;
 
@@ -39,7 +41,7 @@ pub const PARSERS: [Parser; 7] = [
     Parser {
         name: "x-death",
         check: x_death,
-        seeds: &[br#"{"x-death":[{"queue":"q","reason":"rejected","time":1700000000,"count":2,"exchange":"e"}],"ce-id":"1","ferrybus-key":"k","n":-1.5}"#],
+        seeds: &[br#"{"x-death":[{"queue":"q","reason":"rejected","time":1700000000,"count":2,"exchange":"e"}],"ce-id":"1","ferrybus-key":"k","n":-1.5}"#, b"\x24\x40\0\0\0\x0e\x01\xffF\0\0\0\x07\x01aI\0\0\0\x07\x01\xfe\0\0\0\0\0\0\0\x09"],
     },
     Parser {
         name: "attributes",
@@ -133,10 +135,13 @@ fn amqp(value: &Value) -> AMQPValue {
 fn x_death(input: &[u8]) {
     if let Ok(AMQPValue::FieldTable(table)) = serde_json::from_slice(input).map(|json| amqp(&json))
     {
-        check_letter(&ferrybus_rabbitmq::internal::restore_foreign(
-            &BasicProperties::default().with_headers(table),
-        ));
+        let properties = BasicProperties::default().with_headers(table);
+        // lapin refuses to write some tables, such as one with a NUL in a name.
+        if let Ok(written) = gen_properties(&properties)(Vec::new().into()) {
+            check_letter(&restore_foreign(&written.write).expect("properties that lapin wrote"));
+        }
     }
+    restore_foreign(input).iter().for_each(check_letter);
 }
 
 fn attributes(input: &[u8]) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy};
+use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy, Unhandled};
 use tokio::sync::mpsc;
 
 use crate::terminal::{printable, termination};
@@ -70,6 +70,8 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
     let topic = options.topic.topic();
     let consumer = bus
         .consumer(&options.group)
+        // One look at a service's group must not make its instances wait for every unknown type.
+        .unhandled(Unhandled::Skip)
         .concurrency(options.concurrency)
         .retry(RetryPolicy::new().attempts(options.attempts).backoff(options.backoff))
         .handler_timeout(options.timeout)

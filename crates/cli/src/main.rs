@@ -14,6 +14,7 @@ mod payload;
 mod provision;
 mod publish;
 mod query;
+mod retire;
 mod saga;
 mod status;
 mod stream;
@@ -49,6 +50,8 @@ enum Command {
     Consume(consume::Options),
     /// Show each group's backlog and number of dead letters
     Status(status::Options),
+    /// Tell a group that it no longer handles an event type
+    Retire(retire::Options),
     /// Find, inspect, fix and replay dead letters
     Dlq(dlq::Options),
     /// Do the same in a browser
@@ -108,6 +111,9 @@ async fn run(Cli { broker, command }: Cli) -> Result<()> {
         }
         Command::Status(options) => {
             with_bus(&broker, async |bus| status::run(bus, options).await).await
+        }
+        Command::Retire(options) => {
+            with_bus(&broker, async |bus| retire::run(bus, options).await).await
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -19,7 +19,7 @@ pub struct Options {
     /// How many partitions a new topic gets
     #[arg(long, value_name = "N", default_value_t = Topic::ordered("").partitions())]
     partitions: u16,
-    /// Print what would be created, and change nothing
+    /// Print what would be created, with its settings, and change nothing
     #[arg(long)]
     pub dry_run: bool,
 }
@@ -55,7 +55,9 @@ pub async fn dry_run(url: &str, options: Options) -> Result<()> {
     if plan.is_empty() {
         eprintln!("nothing to create");
     }
-    Ok(plan
-        .iter()
-        .try_for_each(|resource| writeln!(std::io::stdout(), "would create {resource}"))?)
+    for resource in plan {
+        let settings = resource.settings().iter().map(|(name, value)| format!(" {name}={value}"));
+        writeln!(std::io::stdout(), "would create {resource}{}", String::from_iter(settings))?;
+    }
+    Ok(())
 }

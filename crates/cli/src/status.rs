@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ferrybus::{Bus, Filter};
+use ferrybus::{Bus, Counts, Filter};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
@@ -22,7 +22,7 @@ pub struct Options {
 }
 
 /// Dead letters that the broker does not count are read.
-async fn counts(bus: &Bus, label: &str) -> Result<(Option<u64>, u64)> {
+async fn counts(bus: &Bus, label: &str) -> Result<(Counts, u64)> {
     let (topic, group) = label.split_once('/').context("write it as TOPIC/GROUP")?;
     let counts = bus.counts(topic, group).await?;
     let dead = match counts.dead_letters {
@@ -31,7 +31,7 @@ async fn counts(bus: &Bus, label: &str) -> Result<(Option<u64>, u64)> {
             bus.dead_letters(topic, group).select(&Filter::all()).await?.summary().count() as u64
         }
     };
-    Ok((counts.backlog, dead))
+    Ok((counts, dead))
 }
 
 pub async fn run(bus: &Bus, Options { mut queues, json }: Options) -> Result<()> {
@@ -54,14 +54,19 @@ pub async fn run(bus: &Bus, Options { mut queues, json }: Options) -> Result<()>
     let (mut all, mut failed) = (all.buffered(QUEUES_AT_ONCE), 0);
     while let Some((label, counts)) = all.next().await {
         let line = match counts {
-            Ok((backlog, dead)) if json => {
-                json_line(&json!({"queue": label, "backlog": backlog, "dead_letters": dead}))
+            Ok((Counts { backlog, lost, .. }, dead)) if json => {
+                let mut line = json!({"queue": label, "backlog": backlog, "dead_letters": dead});
+                if lost > 0 {
+                    line["lost"] = lost.into();
+                }
+                json_line(&line)
             }
-            Ok((backlog, dead)) => row(
-                label,
-                &backlog.map_or("unknown".into(), |count| count.to_string()),
-                &dead.to_string(),
-            ),
+            Ok((Counts { backlog, lost, .. }, dead)) => {
+                let backlog = backlog.map_or("unknown".into(), |count| count.to_string());
+                let lost =
+                    (lost > 0).then(|| format!("  {lost} lost: deleted before they were read"));
+                row(label, &backlog, &dead.to_string()) + &lost.unwrap_or_default()
+            }
             Err(error) => {
                 eprintln!("{}", printable(format!("{label}: {error:#}").as_bytes()));
                 failed += 1;

@@ -25,7 +25,7 @@ pub enum ErrorKind {
     TooLarge,
     /// The message was not sent, because an earlier one of its key failed.
     EarlierSendFailed,
-    /// Too many messages are waiting to be sent.
+    /// Too many messages are waiting to be sent, or a group's queue is full.
     Overloaded,
     /// The broker cannot be reached, or cannot do the work just now.
     Unavailable,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
 use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, Result, Topic};
 
+use crate::handled_types::{HandledTypes, TypeKey, changes};
 use crate::health::ConsumerStatus;
 use crate::publish::{Publisher, check_key, check_message, publishing_to};
 use crate::support::{lock, within};
@@ -29,6 +30,10 @@ pub fn prepare(topic: &Topic, message: Message) -> Result<Message> {
     let checked =
         topic.validate().and(check_key(topic, &message)).and(check_message(&message, &limits));
     checked.map(|()| message).map_err(|error| publishing_to(topic, error))
+}
+
+pub(crate) fn no_records() -> Error {
+    Error::new(ErrorKind::Config, "this adapter keeps no group records")
 }
 
 /// A connection to a broker. Clones are cheap, and share it.
@@ -125,14 +130,33 @@ impl Bus {
         within(self.timeout, self.shared.adapter.provision_group(topic, group, mode)).await
     }
 
-    /// Deletes a group from a topic, with its backlog, retries and dead letters.
+    /// Makes a group forget that it handled an event type, in any version. Its instances then skip
+    /// that type, and no longer leave it for each other. `"*"` retires a raw handler.
+    ///
+    /// Call it once no instance has the handler, since those record it again when they reconnect.
+    /// Gives whether the type was recorded.
+    pub async fn retire_type(&self, topic: &Topic, group: &str, event_type: &str) -> Result<bool> {
+        topic.validate()?;
+        check_name("group", group)?;
+        let records = self.shared.adapter.records(topic.name(), group).ok_or_else(no_records)?;
+        let types = HandledTypes::from_records(&within(self.timeout, records.read()).await?);
+        let versions = types.versions(TypeKey::new(event_type, 0).name);
+        let removals = changes(versions.map(|(key, _)| key), None);
+        if !removals.is_empty() {
+            within(self.timeout, records.write(&removals)).await?;
+        }
+        Ok(!removals.is_empty())
+    }
+
+    /// Deletes a group from a topic, with its backlog, retries and dead letters. A resource with an
+    /// `alias` is someone else's, and stays.
     pub async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
         topic.validate()?;
         check_name("group", group)?;
         within(self.timeout, self.shared.adapter.delete_group(topic, group)).await
     }
 
-    /// Deletes a topic, with its messages. Delete its groups first.
+    /// Deletes a topic, with its messages. Delete its groups first. A topic with an `alias` stays.
     pub async fn delete_topic(&self, topic: &Topic) -> Result<()> {
         topic.validate()?;
         within(self.timeout, self.shared.adapter.delete_topic(topic)).await

@@ -1,8 +1,17 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use ferrybus_core::Error;
 use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::support::lock;
+
+/// How long health shows a loss: long enough for a probe to see it, and then the instance is ready again.
+const LOSS_SHOWN_FOR: Duration = Duration::from_secs(60);
 
 /// What [`Bus::health`](crate::Bus::health) found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,7 +20,8 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether the broker answers, and every running consumer is receiving and settling messages.
+    /// Whether the broker answers, and every running consumer is receiving and settling messages
+    /// and has found none lost in the last minute.
     pub fn is_healthy(&self) -> bool {
         self.problems.is_empty()
     }
@@ -39,16 +49,27 @@ pub(crate) const RECEIVING: &str = "receive messages";
 pub(crate) struct ConsumerStatus {
     group: String,
     problems: watch::Sender<BTreeMap<&'static str, String>>,
+    has_been_ready: AtomicBool,
+    /// Recent losses, each with when it was found.
+    losses: Mutex<Vec<(Instant, String)>>,
 }
 
 impl ConsumerStatus {
     pub fn new(group: &str) -> Self {
         let joining = BTreeMap::from([(RECEIVING, "it is joining its group".to_owned())]);
-        Self { group: group.to_owned(), problems: watch::Sender::new(joining) }
+        Self {
+            group: group.to_owned(),
+            problems: watch::Sender::new(joining),
+            has_been_ready: AtomicBool::new(false),
+            losses: Mutex::default(),
+        }
     }
 
     /// Notes how an activity went, and logs a change.
     pub fn report(&self, activity: &'static str, error: Option<&Error>) {
+        if activity == RECEIVING && error.is_none() {
+            self.has_been_ready.store(true, Ordering::Relaxed);
+        }
         let problem = error.map(ToString::to_string);
         let changed = self.problems.send_if_modified(|problems| match &problem {
             Some(problem) => problems.insert(activity, problem.clone()).as_ref() != Some(problem),
@@ -61,6 +82,24 @@ impl ConsumerStatus {
             None if changed => tracing::info!(group = self.group, "can {activity}"),
             _ => {}
         }
+    }
+
+    /// Logs messages that the group will never get, and shows them for a while.
+    pub fn report_loss(&self, topic: &str, count: Option<u64>, cause: &str) {
+        let lost = match count {
+            Some(1) => "lost 1 message".to_owned(),
+            Some(count) => format!("lost {count} messages"),
+            None => "may have lost messages".to_owned(),
+        };
+        let text = format!("group `{}` {lost} of topic `{topic}`: {cause}", self.group);
+        tracing::error!(group = self.group, topic, count, "{text}");
+        let mut losses = lock(&self.losses);
+        losses.retain(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
+        losses.push((Instant::now(), text));
+    }
+
+    pub fn has_been_ready(&self) -> bool {
+        self.has_been_ready.load(Ordering::Relaxed)
     }
 
     /// Forgets the problems of a subscription that has ended.
@@ -80,6 +119,8 @@ impl ConsumerStatus {
 
     pub fn problems(&self) -> Vec<String> {
         let describe = |(activity, why)| format!("group `{}` cannot {activity}: {why}", self.group);
-        self.problems.borrow().iter().map(describe).collect()
+        let losses = lock(&self.losses);
+        let recent = losses.iter().filter(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
+        self.problems.borrow().iter().map(describe).chain(recent.map(|it| it.1.clone())).collect()
     }
 }

@@ -5,6 +5,7 @@ mod bus;
 mod consumer;
 mod dead_letters;
 mod domain;
+mod handled_types;
 mod handler;
 mod health;
 pub mod middleware;

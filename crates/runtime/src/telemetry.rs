@@ -62,6 +62,7 @@ pub(crate) struct GroupMetrics {
     labels: Vec<Label>,
     pub consumed: Counter,
     pub skipped: Counter,
+    pub deferred: Counter,
     pub retries: Counter,
     pub in_flight: Gauge,
     duration: Histogram,
@@ -76,6 +77,7 @@ impl GroupMetrics {
                 with(&labels, OPERATION, "receive")
             ),
             skipped: counter!("ferrybus.skipped", labels.clone()),
+            deferred: counter!("ferrybus.deferred", labels.clone()),
             retries: counter!("ferrybus.retries", labels.clone()),
             in_flight: gauge!("ferrybus.in_flight", labels.clone()),
             duration: histogram!("messaging.process.duration", with(&labels, OPERATION, "process")),
@@ -87,6 +89,11 @@ impl GroupMetrics {
         let Some(kind) = failure else { return self.duration.record(after) };
         let labels = with(&with(&self.labels, OPERATION, "process"), "error.type", kind.as_str());
         histogram!("messaging.process.duration", labels).record(after);
+    }
+
+    pub fn lost(&self, count: Option<u64>) {
+        counter!("ferrybus.gaps", self.labels.clone()).increment(1);
+        counter!("ferrybus.lost", self.labels.clone()).increment(count.unwrap_or(0));
     }
 
     pub fn dead_lettered(&self, kind: FailureKind) {

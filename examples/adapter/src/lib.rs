@@ -2,13 +2,14 @@
 
 mod dead_letters;
 mod instance;
+mod records;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ferrybus::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Provision, Sender, Subscribe, Subscription,
-    async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, GroupRecords, Provision, Sender, Subscribe,
+    Subscription, async_trait, errors,
 };
 use ferrybus::{DeadLetter, Message, Result, Topic};
 
@@ -19,6 +20,7 @@ use crate::instance::{Entry, Instance};
 struct Queue {
     entries: Vec<Entry>,
     dead: Vec<DeadLetter>,
+    records: BTreeMap<String, Option<String>>,
 }
 
 /// Whether each topic is ordered, and its groups.
@@ -93,7 +95,10 @@ impl Adapter for Toy {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        broker(|topics| topics.remove(&self.name(topic.name())));
+        let name = self.name(topic.name());
+        if !self.0.names().is_alias(&name) {
+            broker(|topics| topics.remove(&name));
+        }
         Ok(())
     }
 
@@ -103,6 +108,11 @@ impl Adapter for Toy {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(Instance::join(self.clone(), request)))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let store = Store { toy: self.clone(), topic: topic.into(), group: group.into() };
+        Some(Box::new(records::Records(store)))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

@@ -23,6 +23,7 @@ func restRoutes(s strict) http.Handler {
 	routes := http.NewServeMux()
 	routes.Handle("PUT "+topic, forward("name", s.CreateTopic))
 	routes.Handle("GET "+topic, forward("topic", s.GetTopic))
+	routes.Handle("PATCH "+topic, forward("", s.UpdateTopic))
 	routes.Handle("DELETE "+topic, forward("topic", s.DeleteTopic))
 	routes.Handle("GET "+topic+"/subscriptions", forward("topic", s.ListTopicSubscriptions))
 	routes.Handle("GET /v1/projects/{project}/subscriptions", forward("project", s.ListSubscriptions))
@@ -35,7 +36,7 @@ func restRoutes(s strict) http.Handler {
 	return routes
 }
 
-// forward reads a request from the body, with the resource's name from the path in `field`.
+// forward reads a request from the body, with the resource's name from the path in `field`, if one is named.
 func forward[T any, Q interface {
 	*T
 	proto.Message
@@ -53,8 +54,9 @@ func forward[T any, Q interface {
 		if id, _, _ := strings.Cut(r.PathValue("id"), ":"); id != "" {
 			name += "/" + strings.Split(r.URL.Path, "/")[4] + "/" + id
 		}
-		fields := request.ProtoReflect()
-		fields.Set(fields.Descriptor().Fields().ByName(field), protoreflect.ValueOfString(name))
+		if fields := request.ProtoReflect(); field != "" {
+			fields.Set(fields.Descriptor().Fields().ByName(field), protoreflect.ValueOfString(name))
+		}
 		result, err := call(r.Context(), request)
 		if err != nil {
 			return nil, err

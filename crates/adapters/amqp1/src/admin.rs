@@ -7,6 +7,7 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{Capabilities, Resource, async_trait};
 use ferrybus_support::Terms;
 
+use crate::connection::Peer;
 use crate::feed::Feed;
 
 #[derive(Clone, Debug)]
@@ -53,8 +54,12 @@ pub(crate) trait Admin: Send + Sync {
     /// One that exists is no error.
     async fn create(&self, entity: &Entity, is_ordered: bool) -> Result<()>;
 
-    /// One that is missing is no error.
+    /// One that is missing is no error, and someone else's stays.
     async fn delete(&self, entity: &Entity) -> Result<()>;
+
+    /// One text property of each message in a queue, oldest first. It takes and locks none.
+    async fn browse(&self, peer: &Arc<Peer>, queue: &Entity, property: &str)
+    -> Result<Vec<String>>;
 
     /// The names of all queues, as `Names` gave them.
     async fn queues(&self) -> Result<Vec<String>>;

@@ -12,6 +12,7 @@ mod feed;
 mod inlet;
 mod notes;
 mod outlet;
+mod records;
 mod rpc;
 mod servicebus;
 mod tls;
@@ -23,8 +24,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Names, Provision, Resource, Sender,
-    Subscribe, Subscription, async_trait,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
+    Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Message, Result, Topic};
 use ferrybus_support::{Audience, GroupQueues, Instance, Outlet, Parcel, Queue, Terms};
@@ -142,6 +143,7 @@ impl Adapter for Amqp1 {
 
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
         // The main one goes last, so that a running instance subscribes again after all have gone.
+        self.admin.delete(&self.records_queue(topic.name(), group)).await?;
         for entity in self.entities(topic, group).all() {
             self.admin.delete(&entity).await?;
         }
@@ -167,6 +169,11 @@ impl Adapter for Amqp1 {
             topics.push(self.group_queues(topic, &request.group).await?);
         }
         Ok(Box::new(Instance::join(request, self.terms, topics)))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let queue = self.records_queue(topic, group);
+        Some(Box::new(records::Records { amqp: self.clone(), queue }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

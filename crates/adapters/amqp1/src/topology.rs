@@ -26,6 +26,11 @@ impl Entities {
 }
 
 impl Amqp1 {
+    /// The group works without it.
+    pub(crate) fn records_queue(&self, topic: &str, group: &str) -> Entity {
+        Entity::Queue(self.names.of_group(topic, group, "records"))
+    }
+
     pub(crate) fn entities(&self, topic: &Topic, group: &str) -> Entities {
         let queue = |role| Entity::Queue(self.names.of_group(topic.name(), group, role));
         let has_retries = !topic.is_ordered() && !self.admin.reaches_subscriptions();
@@ -66,6 +71,12 @@ pub(crate) async fn provision_group(
     group: &str,
     mode: Provision,
 ) -> Result<()> {
+    let records = amqp.records_queue(topic.name(), group);
+    if mode == Provision::Create
+        && matches!(permitted(amqp.admin.describe(&records).await)?, Some(None))
+    {
+        permitted(amqp.admin.create(&records, false).await)?;
+    }
     for entity in amqp.entities(topic, group).all() {
         let (resource, is_main) =
             (amqp.admin.resource(&entity), matches!(entity, Entity::Subscription { .. }));
@@ -92,7 +103,8 @@ pub(crate) async fn missing(amqp: &Amqp1, topic: &Topic, group: &str) -> Result<
     if found(provision_topic(amqp, topic, Provision::Verify).await)?.is_none() {
         missing.push(amqp.admin.resource(&Entity::Topic(topic.name().to_owned())));
     }
-    for entity in amqp.entities(topic, group).all() {
+    for entity in amqp.entities(topic, group).all().chain([amqp.records_queue(topic.name(), group)])
+    {
         if amqp.admin.describe(&entity).await?.is_none() {
             missing.push(amqp.admin.resource(&entity));
         }

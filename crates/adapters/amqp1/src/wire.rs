@@ -127,7 +127,18 @@ fn body_bytes(body: Body<Value>) -> Bytes {
     }
 }
 
+/// Service Bus numbers the messages of each entity.
+pub(crate) fn sequence_number(message: &Message<Body<Value>>) -> Option<i64> {
+    let name = OwnedKey::Symbol("x-opt-sequence-number".into());
+    if let Value::Long(number) = message.message_annotations.as_ref()?.get(&name)? {
+        Some(*number)
+    } else {
+        None
+    }
+}
+
 pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> Fetched {
+    let number = sequence_number(&message);
     let properties = message.properties.unwrap_or_default();
     let attribute = |(name, value): (String, SimpleValue)| {
         let rest = name.strip_prefix(PREFIX).or(name.strip_prefix(OLDER_PREFIX));
@@ -143,13 +154,9 @@ pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> Fetched {
     let latest = unix_millis(SystemTime::now()) + MOST_EARLY;
     parcel.wait_until = parcel.wait_until.map(|until| until.min(latest));
 
-    let annotations = message.message_annotations.unwrap_or_default();
-    let id = match (
-        annotations.get(&OwnedKey::Symbol("x-opt-sequence-number".into())),
-        properties.message_id,
-    ) {
+    let id = match (number, properties.message_id) {
         (_, Some(MessageId::String(id))) if id.starts_with("ferrybus-") => id,
-        (Some(Value::Long(number)), _) => number.to_string(),
+        (Some(number), _) => number.to_string(),
         // Another client may give two messages one id.
         _ => String::new(),
     };

@@ -6,7 +6,7 @@ use aws_config::SdkConfig;
 use aws_sdk_sqs::Client;
 use aws_sdk_sqs::types::QueueAttributeName as Setting;
 use ferrybus_core::Result;
-use ferrybus_core::adapter::Names;
+use ferrybus_core::adapter::{Names, Resource};
 use ferrybus_support::{found, hashed_name, is_hashed, permitted};
 
 use crate::{Form, SqsQueue, failed};
@@ -34,6 +34,24 @@ impl Place {
     /// Whether it keeps order.
     pub fn is_fifo(&self) -> bool {
         self.name.ends_with(FIFO)
+    }
+
+    /// The queue that [`Queues::create`] would make here.
+    pub fn resource(&self, retention: &str, policy: Option<String>) -> Resource {
+        Resource::new("queue", &self.name).with_settings(self.settings(retention, policy))
+    }
+
+    fn settings(&self, retention: &str, policy: Option<String>) -> Vec<(Setting, String)> {
+        let mut settings = vec![(Setting::MessageRetentionPeriod, retention.to_owned())];
+        if self.is_fifo() {
+            settings.extend([
+                (Setting::FifoQueue, "true".to_owned()),
+                (Setting::DeduplicationScope, "messageGroup".to_owned()),
+                (Setting::FifoThroughputLimit, "perMessageGroupId".to_owned()),
+            ]);
+        }
+        settings.extend(policy.map(|policy| (Setting::Policy, policy)));
+        settings
     }
 }
 
@@ -93,17 +111,9 @@ impl Queues {
         retention: &str,
         policy: Option<String>,
     ) -> Result<()> {
-        let mut request = self.client.create_queue().queue_name(&queue.name);
-        request = request.attributes(Setting::MessageRetentionPeriod, retention);
-        if queue.is_fifo() {
-            request = request
-                .attributes(Setting::FifoQueue, "true")
-                .attributes(Setting::DeduplicationScope, "messageGroup")
-                .attributes(Setting::FifoThroughputLimit, "perMessageGroupId");
-        }
-        if let Some(policy) = policy {
-            request = request.attributes(Setting::Policy, policy);
-        }
+        let settings = queue.settings(retention, policy).into_iter().collect();
+        let request =
+            self.client.create_queue().queue_name(&queue.name).set_attributes(Some(settings));
         let created = request.send().await.map(drop).map_err(failed);
         created
             .map_err(|error| error.context(format_args!("cannot create queue `{}`", queue.name)))?;
@@ -114,8 +124,11 @@ impl Queues {
         Ok(())
     }
 
-    /// A missing queue is no error.
+    /// A missing queue is no error, and someone else's stays.
     pub async fn delete(&self, queue: &Place) -> Result<()> {
+        if queue.is_alias {
+            return Ok(());
+        }
         let Some(url) = self.find(queue).await? else { return Ok(()) };
         found(self.client.delete_queue().queue_url(url).send().await.map_err(failed)).map(drop)
     }

@@ -1,27 +1,54 @@
 //! Asking about topics, and creating and deleting them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use ferrybus_core::adapter::{Resource, stable_hash};
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::try_join_all;
-use rdkafka::ClientConfig;
 use rdkafka::admin::{
-    AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
-    TopicResult,
+    AdminClient, AdminOptions, AlterConfig, ConfigEntry, ConfigSource, NewPartitions, NewTopic,
+    ResourceSpecifier, TopicReplication, TopicResult,
 };
-use rdkafka::error::RDKafkaErrorCode as Code;
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
+use rdkafka::{ClientConfig, TopicPartitionList};
 
-use crate::client::{Detached, Logging, REQUEST_TIMEOUT, blocking, failed, refused};
+use crate::checkpoint::TopicId;
+use crate::client::{
+    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, code_of, failed, refused, retrying,
+    wants_another_broker,
+};
+use crate::native;
 
 /// Metadata comes for one topic or for all, and all can be a lot.
 const NO_SUCH_TOPIC: &str = "ferrybus--_is--absent";
+/// A cluster of three or more keeps it three times, whichever of them are running.
+const OFFSETS_TOPIC: &str = "__consumer_offsets";
+const USUAL_REPLICAS: usize = 3;
 
 pub(crate) struct Spec {
     pub name: String,
     pub partitions: usize,
     pub settings: Vec<(&'static str, String)>,
+}
+
+impl Spec {
+    pub fn resource(&self) -> Resource {
+        let partitions = ("partitions", self.partitions.to_string());
+        Resource::new("topic", &self.name)
+            .with_settings([partitions].into_iter().chain(self.settings.clone()))
+    }
+}
+
+/// A topic's settings. It has none if this user may not read them.
+pub(crate) struct Settings(Vec<ConfigEntry>);
+
+impl Settings {
+    pub fn get<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
+        self.0.iter().find(|entry| entry.name == name)?.value.as_ref()?.parse().ok()
+    }
 }
 
 #[derive(Clone)]
@@ -31,6 +58,19 @@ fn options() -> AdminOptions {
     AdminOptions::new()
         .request_timeout(Some(4 * REQUEST_TIMEOUT))
         .operation_timeout(Some(3 * REQUEST_TIMEOUT))
+}
+
+/// Repeats a request while another broker might answer it.
+async fn persistently<T, F: Future<Output = KafkaResult<T>>>(request: impl Fn() -> F) -> Result<T> {
+    let deadline = Instant::now() + FAILOVER;
+    loop {
+        match request().await {
+            Err(cause) if wants_another_broker(&cause) && Instant::now() < deadline => {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            result => return result.map_err(failed),
+        }
+    }
 }
 
 fn check(results: Vec<TopicResult>, doing: &str, harmless: &[Code]) -> Result<()> {
@@ -58,7 +98,8 @@ impl Admin {
     async fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
         let (client, topic) = (self.0.clone(), topic.map(str::to_owned));
         blocking(move || {
-            client.inner().fetch_metadata(topic.as_deref(), REQUEST_TIMEOUT).map_err(failed)
+            let ask = || client.inner().fetch_metadata(topic.as_deref(), REQUEST_TIMEOUT);
+            retrying(REQUEST_TIMEOUT / 2, ask).map_err(failed)
         })
         .await
     }
@@ -89,47 +130,140 @@ impl Admin {
     }
 
     pub async fn max_message_bytes(&self, name: &str) -> Result<Option<usize>> {
-        self.setting(name, "max.message.bytes").await
+        Ok(self.settings(name).await?.get("max.message.bytes"))
     }
 
     /// `None` also stands for ever.
     pub async fn retention(&self, name: &str) -> Result<Option<Duration>> {
-        Ok(self.setting(name, "retention.ms").await?.map(Duration::from_millis))
+        Ok(self.settings(name).await?.get("retention.ms").map(Duration::from_millis))
     }
 
-    /// `None` if this user may not read the topic's settings.
-    async fn setting<T: std::str::FromStr>(&self, name: &str, setting: &str) -> Result<Option<T>> {
-        let described = self
-            .0
-            .describe_configs(&[ResourceSpecifier::Topic(name)], &options())
-            .await
-            .map_err(failed)?;
-        Ok(described
-            .into_iter()
-            .flatten()
-            .find_map(|topic| topic.get(setting)?.value.as_ref()?.parse().ok()))
+    pub async fn settings(&self, name: &str) -> Result<Settings> {
+        let (topic, options) =
+            ([ResourceSpecifier::Topic(name)], options().request_timeout(Some(REQUEST_TIMEOUT)));
+        let described = persistently(|| self.0.describe_configs(&topic, &options)).await?;
+        Ok(Settings(described.into_iter().flatten().flat_map(|topic| topic.entries).collect()))
+    }
+
+    /// Changes one setting, and keeps the topic's others. `present` must not be empty.
+    pub async fn change(
+        &self,
+        name: &str,
+        present: &Settings,
+        setting: &str,
+        value: &str,
+    ) -> Result<()> {
+        let own = present.0.iter().filter(|entry| entry.source == ConfigSource::DynamicTopic);
+        let mut all =
+            BTreeMap::from_iter(own.filter_map(|it| Some((&*it.name, it.value.as_deref()?))));
+        all.insert(setting, value);
+        let topic = AlterConfig::new(ResourceSpecifier::Topic(name));
+        let (topic, options) =
+            ([all.iter().fold(topic, |topic, (key, value)| topic.set(key, value))], options());
+        persistently(|| self.0.alter_configs(&topic, &options)).await?;
+        // rdkafka drops a refusal of one topic, so only the result tells. Brokers hear of it after the controller.
+        for _ in 0..20 {
+            if self.settings(name).await?.get::<String>(setting).as_deref() == Some(value) {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Err(Error::new(
+            ErrorKind::Denied,
+            format!("Kafka does not allow `{setting}={value}` on `{name}`"),
+        ))
+    }
+
+    pub async fn topic_id(&self, name: &str) -> Result<TopicId> {
+        let (client, name) = (self.0.clone(), name.to_owned());
+        blocking(move || {
+            let client = client.inner();
+            let topic = match retrying(REQUEST_TIMEOUT, || {
+                native::topic_id(client, &name, REQUEST_TIMEOUT / 2)
+            }) {
+                Err(cause) if code_of(&cause) == Some(Code::UnsupportedFeature) => 0,
+                id => id.map_err(|cause| {
+                    failed(cause).context(format_args!("cannot look up `{name}`"))
+                })?,
+            };
+            // The answer has put the cluster's id in the client's cache.
+            let cluster = client.fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default();
+            Ok(TopicId { cluster: stable_hash(cluster.as_bytes()), topic })
+        })
+        .await
+    }
+
+    /// Every partition of those topics that exist.
+    pub async fn partition_list(&self, names: &[&String]) -> Result<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for name in names {
+            for partition in 0..self.partitions(name).await?.unwrap_or(0) {
+                list.add_partition(name, partition as i32);
+            }
+        }
+        Ok(list)
+    }
+
+    /// Returns `false` if a running member is subscribed to one of the topics.
+    pub async fn delete_offsets(
+        &self,
+        group: String,
+        partitions: TopicPartitionList,
+    ) -> Result<bool> {
+        if partitions.count() == 0 {
+            return Ok(true);
+        }
+        let client = self.0.clone();
+        blocking(move || {
+            let delete =
+                || native::delete_offsets(client.inner(), &group, &partitions, REQUEST_TIMEOUT);
+            retrying(FAILOVER, delete).map(|()| true).or_else(|cause| match code_of(&cause) {
+                Some(Code::GroupIdNotFound | Code::UnknownTopicOrPartition) => Ok(true),
+                Some(Code::GroupSubscribedToTopic | Code::NonEmptyGroup) => Ok(false),
+                _ => Err(failed(cause).context("cannot delete the group's offsets")),
+            })
+        })
+        .await
+    }
+
+    /// The fewest replicas that suit this cluster, as far as it shows its size while a broker is down.
+    async fn fewest_replicas(&self) -> Result<usize> {
+        let metadata = self.metadata(Some(OFFSETS_TOPIC)).await?;
+        let partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+        let replicas = partitions.map(|partition| partition.replicas().len()).max().unwrap_or(0);
+        Ok(replicas.max(metadata.brokers().len()).clamp(1, USUAL_REPLICAS))
     }
 
     /// Creates topics, and waits until they can be seen. One that exists already is no error.
-    pub async fn create(&self, specs: &[Spec], replication: usize) -> Result<()> {
-        let in_sync = replication.saturating_sub(1).clamp(1, 2).to_string();
-        let topics = Vec::from_iter(specs.iter().map(|spec| {
-            let topic = NewTopic::new(
-                &spec.name,
-                spec.partitions as i32,
-                TopicReplication::Fixed(replication as i32),
-            );
-            spec.settings
-                .iter()
-                .fold(topic.set("min.insync.replicas", &in_sync), |topic, (key, value)| {
-                    topic.set(key, value)
-                })
-        }));
-        check(
-            self.0.create_topics(&topics, &options()).await.map_err(failed)?,
-            "create",
-            &[Code::TopicAlreadyExists],
-        )?;
+    ///
+    /// With no `replication`, it asks for three, and for fewer only if the controller refuses.
+    /// Metadata leaves out a broker that is restarting, and the controller does not.
+    pub async fn create(&self, specs: &[Spec], replication: Option<usize>) -> Result<()> {
+        let mut replicas = replication.unwrap_or(USUAL_REPLICAS);
+        loop {
+            let in_sync = replicas.saturating_sub(1).clamp(1, 2).to_string();
+            let topics = Vec::from_iter(specs.iter().map(|spec| {
+                let topic = NewTopic::new(
+                    &spec.name,
+                    spec.partitions as i32,
+                    TopicReplication::Fixed(replicas as i32),
+                );
+                let topic = topic.set("min.insync.replicas", &in_sync);
+                spec.settings.iter().fold(topic, |topic, (key, value)| topic.set(key, value))
+            }));
+            let results = persistently(|| self.0.create_topics(&topics, &options())).await?;
+            let is_too_many =
+                |result: &TopicResult| matches!(result, Err((_, Code::InvalidReplicationFactor)));
+            if replication.is_some() || !results.iter().any(is_too_many) {
+                check(results, "create", &[Code::TopicAlreadyExists])?;
+                break;
+            } else if replicas <= self.fewest_replicas().await? {
+                let text =
+                    format!("cannot create topics with {replicas} replicas while brokers are down");
+                return Err(Error::new(ErrorKind::Unavailable, text));
+            }
+            replicas -= 1;
+        }
         for spec in specs {
             self.wait_until(&spec.name, |partitions| partitions.is_some()).await?;
         }
@@ -137,22 +271,20 @@ impl Admin {
     }
 
     pub async fn grow(&self, name: &str, partitions: usize) -> Result<()> {
-        let results = self
-            .0
-            .create_partitions(&[NewPartitions::new(name, partitions)], &options())
-            .await
-            .map_err(failed)?;
+        let more = [NewPartitions::new(name, partitions)];
+        let results = persistently(|| self.0.create_partitions(&more, &options())).await?;
         // That error means that someone else was quicker.
         check(results, "add partitions to", &[Code::InvalidPartitions])?;
         self.wait_until(name, |now| now >= Some(partitions)).await
     }
 
     pub async fn delete(&self, names: &[String]) -> Result<()> {
-        let results = self
-            .0
-            .delete_topics(&Vec::from_iter(names.iter().map(String::as_str)), &options())
-            .await;
-        check(results.map_err(failed)?, "delete", &[Code::UnknownTopicOrPartition])?;
+        if names.is_empty() {
+            return Ok(());
+        }
+        let list = Vec::from_iter(names.iter().map(String::as_str));
+        let results = persistently(|| self.0.delete_topics(&list, &options())).await?;
+        check(results, "delete", &[Code::UnknownTopicOrPartition])?;
         // Brokers hear of it after the controller. A running consumer may make a topic anew, so this is bounded.
         let vanishing =
             names.iter().map(|name| self.wait_until(name, |partitions| partitions.is_none()));

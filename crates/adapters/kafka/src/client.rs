@@ -10,6 +10,8 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// A cluster takes about 10 s to replace a leader that has died.
+pub(crate) const FAILOVER: Duration = Duration::from_secs(20);
 
 pub(crate) fn failed(cause: KafkaError) -> Error {
     match cause {
@@ -64,18 +66,51 @@ pub(crate) async fn blocking<T: Send + 'static>(
         .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?
 }
 
-/// Repeats a blocking call for a few seconds while a partition, such as a new one, has no leader.
-pub(crate) fn once_led<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
-    let deadline = Instant::now() + REQUEST_TIMEOUT;
+/// Whether a record cannot be read, or the consumer has given up, so that polling on is of no use.
+pub(crate) fn is_unreadable(cause: &KafkaError) -> bool {
+    let code = cause.rdkafka_error_code();
+    matches!(code, Some(Code::BadCompression | Code::NotImplemented | Code::BadMessage))
+        || matches!(cause, KafkaError::MessageConsumptionFatal(_))
+}
+
+pub(crate) fn code_of(cause: &KafkaError) -> Option<Code> {
+    if let KafkaError::AdminOp(code) = cause { Some(*code) } else { cause.rdkafka_error_code() }
+}
+
+/// Whether the call went to a broker that is down, or that does not lead or coordinate this yet.
+pub(crate) fn wants_another_broker(cause: &KafkaError) -> bool {
+    use Code::*;
+    matches!(
+        code_of(cause),
+        Some(
+            NotLeaderForPartition
+                | LeaderNotAvailable
+                | BrokerTransportFailure
+                | AllBrokersDown
+                | Resolve
+                | DestroyBroker
+                | OperationTimedOut
+                | TimedOutQueue
+                | RequestTimedOut
+                | NetworkException
+                | NotCoordinator
+                | CoordinatorNotAvailable
+                | CoordinatorLoadInProgress
+                | WaitingForCoordinator
+        )
+    )
+}
+
+/// Repeats a blocking call for this long, while another broker might answer it.
+pub(crate) fn retrying<T>(patience: Duration, call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
+    let deadline = Instant::now() + patience;
     loop {
-        let result = call();
-        let code = result.as_ref().err().and_then(KafkaError::rdkafka_error_code);
-        if !matches!(code, Some(Code::NotLeaderForPartition | Code::LeaderNotAvailable))
-            || Instant::now() > deadline
-        {
-            return result;
+        match call() {
+            Err(cause) if wants_another_broker(&cause) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            result => return result,
         }
-        std::thread::sleep(Duration::from_millis(50));
     }
 }
 
@@ -87,7 +122,12 @@ pub(crate) struct Logging {
 
 impl ClientContext for Logging {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        tracing::debug!(?level, facility, "{text}");
+        match level {
+            RDKafkaLogLevel::Debug => tracing::debug!(facility, "{text}"),
+            RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice => tracing::info!(facility, "{text}"),
+            RDKafkaLogLevel::Warning => tracing::warn!(facility, "{text}"),
+            _ => tracing::error!(facility, "{text}"),
+        }
     }
 
     fn error(&self, error: KafkaError, reason: &str) {

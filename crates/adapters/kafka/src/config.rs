@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
 
 use crate::Kafka;
 use crate::start::Start;
@@ -149,6 +150,10 @@ impl Config {
         let native =
             self.native.iter().map(|(property, value)| (property.as_str(), value.as_str()));
         let mut config = ClientConfig::new();
+        // rdkafka asks the `log` crate for the level, which drops warnings in a program that uses `tracing`.
+        if !matches!(config.log_level, RDKafkaLogLevel::Debug | RDKafkaLogLevel::Info) {
+            config.set_log_level(RDKafkaLogLevel::Warning);
+        }
         for (property, value) in
             common.iter().chain(defaults).copied().chain(native).chain(fixed.iter().copied())
         {
@@ -168,6 +173,8 @@ impl Config {
             ("sticky.partitioning.linger.ms", "0"),
             // With less, a busy producer sends many small requests, and loses a fifth of its rate.
             ("linger.ms", "5"),
+            // Otherwise the records of one partition that has no leader could keep all others out.
+            ("queue.buffering.max.messages", "0"),
             ("batch.size", &batch_bytes.to_string()),
             // Sizes are checked before this point, and a dead letter is larger than its message.
             ("message.max.bytes", "1000000000"),
@@ -176,7 +183,13 @@ impl Config {
     }
 
     pub fn consumer(&self, group: &str) -> ClientConfig {
-        let poll_interval = self.session_timeout.max(Duration::from_secs(30));
+        self.member(group, Duration::ZERO)
+    }
+
+    /// `grace` is how long the member may take to give up its partitions.
+    pub fn member(&self, group: &str, grace: Duration) -> ClientConfig {
+        // It is also how long a rebalance waits for a member.
+        let poll_interval = self.session_timeout.max(grace + Duration::from_secs(30));
         let defaults = [
             ("group.id", &*self.names.plain(group)),
             ("session.timeout.ms", &self.session_timeout.as_millis().to_string()),

@@ -1,36 +1,61 @@
-//! How far a group is behind, and how many dead letters it has.
+//! How far a group is behind, how many dead letters it has, and what it has lost.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Counts, DeadLetterStore, Narrowing};
-use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::KafkaResult;
+use ferrybus_support::{found, permitted};
 use rdkafka::{Offset, TopicPartitionList};
 
 use crate::Kafka;
-use crate::client::{Logging, REQUEST_TIMEOUT, blocking, failed, once_led};
+use crate::checkpoint::{Place, TopicId};
+use crate::client::blocking;
 use crate::dead_letters::Store;
+use crate::reader::Outsider;
+use crate::records::{self, LOST, Records};
+use crate::start::{offsets_at, places};
 use crate::topology::GroupTopics;
 
-/// The offsets after the group's commits, or after the oldest record that is left.
-fn lag(outsider: &BaseConsumer<Logging>, partitions: &TopicPartitionList) -> KafkaResult<u64> {
-    let offsets = |time| {
-        let mut wanted = partitions.clone();
-        wanted.set_all_offsets(time)?;
-        outsider.offsets_for_times(wanted, REQUEST_TIMEOUT)
-    };
-    let commits = outsider.committed_offsets(partitions.clone(), REQUEST_TIMEOUT)?;
-    let (starts, ends, mut lag) = (offsets(Offset::Beginning)?, offsets(Offset::End)?, 0);
-    for ((commit, start), end) in
-        commits.elements().into_iter().zip(starts.elements()).zip(ends.elements())
-    {
-        commit.error().and(start.error()).and(end.error())?;
-        let [commit, start, end] =
-            [commit, start, end].map(|entry| entry.offset().to_raw().unwrap_or(0));
-        lag += (end - commit.max(start)).max(0) as u64;
+/// Returns the offsets after the group's places, and how many records were deleted unread.
+fn backlog_and_losses(
+    outsider: &Outsider,
+    partitions: &TopicPartitionList,
+    topics: &HashMap<String, (bool, TopicId)>,
+    records: Option<&Records>,
+) -> Result<(u64, u64)> {
+    let consumer = outsider.consumer();
+    let places =
+        places(consumer, partitions, |name| topics.get(name).map(|it| (it.0, it.1, records)))?;
+    let (starts, ends) = (
+        offsets_at(consumer, partitions, Offset::Beginning)?,
+        offsets_at(consumer, partitions, Offset::End)?,
+    );
+    let recorded = permitted(records.map(Records::read_blocking).transpose())?.flatten();
+    let (mut backlog, mut losses) = (0, recorded.unwrap_or_default());
+    for ((place, start), end) in places.into_iter().zip(starts.elements()).zip(ends.elements()) {
+        let (name, number) = (start.topic(), start.partition());
+        let [start, end] = [&start, &end].map(|entry| entry.offset().to_raw().unwrap_or(0));
+        let mut unread = start..end;
+        if let Place::At(mut offsets) = place
+            && let Some(from) = offsets.watermark()
+        {
+            // No consumer may have found this loss yet.
+            let lost = offsets.skip_to(start as u64).to_string();
+            losses.entry(records::loss(topics[name].0, number, from)).or_insert(lost);
+            unread.start = start.max(from as i64);
+        }
+        if unread.is_empty() {
+            continue;
+        }
+        // What is left may be only markers and aborted records. A user who may not read gets the offsets.
+        let count = (unread.end - unread.start) as u64;
+        outsider.turn_to(name, number, Offset::Offset(unread.start))?;
+        if permitted(outsider.read(&mut unread, 1, |_| ()))?.is_none_or(|first| !first.is_empty()) {
+            backlog += count;
+        }
     }
-    Ok(lag)
+    let losses = losses.iter().filter(|(name, _)| name.starts_with(LOST));
+    Ok((backlog, losses.filter_map(|(_, count)| count.parse::<u64>().ok()).sum()))
 }
 
 pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts> {
@@ -45,15 +70,18 @@ pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts
     scan.close().await;
     let GroupTopics { source, retry, replay, .. } =
         GroupTopics::new(&kafka.config.names, topic, group);
-    let (config, mut partitions) = (kafka.config.consumer(group), TopicPartitionList::new());
-    for name in [source, retry, replay] {
-        for partition in 0..kafka.admin.partitions(&name).await?.unwrap_or(0) {
-            partitions.add_partition(&name, partition as i32);
-        }
+    let mut topics = HashMap::new();
+    for name in [&source, &retry, &replay] {
+        let id = found(kafka.admin.topic_id(name).await)?;
+        topics.extend(id.map(|id| (name.clone(), (*name == source, id))));
     }
-    let backlog = blocking(move || {
-        let outsider = config.create_with_context(Logging::default()).map_err(failed)?;
-        once_led(|| lag(&outsider, &partitions)).map_err(failed)
-    });
-    Ok(Counts::new(backlog.await?, dead.len() as u64))
+    let partitions = kafka.admin.partition_list(&Vec::from_iter(topics.keys())).await?;
+    let (outsider, records) =
+        (Outsider::new(kafka, group)?, Records::new(kafka, topic, group).if_present().await?);
+    let counting =
+        blocking(move || backlog_and_losses(&outsider, &partitions, &topics, records.as_ref()));
+    let (backlog, lost) = counting.await?;
+    let mut counts = Counts::new(backlog, dead.len() as u64);
+    counts.lost = lost;
+    Ok(counts)
 }

@@ -4,32 +4,33 @@
 //! queue then holds events alone, and its thread never stops polling. So a slow handler or a long
 //! retry delay cannot cost the membership.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use ferrybus_core::adapter::{Lease, Monitor, OffsetTracker, Signal};
 use ferrybus_core::{Error, ErrorKind, Result};
+use futures_util::future::BoxFuture;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::Notify;
 
-use crate::client::{Logging, REQUEST_TIMEOUT, failed, lock};
-use crate::start::Start;
-use crate::waiting::Waiting;
+use crate::checkpoint::{self, Place, TopicId};
+use crate::client::{Logging, failed, is_unreadable, lock};
+use crate::partition::{Partition, Progress};
+use crate::records::{self, Records};
+use crate::start::{self, Start};
 
-/// How long a rebalance waits for running handlers.
-const REVOKE_GRACE: Duration = Duration::from_secs(10);
 const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
 /// Nobody hears of a commit that failed, so everything is committed again this often.
 const RECOMMIT_INTERVAL: Duration = Duration::from_secs(5);
-/// A broker's default limit on a commit's metadata is 4096.
-const CHECKPOINT_BYTES: usize = 4000;
+/// A group that dies, and stays away until Kafka has forgotten it, repeats about this much.
+const MARK_INTERVAL: Duration = Duration::from_secs(60);
+/// Partitions find their losses one by one, and are given this long to add up to one report.
+const LOSS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a subscribed Kafka topic stands for.
 #[derive(Clone, Copy)]
@@ -40,18 +41,17 @@ pub(crate) struct Feed {
     /// It is the topic itself, and not the group's own for retries or replays.
     pub is_source: bool,
     pub start: Start,
+    pub id: TopicId,
 }
 
-pub(crate) struct Partition {
-    name: String,
-    pub number: i32,
-    pub feed: Feed,
-    pub queue: PartitionQueue<Group>,
-    pub offsets: OffsetTracker,
-    pub changed: bool,
-    pub spare: BytesMut,
-    pub waiting: Waiting,
-    is_paused: bool,
+/// What a member is to do.
+pub(crate) struct Membership {
+    pub feeds: HashMap<String, Feed>,
+    /// For each of the subscription's topics.
+    pub records: Vec<Option<Records>>,
+    /// How long a rebalance waits for running handlers.
+    pub grace: Duration,
+    pub monitor: Monitor,
 }
 
 pub(crate) struct Assignment {
@@ -65,15 +65,21 @@ pub(crate) struct Assignment {
 }
 
 impl Assignment {
+    fn progress(&mut self) -> impl Iterator<Item = &mut Progress> {
+        self.partitions.iter_mut().map(|partition| &mut partition.progress)
+    }
+
     fn offsets(&mut self, all: bool) -> TopicPartitionList {
         let mut list = TopicPartitionList::new();
-        for partition in self.partitions.iter_mut().filter(|partition| all || partition.changed) {
+        for partition in self.progress().filter(|partition| all || partition.changed) {
             partition.changed = false;
-            if let Some(watermark) = partition.offsets.watermark() {
+            if let Some((watermark, text)) =
+                checkpoint::write(&partition.offsets, partition.feed.id)
+            {
                 let mut entry = list.add_partition(&partition.name, partition.number);
                 // Only a negative offset is refused.
                 let _ = entry.set_offset(Offset::Offset(watermark as i64));
-                entry.set_metadata(partition.offsets.checkpoint(CHECKPOINT_BYTES));
+                entry.set_metadata(text);
             }
         }
         list
@@ -81,8 +87,9 @@ impl Assignment {
 }
 
 pub(crate) struct Group {
-    feeds: HashMap<String, Feed>,
-    monitor: Monitor,
+    pub membership: Membership,
+    /// The latest write of each topic's records, which a stop waits for.
+    pub writes: Mutex<HashMap<usize, BoxFuture<'static, Vec<Result<()>>>>>,
     logging: Logging,
     consumer: OnceLock<Weak<BaseConsumer<Group>>>,
     generations: Mutex<u32>,
@@ -94,16 +101,12 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub fn join(
-        config: &ClientConfig,
-        feeds: HashMap<String, Feed>,
-        monitor: Monitor,
-    ) -> Result<Arc<Self>> {
+    pub fn join(config: &ClientConfig, membership: Membership) -> Result<Arc<Self>> {
         let (logging, consumer, generations, assignment, settled, readable, leaving, left) =
             Default::default();
         let group = Self {
-            feeds,
-            monitor,
+            membership,
+            writes: Mutex::default(),
             logging,
             consumer,
             generations,
@@ -118,7 +121,7 @@ impl Group {
         let group = consumer.context().clone();
         group.consumer.get_or_init(|| Arc::downgrade(&consumer));
         consumer
-            .subscribe(&Vec::from_iter(group.feeds.keys().map(String::as_str)))
+            .subscribe(&Vec::from_iter(group.membership.feeds.keys().map(String::as_str)))
             .map_err(failed)?;
         let serving = group.clone();
         std::thread::Builder::new()
@@ -139,6 +142,7 @@ impl Group {
 
     fn serve(&self, consumer: Arc<BaseConsumer<Self>>) {
         let (mut committed, mut recommitted) = (Instant::now(), Instant::now());
+        let (mut marked, mut losses_found) = (Instant::now(), None);
         while !self.leaving.load(Ordering::SeqCst) {
             match consumer.poll(Duration::from_millis(50)) {
                 Some(Err(cause)) => self.report(cause),
@@ -152,8 +156,20 @@ impl Group {
                 let all = recommitted.elapsed() >= RECOMMIT_INTERVAL;
                 committed = Instant::now();
                 recommitted = if all { committed } else { recommitted };
-                let offsets =
-                    lock(&self.assignment).as_mut().map(|assignment| assignment.offsets(all));
+                let mut assignment = lock(&self.assignment);
+                let Some(held) = assignment.as_mut() else { continue };
+                if held.progress().any(|partition| !partition.losses.is_empty()) {
+                    // The commit waits too, so that a loss is never passed unreported.
+                    if losses_found.get_or_insert(committed).elapsed() < LOSS_INTERVAL {
+                        continue;
+                    }
+                    losses_found = None;
+                }
+                let are_marks_due = marked.elapsed() >= MARK_INTERVAL;
+                marked = if are_marks_due { committed } else { marked };
+                let (offsets, lost) = (held.offsets(all), self.write_records(held, are_marks_due));
+                drop(assignment);
+                self.report_losses(lost);
                 commit(&consumer, offsets, CommitMode::Async);
             }
         }
@@ -164,11 +180,7 @@ impl Group {
 
     /// librdkafka recovers from most errors by itself.
     pub fn report(&self, cause: KafkaError) {
-        let unreadable = matches!(
-            cause.rdkafka_error_code(),
-            Some(Code::BadCompression | Code::NotImplemented | Code::BadMessage)
-        );
-        let needs_restart = unreadable || matches!(cause, KafkaError::MessageConsumptionFatal(_));
+        let needs_restart = is_unreadable(&cause);
         let error = failed(cause);
         match error.kind() {
             // Subscribing again creates the topic, or says that it is missing.
@@ -180,68 +192,121 @@ impl Group {
         }
     }
 
+    /// Records the losses, and the marks that are due. Returns how many each topic has lost.
+    fn write_records(&self, held: &mut Assignment, are_marks_due: bool) -> Vec<u64> {
+        let mut lost = vec![0; self.membership.records.len()];
+        for (topic, records) in self.membership.records.iter().enumerate() {
+            let mut changes = Vec::new();
+            for partition in held.progress().filter(|it| it.feed.topic == topic) {
+                for (from, count) in partition.losses.drain(..) {
+                    let name = records::loss(partition.feed.is_source, partition.number, from);
+                    changes.push((name, Some(count.to_string())));
+                    lost[topic] += count;
+                }
+                if are_marks_due || partition.is_unmarked() {
+                    changes.extend(partition.next_mark());
+                }
+            }
+            if let Some(records) = records.as_ref().filter(|_| !changes.is_empty()) {
+                lock(&self.writes).insert(topic, records.send(changes));
+            }
+        }
+        lost
+    }
+
+    fn report_losses(&self, lost: Vec<u64>) {
+        for (topic, count) in lost.into_iter().enumerate().filter(|(_, count)| *count > 0) {
+            let cause = "Kafka deleted them before the group had read them; raise the topic's retention, and have them sent again";
+            self.signal(Signal::MessagesLost {
+                topic,
+                count: Some(count),
+                cause: cause.to_owned(),
+            });
+        }
+    }
+
+    pub fn consumer(&self) -> Option<Arc<BaseConsumer<Self>>> {
+        self.consumer.get()?.upgrade()
+    }
+
     /// A pause also empties the partition's queue, and fetching resumes after the last record read.
     pub fn set_paused(&self, partition: &mut Partition, pause: bool) {
         if partition.is_paused == pause {
             return;
         }
-        let Some(consumer) = self.consumer.get().and_then(Weak::upgrade) else { return };
+        let Some(consumer) = self.consumer() else { return };
         let mut list = TopicPartitionList::new();
-        list.add_partition(&partition.name, partition.number);
+        list.add_partition(&partition.progress.name, partition.progress.number);
         match if pause { consumer.pause(&list) } else { consumer.resume(&list) } {
             Ok(()) => partition.is_paused = pause,
             Err(cause) => self.fail(failed(cause)),
         }
     }
 
-    fn fail(&self, error: Error) {
-        self.monitor.signal(Signal::Failed(error));
+    fn signal(&self, signal: Signal) {
+        self.membership.monitor.signal(signal);
     }
 
-    fn accept(&self, assigned: &TopicPartitionList) -> Option<()> {
-        let consumer =
-            self.consumer.get()?.upgrade().filter(|_| !self.leaving.load(Ordering::SeqCst))?;
-        // Without the checkpoints, records that had finished past the commit are merely repeated.
-        let commits =
-            consumer.committed_offsets(assigned.clone(), REQUEST_TIMEOUT).unwrap_or_default();
-        let mut partitions = Vec::new();
-        for entry in assigned.elements() {
-            let (name, number) = (entry.topic(), entry.partition());
-            let mut queue = consumer.split_partition_queue(name, number)?;
+    pub fn fail(&self, error: Error) {
+        self.signal(Signal::Failed(error));
+    }
+
+    /// Sets the offsets in `assigned` that the consumer is to start at.
+    fn accept(&self, assigned: &TopicPartitionList) -> Result<()> {
+        let unreadable = || Error::new(ErrorKind::Unavailable, "cannot read an assigned partition");
+        let consumer = self
+            .consumer()
+            .filter(|_| !self.leaving.load(Ordering::SeqCst))
+            .ok_or_else(unreadable)?;
+        let Membership { feeds, records, .. } = &self.membership;
+        for (name, feed) in feeds {
+            let pinned = feed.start.pin(&consumer, name, feed.id, records[feed.topic].as_ref());
+            pinned.map(drop).map_err(|error| match error.kind() {
+                // Another rebalance has begun.
+                ErrorKind::Conflict => unreadable(),
+                _ => error.context("cannot set the group's start"),
+            })?;
+        }
+        let places = start::places(&consumer, assigned, |name| {
+            feeds.get(name).map(|feed| (feed.is_source, feed.id, records[feed.topic].as_ref()))
+        })?;
+        let (mut partitions, mut replaced) = (Vec::new(), BTreeSet::new());
+        for (mut entry, place) in assigned.elements().into_iter().zip(places) {
+            let (name, number) = (entry.topic().to_owned(), entry.partition());
+            let feed = *feeds.get(&name).ok_or_else(unreadable)?;
+            let mut queue = consumer.split_partition_queue(&name, number).ok_or_else(unreadable)?;
             let readable = self.readable.clone();
             queue.set_nonempty_callback(move || readable.notify_one());
-            let offsets =
-                commits.find_partition(name, number).and_then(|commit| match commit.offset() {
-                    Offset::Offset(watermark) => {
-                        Some(OffsetTracker::resume(watermark as u64, commit.metadata()))
-                    }
-                    _ => None,
-                });
-            let (feed, offsets) = (*self.feeds.get(name)?, offsets.unwrap_or_default());
-            partitions.push(Partition {
-                name: name.to_owned(),
-                number,
-                feed,
-                queue,
-                offsets,
-                changed: false,
-                spare: BytesMut::new(),
-                waiting: Waiting::default(),
-                is_paused: false,
-            });
+            let offsets = match place {
+                Place::At(offsets) => offsets,
+                Place::Unknown => OffsetTracker::default(),
+                Place::Replaced => {
+                    replaced.extend(feed.is_source.then_some(feed.topic));
+                    OffsetTracker::default()
+                }
+            };
+            let start =
+                offsets.watermark().map_or(Offset::Beginning, |it| Offset::Offset(it as i64));
+            entry.set_offset(start).map_err(failed)?;
+            partitions.push(Partition::new(queue, Progress::new(name, number, feed, offsets)));
+        }
+        for topic in replaced {
+            let cause =
+                "it was deleted and created again; the group reads the new one from its start";
+            self.signal(Signal::MessagesLost { topic, count: None, cause: cause.to_owned() });
         }
         let mut generation = lock(&self.generations);
         *generation = generation.wrapping_add(1);
         let assignment = Assignment {
             generation: *generation,
-            lease: self.monitor.lease(),
+            lease: self.membership.monitor.lease(),
             partitions,
             outstanding: 0,
             turn: 0,
         };
         *lock(&self.assignment) = Some(assignment);
-        self.monitor.signal(Signal::Ready);
-        Some(())
+        self.signal(Signal::Ready);
+        Ok(())
     }
 
     /// Lets running handlers finish, and commits, unless another instance has the partitions already.
@@ -260,33 +325,34 @@ impl Group {
             };
             drop(
                 self.settled
-                    .wait_timeout_while(lock(&self.assignment), REVOKE_GRACE, is_busy)
+                    .wait_timeout_while(lock(&self.assignment), self.membership.grace, is_busy)
                     .unwrap_or_else(PoisonError::into_inner),
             );
         }
         lease.lose();
-        let mut assignment = lock(&self.assignment).take();
-        // A pause would outlast the assignment, and stall the partition if it came back.
-        for partition in assignment.iter_mut().flat_map(|held| &mut held.partitions) {
+        let Some(mut held) = lock(&self.assignment).take() else { return };
+        for partition in &mut held.partitions {
+            // A pause would outlast the assignment, and stall the partition if it came back.
             self.set_paused(partition, false);
+            if partition.progress.offsets.next_offset().is_none() {
+                partition.progress.review(consumer);
+            }
         }
+        let lost = self.write_records(&mut held, !is_lost);
+        self.report_losses(lost);
         if is_lost {
-            self.monitor.signal(Signal::Outage(Error::new(
+            self.signal(Signal::Outage(Error::new(
                 ErrorKind::Unavailable,
                 "it lost its place in the Kafka group",
             )));
         } else {
-            commit(
-                consumer,
-                assignment.map(|mut assignment| assignment.offsets(true)),
-                CommitMode::Sync,
-            );
+            commit(consumer, held.offsets(true), CommitMode::Sync);
         }
     }
 }
 
-fn commit(consumer: &BaseConsumer<Group>, offsets: Option<TopicPartitionList>, mode: CommitMode) {
-    if let Some(offsets) = offsets.filter(|offsets| offsets.count() > 0)
+fn commit(consumer: &BaseConsumer<Group>, offsets: TopicPartitionList, mode: CommitMode) {
+    if offsets.count() > 0
         && let Err(error) = consumer.commit(&offsets, mode)
     {
         tracing::warn!(%error, "cannot commit offsets; some messages will come again");
@@ -307,14 +373,8 @@ impl ConsumerContext for Group {
     fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         match rebalance {
             Rebalance::Assign(assigned) => {
-                let pin = |(name, feed): (&String, &Feed)| feed.start.pin(consumer, name);
-                if let Err(cause) = self.feeds.iter().try_for_each(pin) {
-                    self.fail(failed(cause).context("cannot set the group's start"));
-                } else if self.accept(assigned).is_none() {
-                    self.fail(Error::new(
-                        ErrorKind::Unavailable,
-                        "cannot read an assigned partition",
-                    ));
+                if let Err(error) = self.accept(assigned) {
+                    self.fail(error);
                 }
             }
             Rebalance::Revoke(_) | Rebalance::Error(_) => self.give_up(consumer),

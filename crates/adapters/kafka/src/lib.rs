@@ -4,15 +4,22 @@
 //! the finished prefix of each partition. `docs/brokers.md` lists the options and the topics.
 
 mod admin;
+mod checkpoint;
 mod client;
 mod config;
+mod copies;
 mod counts;
 mod dead_letters;
 mod group;
 mod hurry;
+mod native;
 mod native_headers;
+mod partition;
 mod producer;
+mod reader;
+mod records;
 mod security;
+mod sender;
 mod start;
 mod subscription;
 mod topology;
@@ -20,19 +27,21 @@ mod waiting;
 mod wire;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use config::KafkaBuilder;
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, Provision, Resource,
-    Sender, Subscribe, Subscription, async_trait, ladder,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords,
+    Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
 };
-use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
+use ferrybus_core::{Error, ErrorKind, Result, Topic};
 
 use crate::admin::Admin;
 use crate::config::{BATCH_BYTES, Config};
-use crate::producer::{Producer, Record};
+use crate::producer::Producer;
+use crate::records::{Readers, Records};
+use crate::sender::TopicSender;
 
 /// For the fuzzer. It is no part of the API.
 #[doc(hidden)]
@@ -40,15 +49,15 @@ pub mod internal {
     pub use crate::dead_letters::restore_foreign;
 }
 
-/// What Kafka's own framing adds to a message, at most.
-const FRAMING_BYTES: usize = 256;
-
 /// The Kafka adapter. Clones share its connections.
 #[derive(Clone)]
 pub struct Kafka {
     config: Arc<Config>,
     admin: Admin,
     producer: Arc<Producer>,
+    /// For large copies. It is made when the first one comes.
+    compressing: Arc<Mutex<Option<Arc<Producer>>>>,
+    readers: Arc<Readers>,
 }
 
 impl Kafka {
@@ -66,8 +75,9 @@ impl Kafka {
         // As librdkafka starts it, OpenSSL frees itself at exit, under threads that still use it.
         openssl_sys::init();
         let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES))?);
-        let kafka =
-            Self { admin: Admin::new(&config.common())?, producer, config: Arc::new(config) };
+        let (admin, compressing, readers) =
+            (Admin::new(&config.common())?, Arc::default(), Arc::default());
+        let kafka = Self { admin, producer, compressing, readers, config: Arc::new(config) };
         tokio::select! {
             answer = kafka.ping() => answer?,
             refusal = kafka.refusal() => return Err(refusal),
@@ -103,6 +113,7 @@ impl Adapter for Kafka {
         capabilities.max_batch_messages = 4096;
         capabilities.max_batch_bytes = 4 << 20;
         capabilities.sends_in_flight = 16;
+        capabilities.resumes_sends = true;
         capabilities.delays = Delays::UpTo(ladder::TOP);
         capabilities.acknowledgement = Acknowledgement::Cumulative;
         capabilities.retains_history = true;
@@ -134,18 +145,15 @@ impl Adapter for Kafka {
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
-        let name = self.config.names.plain(topic.name());
-        let limit = self.admin.max_message_bytes(&name).await?;
-        // The broker applies a topic's limit to each batch, so a low one needs smaller batches.
-        let producer = match limit.filter(|limit| *limit < BATCH_BYTES) {
-            Some(limit) => Arc::new(Producer::new(self.config.producer(limit))?),
-            None => self.producer.clone(),
-        };
-        Ok(Box::new(TopicSender { producer, name, limit }))
+        Ok(Box::new(TopicSender::open(self, self.config.names.plain(topic.name())).await?))
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(subscription::Instance::join(self.clone(), request)?))
+        Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        Some(Box::new(Records::new(self, topic, group)))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {
@@ -175,22 +183,5 @@ impl Adapter for Kafka {
             let error = self.producer.last_error().unwrap_or(error);
             error.context(format_args!("cannot reach Kafka at {}", self.config.servers))
         })
-    }
-}
-
-struct TopicSender {
-    producer: Arc<Producer>,
-    name: String,
-    limit: Option<usize>,
-}
-
-#[async_trait]
-impl Sender for TopicSender {
-    fn max_message_bytes(&self) -> Option<usize> {
-        self.limit.map(|limit| limit.saturating_sub(FRAMING_BYTES))
-    }
-
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        self.producer.send(batch.iter().map(|message| Record::new(&self.name, None, message))).await
     }
 }

@@ -1,5 +1,5 @@
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
@@ -17,10 +17,10 @@ use crate::hurry::Hurry;
 use crate::wire::{self, Trailer};
 
 pub(crate) struct Record<'a> {
-    topic: &'a str,
-    partition: Option<i32>,
-    message: &'a Message,
-    trailer: Trailer,
+    pub topic: &'a str,
+    pub partition: Option<i32>,
+    pub message: &'a Message,
+    pub trailer: Trailer,
 }
 
 impl<'a> Record<'a> {
@@ -36,18 +36,52 @@ impl<'a> Record<'a> {
 /// The delivery reports of one batch.
 pub(crate) struct Reports {
     missing: AtomicUsize,
-    failures: Mutex<Vec<(usize, Error)>>,
+    has_come: Vec<AtomicBool>,
+    failures: Mutex<HashMap<usize, Error>>,
     complete: Notify,
 }
 
 impl Reports {
     fn add(&self, index: usize, failure: Option<Error>) {
         if let Some(error) = failure {
-            lock(&self.failures).push((index, error));
+            lock(&self.failures).insert(index, error);
         }
+        self.has_come[index].store(true, Ordering::Release);
         if self.missing.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.complete.notify_one();
         }
+    }
+}
+
+/// A batch that the producer has queued, and will never give up.
+#[derive(Clone)]
+pub(crate) struct Sending {
+    reports: Arc<Reports>,
+    /// The producer may have been replaced meanwhile.
+    _client: Option<Client>,
+}
+
+impl Sending {
+    pub fn missing(&self) -> usize {
+        self.reports.missing.load(Ordering::Acquire)
+    }
+
+    /// `None` while the record is on its way.
+    pub fn result(&self, index: usize) -> Option<Result<()>> {
+        let has_come = self.reports.has_come[index].load(Ordering::Acquire);
+        has_come.then(|| lock(&self.reports.failures).get(&index).cloned().map_or(Ok(()), Err))
+    }
+
+    /// Waits for every result. It is cancel-safe, and only one task may wait.
+    pub async fn results(&self) -> Vec<Result<()>> {
+        while self.missing() > 0 {
+            self.reports.complete.notified().await;
+        }
+        let mut results = vec![Ok(()); self.reports.has_come.len()];
+        for (index, error) in lock(&self.reports.failures).iter() {
+            results[*index] = Err(error.clone());
+        }
+        results
     }
 }
 
@@ -110,9 +144,15 @@ impl Producer {
         &self,
         records: impl ExactSizeIterator<Item = Record<'a>>,
     ) -> BoxFuture<'static, Vec<Result<()>>> {
+        let sending = self.queue(records);
+        Box::pin(async move { sending.results().await })
+    }
+
+    pub fn queue<'a>(&self, records: impl ExactSizeIterator<Item = Record<'a>>) -> Sending {
         let count = records.len();
         let reports = Arc::new(Reports {
             missing: count.into(),
+            has_come: (0..count).map(|_| AtomicBool::new(false)).collect(),
             failures: Mutex::default(),
             complete: Notify::new(),
         });
@@ -151,16 +191,6 @@ impl Producer {
         if let Ok(client) = &client {
             self.hurry.if_quiet(client);
         }
-        Box::pin(async move {
-            if count > 0 {
-                reports.complete.notified().await;
-            }
-            drop(client);
-            let mut results = vec![Ok(()); count];
-            for (index, error) in lock(&reports.failures).drain(..) {
-                results[index] = Err(error);
-            }
-            results
-        })
+        Sending { reports, _client: client.ok() }
     }
 }

@@ -1,13 +1,20 @@
-//! Where a new group starts to read a topic.
+//! Where a group starts to read a topic: at its commits, at its marks, or where the URL says.
 
+use std::collections::HashMap;
 use std::str::FromStr;
 
+use ferrybus_core::adapter::OffsetTracker;
+use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_support::{found, permitted};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
-use rdkafka::error::KafkaResult;
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
-use crate::client::REQUEST_TIMEOUT;
+use crate::checkpoint::{self, Place, TopicId};
+use crate::client::{FAILOVER, REQUEST_TIMEOUT, failed, retrying};
+use crate::records::{self, Records, Values};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Start {
@@ -32,43 +39,108 @@ impl FromStr for Start {
     }
 }
 
+/// The group's place in each of these partitions. `describe` gives whether a topic is a source, its
+/// id and its records. It blocks.
+pub(crate) fn places<'a, C: ConsumerContext>(
+    consumer: &BaseConsumer<C>,
+    partitions: &TopicPartitionList,
+    describe: impl Fn(&str) -> Option<(bool, TopicId, Option<&'a Records>)>,
+) -> Result<Vec<Place>> {
+    if partitions.count() == 0 {
+        return Ok(Vec::new());
+    }
+    let commits = retrying(FAILOVER, || {
+        let commits = consumer.committed_offsets(partitions.clone(), REQUEST_TIMEOUT)?;
+        commits.elements().iter().try_for_each(|commit| commit.error()).map(|()| commits)
+    });
+    let (commits, mut marks, mut places) =
+        (commits.map_err(failed)?, HashMap::<String, Values>::new(), Vec::new());
+    for entry in partitions.elements() {
+        let (name, number) = (entry.topic(), entry.partition());
+        let (is_source, id, records) = describe(name).unwrap_or_default();
+        if let Some(commit) = commits.find_partition(name, number)
+            && let Offset::Offset(offset) = commit.offset()
+        {
+            places.push(checkpoint::of_commit(offset as u64, commit.metadata(), id));
+            continue;
+        } else if let Some(records) = records.filter(|_| !marks.contains_key(name)) {
+            marks.insert(
+                name.to_owned(),
+                permitted(found(records.read_blocking()))?.flatten().unwrap_or_default(),
+            );
+        }
+        let mark = marks.get(name).and_then(|all| all.get(&records::mark(is_source, number)));
+        places.push(checkpoint::of_mark(mark.map(String::as_str), id));
+    }
+    Ok(places)
+}
+
+/// The offset of the first record from this time on, or of the `Beginning` or the `End`. It blocks.
+pub(crate) fn offsets_at<C: ConsumerContext>(
+    consumer: &BaseConsumer<C>,
+    partitions: &TopicPartitionList,
+    time: Offset,
+) -> Result<TopicPartitionList> {
+    let ask = || -> KafkaResult<_> {
+        let mut wanted = partitions.clone();
+        wanted.set_all_offsets(time)?;
+        let found = consumer.offsets_for_times(wanted, REQUEST_TIMEOUT)?;
+        found.elements().iter().try_for_each(|entry| entry.error()).map(|()| found)
+    };
+    retrying(FAILOVER, ask).map_err(failed)
+}
+
 impl Start {
-    /// Commits the start in every partition, unless the group has a commit in any. So a restart does
-    /// not skip ahead again, and a partition that is added later is read from its beginning.
+    /// Commits and marks the start in every partition, unless the group has a place in any. So a
+    /// restart does not skip ahead again, and a partition that is added later is read from its
+    /// beginning. It blocks, and returns the write of the marks.
     pub fn pin<C: ConsumerContext>(
         self,
         consumer: &BaseConsumer<C>,
         topic: &str,
-    ) -> KafkaResult<()> {
+        id: TopicId,
+        records: Option<&Records>,
+    ) -> Result<Option<BoxFuture<'static, Vec<Result<()>>>>> {
         let wanted = match self {
-            Self::Beginning => return Ok(()),
+            Self::Beginning => return Ok(None),
             Self::End => Offset::End,
             Self::At(time) => Offset::Offset(time.as_millisecond()),
         };
-        let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
+        let metadata = retrying(FAILOVER, || consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT));
         let mut partitions = TopicPartitionList::new();
-        for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
+        for partition in
+            metadata.map_err(failed)?.topics().iter().flat_map(|topic| topic.partitions())
+        {
             partitions.add_partition(topic, partition.id());
         }
-        let commits = consumer.committed_offsets(partitions.clone(), REQUEST_TIMEOUT)?;
-        for commit in commits.elements() {
-            commit.error()?;
-            if matches!(commit.offset(), Offset::Offset(_)) {
-                return Ok(());
-            }
+        let places = places(consumer, &partitions, |_| Some((true, id, records)))?;
+        if !places.iter().all(|place| matches!(place, Place::Unknown)) {
+            return Ok(None);
         }
         // The ends come first, so that nothing published between the two questions is skipped.
-        let [ends, starts] = [Offset::End, wanted].map(|time| {
-            partitions.set_all_offsets(time)?;
-            consumer.offsets_for_times(partitions.clone(), REQUEST_TIMEOUT)
-        });
-        let (ends, starts) = (ends?, starts?);
+        let ends = offsets_at(consumer, &partitions, Offset::End)?;
+        let (starts, mut marks) = (offsets_at(consumer, &partitions, wanted)?, Vec::new());
         for (end, mut start) in ends.elements().into_iter().zip(starts.elements()) {
-            end.error().and(start.error())?;
             if start.offset() == Offset::End {
-                start.set_offset(end.offset())?;
+                start.set_offset(end.offset()).map_err(failed)?;
             }
+            let offsets = OffsetTracker::resume(start.offset().to_raw().unwrap_or(0) as u64, "");
+            let text = checkpoint::write(&offsets, id).map(|(_, text)| text);
+            start.set_metadata(text.as_deref().unwrap_or_default());
+            marks.push((records::mark(true, start.partition()), text));
         }
-        consumer.commit(&starts, CommitMode::Sync)
+        match retrying(FAILOVER, || consumer.commit(&starts, CommitMode::Sync)) {
+            Ok(()) => Ok(records.map(|records| records.send(marks))),
+            // A running group takes commits from its members alone.
+            Err(cause)
+                if matches!(
+                    cause.rdkafka_error_code(),
+                    Some(Code::UnknownMemberId | Code::RebalanceInProgress)
+                ) =>
+            {
+                Err(Error::new(ErrorKind::Conflict, "the group is running"))
+            }
+            Err(cause) => Err(failed(cause)),
+        }
     }
 }

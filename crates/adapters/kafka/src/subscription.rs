@@ -4,20 +4,24 @@ use std::time::{Duration, Instant};
 
 use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, LeaseState, Receipt, Retry, Subscribe, Subscription,
-    async_trait, ladder,
+    async_trait, errors, ladder,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
+use ferrybus_support::found;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
+use futures_util::future::{BoxFuture, Shared, join_all};
 use rdkafka::Message as _;
+use tokio::task::JoinSet;
 
 use crate::client::lock;
-use crate::group::{Assignment, Feed, Group, Partition};
+use crate::group::{Assignment, Feed, Group, Membership};
+use crate::partition::Partition;
 use crate::producer::Record;
+use crate::records::Records;
 use crate::start::Start;
 use crate::topology::GroupTopics;
 use crate::wire::{self, RETRY_TRAILER};
-use crate::{Kafka, dead_letters};
+use crate::{Kafka, copies, dead_letters};
 
 /// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
 /// event looks like an empty queue. So an idle reader looks again this often.
@@ -26,6 +30,12 @@ const IDLE_POLL: Duration = Duration::from_millis(50);
 const SKIPS_PER_TURN: usize = 4096;
 /// So few are still in the processor's cache when their handlers run.
 const MOST_AT_ONCE: usize = 128;
+/// How often the topics' ids are checked.
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// How long a stop waits for its marks.
+const LAST_WRITE: Duration = Duration::from_secs(1);
+/// librdkafka allows a day between polls.
+const LONGEST_GRACE: Duration = Duration::from_secs(23 * 3600);
 
 pub(crate) struct Instance {
     kafka: Kafka,
@@ -33,6 +43,7 @@ pub(crate) struct Instance {
     group: Arc<Group>,
     /// The producer never gives a record up, so a call that is repeated waits for the first copy.
     copying: Mutex<HashMap<Receipt, (Sending, usize)>>,
+    _watching: JoinSet<()>,
 }
 
 type Sending = Shared<BoxFuture<'static, Arc<Vec<Result<()>>>>>;
@@ -47,24 +58,42 @@ fn partition_of(assignment: &mut Assignment, receipt: Receipt) -> Option<&mut Pa
     assignment.partitions.get_mut(receipt.source() as u32 as usize).filter(|_| is_current)
 }
 
+/// librdkafka reads on in a topic that was deleted and created again, at the offsets of the old one.
+async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
+    loop {
+        tokio::time::sleep(WATCH_EVERY).await;
+        for (name, feed) in &group.membership.feeds {
+            if kafka.admin.topic_id(name).await.is_ok_and(|id| id.replaces(feed.id)) {
+                let text = format!("`{name}` was deleted and created again");
+                return group.fail(Error::new(ErrorKind::Unavailable, text));
+            }
+        }
+    }
+}
+
 impl Instance {
-    pub fn join(kafka: Kafka, request: Subscribe) -> Result<Self> {
-        let (mut topics, mut feeds) = (Vec::new(), HashMap::new());
+    pub async fn join(kafka: Kafka, request: Subscribe) -> Result<Self> {
+        let (mut topics, mut feeds, mut records) = (Vec::new(), HashMap::new(), Vec::new());
         for (place, topic) in request.topics.iter().enumerate() {
             let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
             let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
-            let feed = |is_source: bool, start| Feed {
-                topic: place,
-                is_ladder: !is_source && !topic.is_ordered(),
-                is_source,
-                start,
-            };
-            feeds.insert(names.source.clone(), feed(true, kafka.config.start));
-            feeds.insert(returns.clone(), feed(false, Start::Beginning));
+            for (name, is_source, start) in
+                [(&names.source, true, kafka.config.start), (returns, false, Start::Beginning)]
+            {
+                // It was there a moment ago, so a deletion is under way.
+                let id = found(kafka.admin.topic_id(name).await)?
+                    .ok_or_else(|| errors::group_deleted(topic.name()))?;
+                let is_ladder = !is_source && !topic.is_ordered();
+                feeds.insert(name.clone(), Feed { topic: place, is_ladder, is_source, start, id });
+            }
+            records.push(Records::new(&kafka, topic.name(), &request.group).if_present().await?);
             topics.push(names);
         }
-        let group = Group::join(&kafka.config.consumer(&request.group), feeds, request.monitor)?;
-        Ok(Self { kafka, topics, group, copying: Mutex::default() })
+        let grace = request.shutdown_timeout.min(LONGEST_GRACE);
+        let membership = Membership { feeds, records, grace, monitor: request.monitor };
+        let group = Group::join(&kafka.config.member(&request.group, grace), membership)?;
+        let _watching = JoinSet::from_iter([watch_for_replacement(kafka.clone(), group.clone())]);
+        Ok(Self { kafka, topics, group, copying: Mutex::default(), _watching })
     }
 
     /// Takes what has been fetched. Gives when to look again.
@@ -121,27 +150,41 @@ impl Instance {
                 self.group.set_paused(partition, true);
                 return Err(due);
             }
-            let record = partition.queue.poll(Duration::ZERO).ok_or(due)?.map_err(|cause| {
+            let Some(record) = partition.queue.poll(Duration::ZERO) else {
+                if partition.progress.is_due_for_review(now)
+                    && let Some(consumer) = self.group.consumer()
+                {
+                    partition.progress.review(&consumer);
+                }
+                return Err(due);
+            };
+            let record = record.map_err(|cause| {
                 self.group.report(cause);
                 due
             })?;
             let offset = record.offset() as u64;
-            if !partition.offsets.deliver(offset) {
-                partition.changed = true;
+            if partition.progress.offsets.next_offset().is_some_and(|next| next < offset)
+                && let Some(consumer) = self.group.consumer()
+            {
+                partition.progress.jump_to(&consumer, offset);
+            }
+            if !partition.progress.offsets.deliver(offset) {
+                partition.progress.changed = true;
                 continue;
             }
             let deliver = |message| {
                 let mut delivery = Delivery::new(
                     Receipt::new(source, offset),
                     lease.clone(),
-                    partition.feed.topic,
+                    partition.progress.feed.topic,
                     message,
                 );
-                let place = (partition.number as u64) << 1 | u64::from(partition.feed.is_source);
+                let place = (partition.progress.number as u64) << 1
+                    | u64::from(partition.progress.feed.is_source);
                 delivery.position = Some(place.reverse_bits() ^ offset);
                 delivery
             };
-            if !partition.feed.is_ladder {
+            if !partition.progress.feed.is_ladder {
                 return Ok(deliver(wire::read(&record, |bytes| {
                     wire::share(&mut partition.spare, bytes)
                 })));
@@ -153,8 +196,10 @@ impl Instance {
             let mut delivery = deliver(message);
             delivery.failure =
                 failure.and_then(|json| FailureRecord::decode(&json).ok()).map(Box::new);
-            let wait =
-                ladder::remaining(partition.number as usize, wire::parse(leaves_at).unwrap_or(0));
+            let wait = ladder::remaining(
+                partition.progress.number as usize,
+                wire::parse(leaves_at).unwrap_or(0),
+            );
             if wait.is_zero() && due.is_none() {
                 return Ok(delivery);
             }
@@ -168,7 +213,8 @@ impl Instance {
         let Some(held) = assignment.as_mut() else { return };
         for receipt in receipts {
             if let Some(partition) = partition_of(held, receipt) {
-                partition.changed |= finished && partition.offsets.finish(receipt.position());
+                partition.progress.changed |=
+                    finished && partition.progress.offsets.finish(receipt.position());
                 held.outstanding = held.outstanding.saturating_sub(1);
             }
         }
@@ -196,13 +242,13 @@ impl Instance {
                 {
                     sends[index] = copying.get(&receipt(item)).cloned();
                     if sends[index].is_none() {
-                        fresh.push((index, partition.number));
+                        fresh.push((index, partition.progress.number));
                     }
                 }
             }
         }
         let records = Vec::from_iter(fresh.iter().map(|&(index, from)| copy(&batch[index], from)));
-        let sending = self.kafka.producer.send(records.into_iter()).map(Arc::new).boxed().shared();
+        let sending = copies::send(&self.kafka, records.into_iter()).map(Arc::new).boxed().shared();
         for (place, (index, _)) in fresh.into_iter().enumerate() {
             sends[index] = Some((sending.clone(), place));
             lock(&self.copying).insert(receipt(&batch[index]), (sending.clone(), place));
@@ -270,6 +316,9 @@ impl Subscription for Instance {
 
     async fn close(&self) {
         self.group.leave().await;
+        let writes = std::mem::take(&mut *lock(&self.group.writes));
+        // Without them, the marks are only a little older.
+        let _ = tokio::time::timeout(LAST_WRITE, join_all(writes.into_values())).await;
     }
 }
 

@@ -8,6 +8,7 @@ mod assignment;
 mod cursor;
 mod member;
 mod reader;
+mod records;
 mod shards;
 mod shared;
 mod stream;
@@ -22,8 +23,8 @@ use std::time::Duration;
 
 use ferrybus_aws::{Endpoint, LONGEST_DELAY, Queues};
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Names, Provision,
-    Resource, Sender, Subscribe, Subscription, async_trait,
+    Acknowledgement, Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords,
+    Names, Provision, Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 use ferrybus_support::{GroupStore, Queue, Targeted, Terms, found, permitted};
@@ -116,8 +117,11 @@ impl Adapter for Kinesis {
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
         // Checkpoints must not outlive their stream.
-        self.table(topic.name()).delete().await?;
-        self.stream(topic.name()).delete().await
+        let (table, stream) = (self.table(topic.name()), self.stream(topic.name()));
+        if !self.names.is_alias(&table.name) {
+            table.delete().await?;
+        }
+        if self.names.is_alias(&stream.name) { Ok(()) } else { stream.delete().await }
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
@@ -126,6 +130,10 @@ impl Adapter for Kinesis {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(Consumer::join(self, request).await?))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        Some(Box::new(records::Records::new(self.table(topic), group)))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

@@ -60,7 +60,7 @@ pub(crate) struct Roster {
     pub claims: BTreeMap<String, Claim>,
 }
 
-fn text(item: &Item, name: &str) -> Option<String> {
+pub(crate) fn text(item: &Item, name: &str) -> Option<String> {
     item.get(name)?.as_s().ok().cloned()
 }
 
@@ -148,7 +148,7 @@ impl Table {
 }
 
 impl Leases {
-    fn update(&self, item: &str) -> UpdateItemFluentBuilder {
+    pub fn update(&self, item: &str) -> UpdateItemFluentBuilder {
         self.table.client.update_item().table_name(&self.table.name).set_key(key(&self.group, item))
     }
 
@@ -156,7 +156,8 @@ impl Leases {
         self.table.client.delete_item().table_name(&self.table.name).set_key(key(&self.group, item))
     }
 
-    pub async fn roster(&self) -> Result<Roster> {
+    /// Each item, with its name.
+    pub async fn items(&self) -> Result<Vec<(String, Item)>> {
         let request = self
             .table
             .client
@@ -165,9 +166,13 @@ impl Leases {
             .consistent_read(true)
             .key_condition_expression("group_name = :group")
             .expression_attribute_values(":group", S(self.group.clone()));
-        let (mut items, mut roster) = (request.into_paginator().items().send(), Roster::default());
-        while let Some(item) = items.try_next().await.map_err(failed)? {
-            let name = text(&item, ITEM).unwrap_or_default();
+        let items = request.into_paginator().items().send().try_collect().await.map_err(failed)?;
+        Ok(items.into_iter().map(|item| (text(&item, ITEM).unwrap_or_default(), item)).collect())
+    }
+
+    pub async fn roster(&self) -> Result<Roster> {
+        let mut roster = Roster::default();
+        for (name, item) in self.items().await? {
             if let Some(member) = name.strip_prefix(MEMBER) {
                 let lease = Duration::from_secs(number(&item, "lease_seconds"));
                 roster.members.insert(member.into(), Pulse { beat: number(&item, "beat"), lease });

@@ -9,6 +9,7 @@ use ferrybus_core::{Result, Topic};
 use ferrybus_support::{hashed_name, permitted};
 
 use crate::Kinesis;
+use crate::records::Records;
 use crate::stream::Stream;
 use crate::table::{Leases, Table};
 
@@ -148,7 +149,7 @@ pub(crate) async fn missing(
         missing.push(Resource::new("table", table.name));
     }
     let queues = kinesis.missing_queues(topic, group).await?;
-    missing.extend(queues.into_iter().map(|queue| Resource::new("queue", queue.name)));
+    missing.extend(queues.into_iter().map(|queue| queue.resource(LONGEST_RETENTION, None)));
     Ok(missing)
 }
 
@@ -157,5 +158,6 @@ pub(crate) async fn delete_group(kinesis: &Kinesis, topic: &str, group: &str) ->
     for role in [DEAD, RETRY] {
         kinesis.queues.delete(&kinesis.place(topic, group, role)).await?;
     }
+    Records::new(kinesis.table(topic), group).clear().await?;
     Leases { table: kinesis.table(topic), group: group.to_owned() }.clear().await
 }

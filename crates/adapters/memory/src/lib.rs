@@ -5,6 +5,7 @@
 
 mod dead_letters;
 mod queue;
+mod records;
 mod subscription;
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,8 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Names, Provision, Sender, Subscribe,
-    Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
+    Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
 use tokio::sync::Notify;
@@ -133,7 +134,10 @@ impl Adapter for Memory {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        self.broker.topics().remove(&self.names.plain(topic.name()));
+        let name = self.names.plain(topic.name());
+        if !self.names.is_alias(&name) {
+            self.broker.topics().remove(&name);
+        }
         Ok(())
     }
 
@@ -143,6 +147,11 @@ impl Adapter for Memory {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::Instance::new(self.clone(), request)))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let (topic, group) = (topic.to_owned(), group.to_owned());
+        Some(Box::new(records::Records { memory: self.clone(), topic, group }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

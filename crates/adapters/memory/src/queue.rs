@@ -22,6 +22,7 @@ pub(crate) struct Queue {
     /// On an ordered topic: which instance has messages of a key, and how many.
     key_owners: HashMap<Bytes, (u64, usize)>,
     pub dead: BTreeMap<u64, DeadLetter>,
+    pub records: BTreeMap<String, String>,
 }
 
 impl Queue {

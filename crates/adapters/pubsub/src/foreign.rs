@@ -85,7 +85,9 @@ impl Forwarded {
                             .topic
                     }
                 };
-                if !pubsub.clients.has_subscription(&topic).await? {
+                if topic == self.queue.topic {
+                    return Err(errors::replay_to_itself(&topic));
+                } else if !pubsub.clients.has_subscription(&topic).await? {
                     return Err(errors::no_group(&topic));
                 }
                 topics.insert(source, topic);

@@ -13,6 +13,7 @@ mod foreign;
 mod publisher;
 mod puller;
 mod queue;
+mod records;
 mod topology;
 
 use std::fmt;
@@ -20,8 +21,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterStore, Names, Provision, Resource, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, DeadLetterStore, GroupRecords, Names, Provision, Resource,
+    Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
 use ferrybus_support::{
@@ -127,7 +128,7 @@ impl Adapter for PubSub {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        self.remove_topic(&self.topic_path(topic.name())).await
+        self.remove_topic(self.names.plain(topic.name())).await
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
@@ -148,12 +149,19 @@ impl Adapter for PubSub {
             for pair in [main].into_iter().chain((!topic.is_ordered()).then_some(retry)) {
                 feeds.push(Arc::new(self.queue(pair.topic, pair.subscription).await?));
             }
-            let dead = Arc::new(self.queue(dead.topic, dead.subscription).await?);
+            let dead = self.queue(dead.topic, dead.subscription).await?;
+            // Nothing else would notice that someone has deleted the subscription.
+            let dead = Arc::new(PubSubQueue { audience: Audience::wary(), ..dead });
             // An ordered retry waits in the consumer, so there it is never used.
             let retries = feeds[feeds.len() - 1].clone();
             topics.push(GroupQueues { feeds, retries, dead, trials: None });
         }
         Ok(Box::new(Instance::join(request, self.terms, topics)))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let path = self.records_path(topic, group);
+        Some(Box::new(records::Records { pubsub: self.clone(), path }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

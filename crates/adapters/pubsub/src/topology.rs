@@ -25,7 +25,7 @@ pub(crate) struct GroupPaths {
     pub dead: Pair,
 }
 
-fn resource(kind: &'static str, path: &str) -> Resource {
+pub(crate) fn resource(kind: &'static str, path: &str) -> Resource {
     Resource::new(kind, path.rsplit('/').next().unwrap_or(path))
 }
 
@@ -87,6 +87,10 @@ impl PubSub {
         self.path("topics", self.names.plain(topic))
     }
 
+    pub(crate) fn records_path(&self, topic: &str, group: &str) -> String {
+        self.path("topics", self.names.of_group(topic, group, "records"))
+    }
+
     pub(crate) fn group_paths(&self, topic: &str, group: &str) -> GroupPaths {
         let [main, retry, dead] = ["main", "retry", "dead"].map(|role| {
             let path = |collection| self.path(collection, self.names.of_group(topic, group, role));
@@ -141,7 +145,12 @@ impl PubSub {
         unless(ErrorKind::Conflict, created).map(drop)
     }
 
-    pub(crate) async fn remove_topic(&self, path: &str) -> Result<()> {
+    /// For a name from `Names`. Someone else's topic stays.
+    pub(crate) async fn remove_topic(&self, name: String) -> Result<()> {
+        if self.names.is_alias(&name) {
+            return Ok(());
+        }
+        let path = self.path("topics", name);
         let deleted = self.clients.topics.delete_topic().set_topic(path).send().await;
         found(deleted.map_err(|cause| failed(&cause))).map(drop)
     }
@@ -198,7 +207,17 @@ pub(crate) async fn provision_group(
     };
     // The main one comes last, so that a group gets no message before it has the rest.
     let retry = async { if topic.is_ordered() { Ok(()) } else { provision(&paths.retry).await } };
-    tokio::try_join!(provision(&paths.dead), retry)?;
+    // The group works without records, so a lack of rights is no error here.
+    let records = async {
+        let path = pubsub.records_path(topic.name(), group);
+        if mode == Provision::Create
+            && found(permitted(pubsub.declared_order(&path).await))?.is_none()
+        {
+            permitted(pubsub.create_topic(&path, false).await)?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(provision(&paths.dead), retry, records)?;
     provision(&paths.main).await
 }
 
@@ -214,15 +233,22 @@ pub(crate) async fn missing(pubsub: &PubSub, topic: &Topic, group: &str) -> Resu
             missing.push(resource("subscription", &pair.subscription));
         }
     }
+    let records = pubsub.records_path(topic.name(), group);
+    if found(pubsub.declared_order(&records).await)?.is_none() {
+        missing.push(resource("topic", &records));
+    }
     Ok(missing)
 }
 
 pub(crate) async fn delete_group(pubsub: &PubSub, topic: &Topic, group: &str) -> Result<()> {
-    let GroupPaths { main, retry, dead } = pubsub.group_paths(topic.name(), group);
-    for pair in [&main, &retry, &dead] {
-        let request =
-            pubsub.clients.subscriptions.delete_subscription().set_subscription(&pair.subscription);
-        found(request.send().await.map_err(|cause| failed(&cause)))?;
+    let name = |role| pubsub.names.of_group(topic.name(), group, role);
+    for name in ["main", "retry", "dead"].map(name) {
+        if !pubsub.names.is_alias(&name) {
+            let request = pubsub.clients.subscriptions.delete_subscription();
+            let deleted = request.set_subscription(pubsub.path("subscriptions", name)).send().await;
+            found(deleted.map_err(|cause| failed(&cause)))?;
+        }
     }
-    tokio::try_join!(pubsub.remove_topic(&retry.topic), pubsub.remove_topic(&dead.topic)).map(drop)
+    let remove = |role| pubsub.remove_topic(name(role));
+    tokio::try_join!(remove("retry"), remove("dead"), remove("records")).map(drop)
 }

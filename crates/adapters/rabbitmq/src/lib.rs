@@ -3,13 +3,15 @@
 //! It uses quorum queues and publisher confirms, and needs no plugin. `docs/brokers.md` lists the
 //! options, and the exchanges and queues.
 
-mod acks;
+mod connection;
 mod dead_letters;
 mod link;
+mod properties;
+mod records;
 mod routing;
+mod spill;
 mod subscription;
 mod topology;
-mod trials;
 mod wire;
 
 use std::fmt;
@@ -18,8 +20,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Delays, Names, Provision, Resource,
-    Sender, Subscribe, Subscription, async_trait, errors, ladder,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Names,
+    Provision, Resource, Sender, Subscribe, Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Message, Result, Topic};
 use lapin::types::ShortString;
@@ -36,7 +38,7 @@ pub mod internal {
 
 const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
 
-/// The RabbitMQ adapter. Clones share its publishing connection.
+/// The RabbitMQ adapter. Clones share its connections.
 #[derive(Clone)]
 pub struct RabbitMq {
     link: Arc<Link>,
@@ -142,7 +144,7 @@ impl Adapter for RabbitMq {
     }
 
     async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
-        topology::provision_group(self, topic, group, mode).await
+        topology::provision_and_log(self, topic, group, mode).await
     }
 
     async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
@@ -159,7 +161,7 @@ impl Adapter for RabbitMq {
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
         let (layout, exchange) =
-            (topology::layout(self, topic).await?, self.names.plain(topic.name()).into());
+            (topology::layout(self, topic, None).await?, self.names.plain(topic.name()).into());
         Ok(Box::new(TopicSender {
             link: self.link.clone(),
             topic: topic.clone(),
@@ -171,6 +173,11 @@ impl Adapter for RabbitMq {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::Instance::join(self, request).await?))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let stream = self.names.of_group(topic, group, "records");
+        Some(Box::new(records::Records { link: self.link.clone(), stream }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {
@@ -194,7 +201,7 @@ impl Adapter for RabbitMq {
     }
 
     async fn ping(&self) -> Result<()> {
-        self.link.channel().await.map(drop)
+        self.link.ping().await
     }
 
     async fn close(&self) {
@@ -219,7 +226,7 @@ impl Sender for TopicSender {
                 None => Ok(self.layout.routing_key(message).into()),
             };
             let (routing_key, properties) = match routing_key {
-                Ok(key) => (key, wire::write(message, Vec::new())),
+                Ok(key) => (key, wire::write(message, Vec::new(), self.layout.overtaking())),
                 Err(error) => (ShortString::default(), Err(error)),
             };
             Publication {

@@ -1,4 +1,7 @@
-//! The connection that publishes and declares, which reconnects when it is next needed.
+//! The connections that a bus shares, which reconnect when they are next needed.
+//!
+//! During an alarm the broker stops reading from a connection that has published. So publishing has
+//! one of its own, and consumers can still subscribe and drain their queues.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,43 +10,41 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{TlsFiles, is_distrust, lock};
+use ferrybus_support::{TlsFiles, lock};
 use futures_util::future::join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::types::ShortString;
 use lapin::uri::AMQPUri;
-use lapin::{BasicProperties, Channel, Confirmation, Connection, ConnectionProperties};
+use lapin::{Confirmation, ConnectionProperties};
+
+use crate::connection::{Channel, Connection, failed, wrap};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(crate) fn failed(cause: lapin::Error) -> Error {
-    let lapin::ErrorKind::ProtocolError(refusal) = cause.kind() else {
-        let kind = if is_distrust(&cause) { ErrorKind::Denied } else { ErrorKind::Unavailable };
-        return Error::new(kind, format!("RabbitMQ: {cause}"));
-    };
-    let text = refusal.get_message().as_str();
-    let kind = match refusal.get_id() {
-        403 | 530 => ErrorKind::Denied,
-        // A queue whose node is down gives this code too.
-        404 if text.contains("no queue") || text.contains("no exchange") => ErrorKind::NotFound,
-        406 if text.contains("message size") => ErrorKind::TooLarge,
-        406 if text.contains("inequivalent") => ErrorKind::Config,
-        _ => ErrorKind::Unavailable,
-    };
-    Error::new(kind, format!("RabbitMQ: {text}"))
-}
 
 pub(crate) struct Publication<'a> {
     pub exchange: ShortString,
     pub routing_key: ShortString,
     pub body: &'a [u8],
-    pub properties: Result<BasicProperties>,
+    /// As AMQP encodes them.
+    pub properties: Result<Vec<u8>>,
 }
 
 impl<'a> Publication<'a> {
-    pub fn to_queue(queue: &str, body: &'a [u8], properties: Result<BasicProperties>) -> Self {
+    pub fn to_queue(queue: &str, body: &'a [u8], properties: Result<Vec<u8>>) -> Self {
         Self { exchange: ShortString::default(), routing_key: queue.into(), body, properties }
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    latest: Mutex<Option<Arc<Connection>>>,
+    connecting: tokio::sync::Mutex<()>,
+}
+
+impl Shared {
+    fn current(&self) -> Option<Arc<Connection>> {
+        lock(&self.latest).clone().filter(|connection| connection.is_open())
     }
 }
 
@@ -53,7 +54,8 @@ pub(crate) struct Link {
     favourite: AtomicUsize,
     tls: OwnedTLSConfig,
     properties: ConnectionProperties,
-    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
+    control: Shared,
+    publishing: Shared,
     /// Channels in confirm mode that no batch is using.
     idle: Mutex<Vec<Channel>>,
 }
@@ -103,8 +105,8 @@ impl Link {
                 .map_err(|cause| Error::new(ErrorKind::Config, cause.to_string()))?;
             properties = properties.with_client_property(name, value.into());
         }
-        let (favourite, connection, idle) = Default::default();
-        Ok(Self { nodes, favourite, tls, properties, connection, idle })
+        let (favourite, control, publishing, idle) = Default::default();
+        Ok(Self { nodes, favourite, tls, properties, control, publishing, idle })
     }
 
     pub fn server(&self) -> String {
@@ -132,16 +134,9 @@ impl Link {
     }
 
     async fn connect_to(&self, node: &AMQPUri) -> Result<Connection> {
-        let (properties, runtime) =
-            (self.properties.clone(), lapin::runtime::default_runtime().map_err(failed)?);
-        let connecting = Connection::connect_uri_with_config(
-            node.clone(),
-            properties,
-            self.tls.clone(),
-            runtime,
-        );
+        let connecting = Connection::open(node.clone(), self.tls.clone(), self.properties.clone());
         let result = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
-            Ok(result) => result.map_err(failed),
+            Ok(result) => result,
             Err(_) => Err(Error::new(
                 ErrorKind::Unavailable,
                 format!("no answer within {CONNECT_TIMEOUT:?}"),
@@ -152,33 +147,44 @@ impl Link {
         })
     }
 
-    /// A new channel on the shared connection. Dropping it closes it.
+    async fn shared(&self, shared: &Shared) -> Result<Arc<Connection>> {
+        let _one_at_a_time = shared.connecting.lock().await;
+        if let Some(connection) = shared.current() {
+            return Ok(connection);
+        }
+        let connection = Arc::new(self.connect().await?);
+        Ok(lock(&shared.latest).insert(connection).clone())
+    }
+
+    /// A new channel that must never publish.
     pub async fn channel(&self) -> Result<Channel> {
-        let mut current = self.connection.lock().await;
-        let connection = match current.as_ref().filter(|connection| connection.status().connected())
-        {
-            Some(connection) => connection.clone(),
-            None => current.insert(Arc::new(self.connect().await?)).clone(),
-        };
-        drop(current);
-        connection.create_channel().await.map_err(failed)
+        self.shared(&self.control).await?.channel().await
+    }
+
+    /// Makes a round trip, and fails while an alarm holds up what this bus publishes.
+    pub async fn ping(&self) -> Result<()> {
+        self.channel().await?;
+        self.publishing.current().map_or(Ok(()), |connection| connection.check_unblocked())
     }
 
     pub async fn close(&self) {
         lock(&self.idle).clear();
-        if let Some(connection) = self.connection.lock().await.take() {
-            // It is as closed if this fails.
-            let _ = connection.close(200, "closed".into()).await;
+        for connection in [&self.control, &self.publishing].into_iter().filter_map(Shared::current)
+        {
+            connection.close().await;
         }
     }
 
     async fn confirming_channel(&self) -> Result<Channel> {
+        let connection = self.shared(&self.publishing).await?;
+        // Each try would otherwise leave one more copy for the broker to read after the alarm.
+        connection.check_unblocked()?;
         if let Some(channel) = std::iter::from_fn(|| lock(&self.idle).pop())
             .find(|channel| channel.status().connected())
         {
             return Ok(channel);
         }
-        let channel = self.channel().await?;
+        let channel = connection.channel().await?;
         channel.confirm_select(ConfirmSelectOptions::default()).await.map_err(failed)?;
         Ok(channel)
     }
@@ -206,7 +212,7 @@ impl Link {
                 let channel = &channel;
                 async move {
                     channel
-                        .basic_publish(exchange, routing_key, options, body, properties?)
+                        .basic_publish(exchange, routing_key, options, body, wrap(properties?))
                         .await
                         .map_err(failed)
                 }
@@ -225,8 +231,8 @@ impl Link {
                 );
                 stored.then_some(()).ok_or_else(|| {
                     Error::new(
-                        ErrorKind::Unavailable,
-                        "RabbitMQ refused the message; a queue may be full",
+                        ErrorKind::Overloaded,
+                        "a queue is full or failing, and refused the message; any others have stored it",
                     )
                 })
             }));
@@ -252,5 +258,19 @@ impl Link {
             Err(Error::new(ErrorKind::NotFound, format!("queue `{queue}` does not exist")))
         })
         .await
+    }
+
+    /// As `enqueue`, for what a consumer can do without. It gives up at once on an alarm, since
+    /// that lasts until the consumer has drained its queues.
+    pub async fn enqueue_promptly(&self, batch: Vec<Publication<'_>>) -> Vec<Result<()>> {
+        let count = batch.len();
+        let error = match self.shared(&self.publishing).await {
+            Ok(connection) => tokio::select! {
+                results = self.enqueue(batch) => return results,
+                alarm = connection.blocked() => alarm,
+            },
+            Err(error) => error,
+        };
+        vec![Err(error); count]
     }
 }

@@ -1,43 +1,79 @@
 //! Messages as AMQP properties.
 //!
-//! Headers go in the header table, where other clients expect them, with `ce-` for `ce_`. A table
-//! has no order and no repeated names. So if it cannot give the list back exactly, the packed list
-//! goes along too.
+//! Headers go in the header table, where other clients expect them, with `ce-` for `ce_`. What only
+//! AMQP has, such as `reply_to` or a header's type, is in headers that start with `amqp_`. A table
+//! has no order, so if it cannot give the list back exactly, the packed list goes along too.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::HashMap;
 
 use bytes::Bytes;
 use ferrybus_core::envelope::{CONTENT_TYPE, ID, PREFIX};
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Headers, Message, Result};
-use lapin::BasicProperties;
-use lapin::types::{AMQPValue, FieldTable, ShortString};
+
+use crate::properties::{Field, Properties, Property, find, parse_table};
 
 const WIRE_PREFIX: &str = "ce-";
+const OWN_PREFIX: &str = "ferrybus-";
 const KEY: &str = "ferrybus-key";
 const NO_PAYLOAD: &str = "ferrybus-no-payload";
 const PACKED_HEADERS: &str = "ferrybus-headers";
 pub(crate) const FAILURE: &str = "ferrybus-failure";
 pub(crate) const WAIT_UNTIL: &str = "ferrybus-wait-until";
 pub(crate) const DEAD_LETTER: &str = "ferrybus-dead-letter";
+/// How often the messages that a copy stands for were delivered.
+pub(crate) const DELIVERIES: &str = "ferrybus-deliveries";
 const DELIVERY_COUNT: &str = "x-delivery-count";
 /// What the broker adds to a delivery.
 pub(crate) const DELIVERY_HEADERS: [&str; 2] = [DELIVERY_COUNT, "x-acquired-count"];
 
+const AMQP_PREFIX: &str = "amqp_";
+pub(crate) const EXCHANGE: &str = "amqp_exchange";
+pub(crate) const ROUTING_KEY: &str = "amqp_routing_key";
+/// The table's entries that are not text under a UTF-8 name, as AMQP encodes them.
+const TYPED_HEADERS: &str = "amqp_typed_headers";
+const PROPERTY_HEADERS: [(Property, &str); 11] = [
+    (Property::AppId, "amqp_app_id"),
+    (Property::ClusterId, "amqp_cluster_id"),
+    (Property::ContentEncoding, "amqp_content_encoding"),
+    (Property::CorrelationId, "amqp_correlation_id"),
+    (Property::Expiration, "amqp_expiration"),
+    (Property::MessageId, "amqp_message_id"),
+    (Property::Priority, "amqp_priority"),
+    (Property::ReplyTo, "amqp_reply_to"),
+    (Property::Timestamp, "amqp_timestamp"),
+    (Property::Type, "amqp_type"),
+    (Property::UserId, "amqp_user_id"),
+];
+
 /// All properties must fit in one frame of 128 KiB, or the broker closes the connection.
 const TABLE_BYTES: usize = 127 << 10;
-const PERSISTENT: u8 = 2;
+const FRAME_BYTES: usize = (128 << 10) - 64;
+
+/// Where a message was published.
+#[derive(Clone, Copy)]
+pub(crate) struct Route<'a> {
+    pub exchange: &'a [u8],
+    pub key: &'a [u8],
+}
+
+impl Route<'_> {
+    /// In the default exchange, the key is only the queue's name.
+    pub fn says_something(&self) -> bool {
+        !self.exchange.is_empty() && !self.key.is_empty()
+    }
+}
+
+/// Whether a message may pass others in its queue, by its priority.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Overtaking {
+    Allowed,
+    Never,
+}
 
 /// Whether a header can stand in the table without being mistaken for something else.
 fn suits_table(name: &str) -> bool {
-    let means_something = [
-        "ferrybus-",
-        WIRE_PREFIX,
-        "x-death",
-        "x-first-death",
-        "x-last-death",
-        "x-delivery-",
-        "x-acquired-",
-    ];
+    let means_something = [OWN_PREFIX, WIRE_PREFIX, "x-delivery-", "x-acquired-"];
     !name.is_empty()
         && !matches!(name, "CC" | "BCC")
         && !means_something.iter().any(|start| name.starts_with(start))
@@ -48,182 +84,207 @@ fn rank(name: &str) -> (bool, &str) {
     (!name.starts_with(PREFIX), name)
 }
 
-fn short(text: &str) -> Option<ShortString> {
-    ShortString::try_new(text).ok().filter(|_| !text.contains('\0'))
+/// Whether every client can read it as a short string.
+fn is_short_text(bytes: &[u8]) -> bool {
+    bytes.len() <= 255 && !bytes.contains(&0) && str::from_utf8(bytes).is_ok()
 }
 
-fn bytes(value: impl Into<Vec<u8>>) -> AMQPValue {
-    AMQPValue::LongString(value.into().into())
+fn header_name(wire_name: &[u8]) -> Cow<'_, str> {
+    let name = String::from_utf8_lossy(wire_name);
+    name.strip_prefix(WIRE_PREFIX).map(|rest| [PREFIX, rest].concat().into()).unwrap_or(name)
+}
+
+/// The property that stands for this header, if a copy may have it.
+fn property_for(name: &str, value: &[u8], overtaking: Overtaking) -> Option<Property> {
+    let property = PROPERTY_HEADERS.iter().find(|known| known.1 == name)?.0;
+    match property {
+        // A copy must not expire, and the broker accepts a user's id from that user alone.
+        Property::Expiration | Property::UserId => None,
+        Property::Priority if overtaking == Overtaking::Never => None,
+        Property::ReplyTo if value == b"amq.rabbitmq.reply-to" => None,
+        property => Some(property),
+    }
+}
+
+/// The entries of `amqp_typed_headers`, by the names of the headers that they were read as.
+fn typed_fields(message: &Message) -> HashMap<String, Field<'_>> {
+    let fields = message.headers().get(TYPED_HEADERS).and_then(parse_table).unwrap_or_default();
+    fields.into_iter().map(|field| (header_name(&field.name).into_owned(), field)).collect()
+}
+
+/// The table's entry for a header, with the type and name that it came with unless it was edited.
+fn field_for<'a>(
+    name: &'a str,
+    value: Option<&'a [u8]>,
+    typed: Option<Field<'a>>,
+) -> Option<Field<'a>> {
+    if !suits_table(name) {
+        return None;
+    }
+    match typed {
+        Some(field) if matches!(field.kind, b'x' | b'S') => {
+            Some(Field { value: value?.into(), ..field })
+        }
+        Some(field) if field.shown().as_deref() == value => Some(field),
+        // The broker takes any header of this name for its own list of deaths.
+        _ if name == "x-death" => None,
+        _ => {
+            let name: Cow<[u8]> = match name.strip_prefix(PREFIX) {
+                Some(attribute) => [WIRE_PREFIX, attribute].concat().into_bytes().into(),
+                None => name.as_bytes().into(),
+            };
+            let kind = if value.is_some() { b'S' } else { b'V' };
+            is_short_text(&name).then(|| Field {
+                name,
+                kind,
+                value: value.unwrap_or_default().into(),
+            })
+        }
+    }
 }
 
 /// `extra` are headers of our own.
-pub(crate) fn write(message: &Message, extra: Vec<(&str, Vec<u8>)>) -> Result<BasicProperties> {
-    let mut properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
-    let mut table = BTreeMap::new();
-    let (mut is_exact, mut previous) = (true, None);
+pub(crate) fn write<'a>(
+    message: &'a Message,
+    extra: Vec<Field<'a>>,
+    overtaking: Overtaking,
+) -> Result<Vec<u8>> {
+    let (mut properties, mut typed) = (Properties::persistent(), typed_fields(message));
+    let (mut is_exact, mut is_foreign, mut previous) = (true, false, None);
+    properties.table.reserve(12);
     for (name, value) in message.headers().iter() {
-        is_exact &= previous.replace(rank(name)) < Some(rank(name));
-        let as_property = || short(str::from_utf8(value?).ok()?);
+        let is_in_order = previous.replace(rank(name)) < Some(rank(name));
+        is_exact &= is_in_order;
+        is_foreign |= name.starts_with(AMQP_PREFIX);
+        let as_text = || value.filter(|value| is_short_text(value));
         if name == CONTENT_TYPE
-            && let Some(content_type) = as_property()
+            && let Some(value) = as_text()
         {
-            properties = properties.with_content_type(content_type);
+            properties.set(Property::ContentType, value.into());
             continue;
         } else if name == ID
-            && let Some(id) = as_property()
+            && let Some(value) = as_text()
         {
-            properties = properties.with_message_id(id);
-        }
-        let wire_name = match name.strip_prefix(PREFIX) {
-            Some(attribute) => short(&[WIRE_PREFIX, attribute].concat()),
-            None => short(name).filter(|_| suits_table(name)),
-        };
-        match wire_name {
-            Some(name) => {
-                _ = table.entry(name).or_insert_with(|| value.map_or(AMQPValue::Void, bytes))
+            properties.set(Property::MessageId, value.into());
+        } else if name.starts_with(AMQP_PREFIX)
+            && let Some(value) = value
+        {
+            let property = property_for(name, value, overtaking);
+            if name == TYPED_HEADERS || property.is_some_and(|it| properties.set(it, value.into()))
+            {
+                continue;
             }
+        }
+        match field_for(name, value, if typed.is_empty() { None } else { typed.remove(name) }) {
+            Some(field) => properties.table.push(field),
             None => is_exact = false,
         }
     }
-    table.extend(message.key().map(|key| (KEY.into(), bytes(&key[..]))));
-    table
-        .extend(message.payload().is_none().then(|| (NO_PAYLOAD.into(), AMQPValue::Boolean(true))));
-    table
-        .extend((!is_exact).then(|| (PACKED_HEADERS.into(), bytes(message.headers().as_packed()))));
-    table.extend(extra.into_iter().map(|(name, value)| (name.into(), bytes(value))));
-    if !is_exact && size(&table) > TABLE_BYTES {
-        // The packed list has everything, and the rest is only for other clients.
-        table.retain(|name, _| name.as_str().starts_with("ferrybus-"));
+    if !is_exact {
+        // Other clients expect each name once, and take the first value for the header's.
+        properties.table.sort_by(|a, b| a.name.cmp(&b.name));
+        properties.table.dedup_by(|a, b| a.name == b.name);
     }
-    if size(&table) > TABLE_BYTES {
-        let text = format!(
-            "the headers take {} bytes, and RabbitMQ's limit is {TABLE_BYTES}",
-            size(&table)
-        );
+    if is_foreign {
+        is_exact = read_table(&properties) == *message.headers();
+    }
+    let table = &mut properties.table;
+    table.extend(message.key().map(|key| Field::text(KEY, &key[..])));
+    let absent = || Field { kind: b't', ..Field::text(NO_PAYLOAD, &[1][..]) };
+    table.extend(message.payload().is_none().then(absent));
+    table.extend((!is_exact).then(|| Field::text(PACKED_HEADERS, message.headers().as_packed())));
+    table.extend(extra);
+    if !is_exact && properties.table_size() > TABLE_BYTES {
+        // The packed list has everything, and the rest is only for other clients.
+        properties.table.retain(|field| field.name.starts_with(OWN_PREFIX.as_bytes()));
+    }
+    let (size, encoded) = (properties.table_size(), properties.encode());
+    if size > TABLE_BYTES || encoded.len() > FRAME_BYTES {
+        let text = format!("the headers take {size} bytes, and RabbitMQ's limit is {TABLE_BYTES}");
         return Err(Error::new(ErrorKind::TooLarge, text));
     }
-    Ok(properties.with_headers(table.into()))
-}
-
-fn size(table: &BTreeMap<ShortString, AMQPValue>) -> usize {
-    let value_size =
-        |value: &AMQPValue| value.as_long_string().map_or(0, |text| text.as_bytes().len());
-    table.iter().map(|(name, value)| name.as_str().len() + 6 + value_size(value)).sum()
+    Ok(encoded)
 }
 
 /// A retry or a dead letter: the message, as much of its failure record as fits, and one more header.
 pub(crate) fn write_copy(
     message: &Message,
     failure: &FailureRecord,
-    name: &str,
-    value: String,
-) -> Result<BasicProperties> {
+    more: Field,
+    overtaking: Overtaking,
+) -> Result<Vec<u8>> {
     let room = TABLE_BYTES.saturating_sub(message.size() - message.body().len() + 256);
-    write(message, vec![(FAILURE, failure.encode(room)), (name, value.into_bytes())])
+    write(message, vec![Field::text(FAILURE, failure.encode(room)), more], overtaking)
 }
 
-pub(crate) fn table(properties: &BasicProperties) -> &BTreeMap<ShortString, AMQPValue> {
-    static EMPTY: BTreeMap<ShortString, AMQPValue> = BTreeMap::new();
-    properties.headers().as_ref().map_or(&EMPTY, FieldTable::inner)
+/// How often the queue has counted it as returned, which is what its delivery limit applies to.
+pub(crate) fn delivery_count(properties: &Properties) -> u32 {
+    properties.number(DELIVERY_COUNT).map_or(0, |count| count as u32)
 }
 
-/// One of our own headers.
-pub(crate) fn own<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a [u8]> {
-    Some(table(properties).get(name)?.as_long_string()?.as_bytes())
+pub(crate) fn redeliveries(properties: &Properties) -> u32 {
+    let earlier = properties.number(DELIVERIES).map_or(0, |count| count as u32);
+    earlier.saturating_add(delivery_count(properties))
 }
 
-pub(crate) fn own_text<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a str> {
-    str::from_utf8(own(properties, name)?).ok()
+pub(crate) fn read(properties: &Properties, route: Option<Route>, body: Bytes) -> Message {
+    let packed = properties.header(PACKED_HEADERS);
+    let packed = packed.and_then(|packed| Headers::from_packed(packed.to_vec()).ok());
+    let mut headers = packed.unwrap_or_else(|| read_table(properties));
+    if let Some(Route { exchange, key }) = route.filter(Route::says_something) {
+        let mut all =
+            Vec::from_iter(headers.iter().filter(|it| ![EXCHANGE, ROUTING_KEY].contains(&it.0)));
+        for (name, value) in [(EXCHANGE, exchange), (ROUTING_KEY, key)] {
+            let place = all.iter().position(|other| rank(other.0) > rank(name));
+            all.insert(place.unwrap_or(all.len()), (name, Some(value)));
+        }
+        headers = all.into_iter().collect();
+    }
+    let is_absent = body.is_empty() && find(&properties.table, NO_PAYLOAD).is_some();
+    let key = properties.header(KEY).map(Bytes::copy_from_slice);
+    Message::from_parts(key, headers, (!is_absent).then_some(body))
 }
 
-pub(crate) fn redeliveries(properties: &BasicProperties) -> u32 {
-    table(properties).get(DELIVERY_COUNT).and_then(|count| render(count).parse().ok()).unwrap_or(0)
-}
-
-pub(crate) fn read(properties: &BasicProperties, body: Vec<u8>) -> Message {
-    let packed = own(properties, PACKED_HEADERS)
-        .and_then(|packed| Headers::from_packed(packed.to_vec()).ok());
-    let is_absent = body.is_empty() && table(properties).contains_key(NO_PAYLOAD);
-    Message::from_parts(
-        own(properties, KEY).map(Bytes::copy_from_slice),
-        packed.unwrap_or_else(|| read_table(properties)),
-        (!is_absent).then(|| body.into()),
-    )
-}
-
-fn read_table(properties: &BasicProperties) -> Headers {
-    let mut headers = Headers::with_capacity(320);
-    let append = |headers: &mut Headers, name: &str, value: &AMQPValue| match value {
-        AMQPValue::Void => headers.append(name, None),
-        AMQPValue::LongString(text) => headers.append(name, Some(text.as_bytes())),
-        AMQPValue::ByteArray(bytes) => headers.append(name, Some(bytes.as_slice())),
-        typed => headers.append(name, Some(render(typed).as_bytes())),
+fn read_table(properties: &Properties) -> Headers {
+    let is_the_messages = |field: &&Field| {
+        !field.name.starts_with(OWN_PREFIX.as_bytes())
+            && !DELIVERY_HEADERS.iter().any(|name| *field.name == *name.as_bytes())
     };
-    let entries = || table(properties).iter().map(|(name, value)| (name.as_str(), value));
-    let mut renamed = PREFIX.to_owned();
-    for (attribute, value) in
-        entries().filter_map(|(name, value)| Some((name.strip_prefix(WIRE_PREFIX)?, value)))
-    {
-        renamed.replace_range(PREFIX.len().., attribute);
-        append(&mut headers, &renamed, value);
-    }
-    if let Some(id) = properties.message_id().as_ref().filter(|_| headers.get(ID).is_none()) {
-        headers.append(ID, Some(id.as_str().as_bytes()));
-    }
-    let mut content_type = properties.content_type().as_ref().map(|text| text.as_str().as_bytes());
-    for (name, value) in entries() {
-        if let Some(content_type) = content_type.take_if(|_| name > CONTENT_TYPE) {
-            headers.append(CONTENT_TYPE, Some(content_type));
+    let (mut list, mut typed) = (Vec::with_capacity(properties.table.len() + 2), Vec::new());
+    for field in properties.table.iter().filter(is_the_messages) {
+        if !matches!(field.kind, b'S' | b'V') || !is_short_text(&field.name) {
+            typed.push(field);
         }
-        if !name.starts_with(WIRE_PREFIX)
-            && !name.starts_with("ferrybus-")
-            && !DELIVERY_HEADERS.contains(&name)
-        {
-            append(&mut headers, name, value);
+        list.push((header_name(&field.name), field.shown()));
+    }
+    let id = list.iter().find(|header| header.0 == ID).map(|header| header.1.as_deref());
+    let message_id = properties.get(Property::MessageId);
+    // An ordinary message has its id in both places.
+    let adds_nothing =
+        id.is_none_or(|id| id == message_id) && message_id.is_some_and(is_short_text);
+    if let (None, Some(message_id)) = (id, message_id) {
+        list.push((ID.into(), Some(message_id.into())));
+    }
+    let named =
+        PROPERTY_HEADERS.into_iter().filter(|it| it.0 != Property::MessageId || !adds_nothing);
+    for (property, name) in named.chain([(Property::ContentType, CONTENT_TYPE)]) {
+        list.extend(properties.shown(property).map(|value| (name.into(), Some(value))));
+    }
+    if !typed.is_empty() {
+        let mut encoded = Vec::new();
+        typed.sort_by_key(|field| &field.name);
+        for field in typed {
+            // The header itself has a value that is bytes.
+            let value = if matches!(field.kind, b'x' | b'S') { &[] } else { &*field.value };
+            Field { name: (*field.name).into(), kind: field.kind, value: value.into() }
+                .encode(&mut encoded);
         }
+        list.push((TYPED_HEADERS.into(), Some(encoded.into())));
     }
-    if content_type.is_some() {
-        headers.append(CONTENT_TYPE, content_type);
-    }
+    list.sort_by(|a, b| rank(&a.0).cmp(&rank(&b.0)));
+    let mut headers = Headers::with_capacity(320);
+    list.iter().for_each(|(name, value)| headers.append(name, value.as_deref()));
     headers
-}
-
-/// Other clients send typed values. They become text.
-pub(crate) fn render(value: &AMQPValue) -> String {
-    let list = |items: Vec<String>| items.join(", ");
-    match value {
-        AMQPValue::Boolean(value) => value.to_string(),
-        AMQPValue::ShortShortInt(value) => value.to_string(),
-        AMQPValue::ShortShortUInt(value) => value.to_string(),
-        AMQPValue::ShortInt(value) => value.to_string(),
-        AMQPValue::ShortUInt(value) => value.to_string(),
-        AMQPValue::LongInt(value) => value.to_string(),
-        AMQPValue::LongUInt(value) => value.to_string(),
-        AMQPValue::LongLongInt(value) => value.to_string(),
-        AMQPValue::Timestamp(value) => value.to_string(),
-        AMQPValue::Float(value) => value.to_string(),
-        AMQPValue::Double(value) => value.to_string(),
-        AMQPValue::DecimalValue(decimal) => format!("{}e-{}", decimal.value, decimal.scale),
-        AMQPValue::ShortString(text) => text.to_string(),
-        AMQPValue::LongString(text) => String::from_utf8_lossy(text.as_bytes()).into_owned(),
-        AMQPValue::ByteArray(bytes) => String::from_utf8_lossy(bytes.as_slice()).into_owned(),
-        AMQPValue::FieldArray(items) => {
-            format!("[{}]", list(items.as_slice().iter().map(render).collect()))
-        }
-        AMQPValue::FieldTable(table) => {
-            format!(
-                "{{{}}}",
-                list(
-                    table
-                        .inner()
-                        .iter()
-                        .map(|(name, value)| format!("{name}: {}", render(value)))
-                        .collect()
-                )
-            )
-        }
-        AMQPValue::Void => String::new(),
-    }
 }
 
 #[cfg(test)]
@@ -233,6 +294,14 @@ mod tests {
 
     use super::*;
 
+    fn written(message: &Message) -> Vec<u8> {
+        write(message, Vec::new(), Overtaking::Allowed).unwrap()
+    }
+
+    fn read_back(bytes: &[u8], body: &[u8]) -> Message {
+        read(&Properties::parse(bytes).unwrap(), None, body.to_vec().into())
+    }
+
     #[test]
     fn an_ordinary_event_needs_no_packed_copy() {
         let mut message = Message::new("{}")
@@ -240,20 +309,37 @@ mod tests {
             .with_header(CONTENT_TYPE, "application/json")
             .with_key("k");
         envelope::stamp(&mut message, "/test");
-        let properties = write(&message, Vec::new()).unwrap();
-        let names: Vec<_> = table(&properties).keys().map(ShortString::as_str).collect();
+        let bytes = written(&message);
+        let table = Properties::parse(&bytes).unwrap().table;
+        let names = Vec::from_iter(table.iter().map(|field| str::from_utf8(&field.name).unwrap()));
         assert_eq!(
             names,
             ["ce-id", "ce-source", "ce-specversion", "ce-time", "ce-type", "ferrybus-key"]
         );
-        assert_eq!(read(&properties, b"{}".to_vec()), message);
+        assert_eq!(read_back(&bytes, b"{}"), message);
+    }
+
+    #[test]
+    fn a_foreign_message_is_written_as_it_came() {
+        let mut theirs = Properties::persistent();
+        theirs.set(Property::CorrelationId, b"\0\xff".into());
+        theirs.set(Property::Priority, b"7".into());
+        theirs.table = vec![
+            Field { kind: b'x', ..Field::text("bytes", &b"\xfe"[..]) },
+            Field { kind: b'I', ..Field::text("count", &[255; 4][..]) },
+            Field { name: b"n\xff".into(), ..Field::text("", &b"v"[..]) },
+        ];
+        let message = read_back(&theirs.encode(), b"");
+        let header = |name| message.headers().get_str(name);
+        assert_eq!([header("count"), header("amqp_priority")], [Some("-1"), Some("7")]);
+        assert_eq!(written(&message), theirs.encode());
     }
 
     proptest! {
         #[test]
         fn any_list_of_headers_comes_back_exactly(
             list in prop::collection::vec(
-                ("ce_id|ce_a|ce-a|ce_|content-type|CC|x-death|x-delivery-count|ferrybus-key|a|z|.{0,3}", any::<Option<Vec<u8>>>()),
+                ("ce_id|ce_a|ce-a|ce_|content-type|CC|x-death|x-delivery-count|ferrybus-key|amqp_(message_id|priority|type|typed_headers|user_id)|a|z|.{0,3}", any::<Option<Vec<u8>>>()),
                 0..4,
             ),
             key: Option<Vec<u8>>,
@@ -261,7 +347,7 @@ mod tests {
         ) {
             let headers = list.iter().map(|(name, value)| (name.as_str(), value.as_deref())).collect();
             let message = Message::from_parts(key.map(Bytes::from), headers, payload.map(Bytes::from));
-            prop_assert_eq!(read(&write(&message, Vec::new()).unwrap(), message.body().to_vec()), message);
+            prop_assert_eq!(read_back(&written(&message), message.body()), message);
         }
     }
 }

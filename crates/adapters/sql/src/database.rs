@@ -50,6 +50,21 @@ pub(crate) fn lease_ran_out() -> Error {
     Error::new(ErrorKind::Unavailable, "the lease ran out")
 }
 
+/// Tables that have one row in `ferrybus_schema`.
+pub(crate) struct Part {
+    pub name: &'static str,
+    /// Each takes the tables from the version before to its own. A released one never changes.
+    pub migrations: &'static [&'static str],
+}
+
+/// For the records' table, which the broker works without. Consumers say what they then do.
+pub(crate) fn if_possible(migrated: Result<()>) -> Result<()> {
+    match migrated {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) => Ok(()),
+        migrated => migrated,
+    }
+}
+
 /// Those of the `known` migrations that a schema at `version` still needs.
 pub(crate) fn pending<'a>(
     known: &'a [&'static str],

@@ -9,7 +9,7 @@ mod database;
 mod dead_letters;
 #[cfg(feature = "postgres")]
 mod postgres;
-
+mod records;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod statement;
@@ -20,8 +20,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, Archive, BrokerUrl, Capabilities, Counts, DeadLetterStore, Names, Provision, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, Archive, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names,
+    Provision, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
 use tokio::sync::Notify;
@@ -118,7 +118,8 @@ impl Adapter for Sql {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        self.database.delete_topic(&self.names.plain(topic.name())).await
+        let name = self.names.plain(topic.name());
+        if self.names.is_alias(&name) { Ok(()) } else { self.database.delete_topic(&name).await }
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
@@ -127,6 +128,11 @@ impl Adapter for Sql {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let (topic, group) = (topic.to_owned(), group.to_owned());
+        Some(Box::new(records::Records { sql: self.clone(), topic, group }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

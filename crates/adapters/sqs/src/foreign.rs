@@ -19,6 +19,7 @@ const SYSTEM: &str = "aws_sqs";
 pub(crate) struct Redriven {
     sqs: Sqs,
     queue: Arc<SqsQueue>,
+    url: String,
     retention: Option<Duration>,
     /// The one queue that sends its dead letters here, for those that do not name theirs.
     only_source: Option<String>,
@@ -47,14 +48,14 @@ impl Redriven {
             return Err(Error::new(ErrorKind::Config, text));
         }
         // It only fills a gap, so any refusal will do for no answer.
-        let sources = client.list_dead_letter_source_queues().queue_url(url).send().await.ok();
+        let sources = client.list_dead_letter_source_queues().queue_url(&url).send().await.ok();
         let only_source = match sources.as_ref().map(|answer| answer.queue_urls()) {
             Some([only]) => only.rsplit('/').next().map(str::to_owned),
             _ => None,
         };
         let (retention, replay_to) =
             (permitted(queue.retention().await)?.flatten(), replay_to.map(str::to_owned));
-        Ok(Self { sqs: sqs.clone(), queue, retention, only_source, replay_to })
+        Ok(Self { sqs: sqs.clone(), queue, url, retention, only_source, replay_to })
     }
 
     /// The receive count is left out, since each listing raises it.
@@ -122,6 +123,9 @@ impl Redriven {
                 name if urls.contains_key(name) => {}
                 name => drop(urls.insert(name, url_of(&self.sqs, name).await?)),
             }
+        }
+        if let Some((name, _)) = urls.iter().find(|(_, url)| **url == self.url) {
+            return Err(errors::replay_to_itself(name));
         }
         let urls = &urls;
         let send = |wave: Vec<_>| async move {

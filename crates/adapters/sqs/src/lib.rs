@@ -8,6 +8,7 @@ mod client;
 mod fanout;
 mod foreign;
 mod names;
+mod records;
 mod topology;
 
 use std::fmt;
@@ -16,8 +17,8 @@ use std::time::Duration;
 
 use ferrybus_aws::{BATCH_ENTRIES, Form, LONGEST_DELAY};
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Names, Provision, Resource, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
+    Resource, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
 use ferrybus_support::{GroupQueues, GroupStore, Instance, Parcel, Queue, Terms, permitted};
@@ -143,6 +144,11 @@ impl Adapter for Sqs {
             topics.push(self.group_queues(topic, &request.group).await?);
         }
         Ok(Box::new(Instance::join(request, self.terms, topics)))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        let (queues, place) = (self.clients.queues.clone(), self.records_place(topic, group));
+        Some(Box::new(records::Records { queues, place }))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

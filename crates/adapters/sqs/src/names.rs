@@ -26,6 +26,10 @@ impl Sqs {
         GroupPlaces { main, dead: of("dead", false), trials: of("trials", false) }
     }
 
+    pub(crate) fn records_place(&self, topic: &str, group: &str) -> Place {
+        self.clients.queues.place(self.names.of_group(topic, group, "records"), false)
+    }
+
     /// `service` is `sns` or `sqs`.
     pub(crate) fn arn(&self, service: &str, place: &Place) -> String {
         let (region, account) =

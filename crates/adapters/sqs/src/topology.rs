@@ -176,6 +176,11 @@ pub(crate) async fn provision_group(
     } else if !sqs.fanout {
         sqs.reserve(topic, &main, group).await?;
     }
+    let records = sqs.records_place(topic.name(), group);
+    // The group works without it, so a right that was given for the other queues alone is enough.
+    if permitted(sqs.find(&records).await)? == Some(None) {
+        permitted(sqs.clients.queues.create(&records, LONGEST_RETENTION, None).await)?;
+    }
     let policy = Some(sqs.policy(&source, &main));
     let queues = [
         (&dead, LONGEST_RETENTION, None),
@@ -213,13 +218,16 @@ pub(crate) async fn missing(sqs: &Sqs, topic: &Topic, group: &str) -> Result<Vec
     if found(provision_topic(sqs, topic, Provision::Verify).await)?.is_none() && sqs.fanout {
         missing.push(Resource::new("topic", &source.name));
     }
-    for queue in [&main, &dead, &trials] {
+    for queue in [&main, &dead, &trials, &sqs.records_place(topic.name(), group)] {
         if sqs.find(queue).await?.is_none() {
-            missing.push(Resource::new("queue", &queue.name));
+            let retention = if *queue == trials { TRIAL_NOTE_LIFE } else { LONGEST_RETENTION };
+            let policy = (*queue == main && sqs.fanout).then(|| sqs.policy(&source, &main));
+            missing.push(queue.resource(retention, policy));
         }
     }
     if sqs.lacks_subscription(&source, &main).await? {
-        missing.push(Resource::new("subscription", &main.name));
+        let raw = [("RawMessageDelivery", true)];
+        missing.push(Resource::new("subscription", &main.name).with_settings(raw));
     }
     Ok(missing)
 }
@@ -240,7 +248,9 @@ pub(crate) async fn as_created(sqs: &Sqs, topic: &str, group: &str) -> Result<To
 pub(crate) async fn delete_group(sqs: &Sqs, topic: &Topic, group: &str) -> Result<()> {
     let GroupPlaces { main, dead, trials } = sqs.group_places(topic, group);
     if sqs.fanout {
-        if let Some(arn) = sqs.subscription(&sqs.topic_place(topic), &main).await? {
+        if !main.is_alias
+            && let Some(arn) = sqs.subscription(&sqs.topic_place(topic), &main).await?
+        {
             found(
                 sqs.clients.sns.unsubscribe().subscription_arn(arn).send().await.map_err(failed),
             )?;
@@ -259,12 +269,16 @@ pub(crate) async fn delete_group(sqs: &Sqs, topic: &Topic, group: &str) -> Resul
             .await
             .map_err(failed)?;
     }
-    tokio::try_join!(sqs.clients.queues.delete(&dead), sqs.clients.queues.delete(&trials)).map(drop)
+    let (queues, records) = (&sqs.clients.queues, sqs.records_place(topic.name(), group));
+    tokio::try_join!(queues.delete(&dead), queues.delete(&trials), queues.delete(&records))
+        .map(drop)
 }
 
 pub(crate) async fn delete_topic(sqs: &Sqs, topic: &Topic) -> Result<()> {
     let place = sqs.topic_place(topic);
-    if !sqs.fanout {
+    if place.is_alias {
+        return Ok(());
+    } else if !sqs.fanout {
         return sqs.clients.queues.delete(&place).await;
     }
     let request = sqs.clients.sns.delete_topic().topic_arn(sqs.arn("sns", &place));

@@ -8,15 +8,22 @@ use tokio::sync::Mutex;
 
 /// How long a yes is believed. A no is never remembered.
 const TRUSTED_FOR: Duration = Duration::from_secs(30);
+const WARY_FOR: Duration = Duration::from_millis(250);
 
 /// The cached answer for one topic.
 #[derive(Default)]
 pub struct Audience {
     /// When there was last a group. `None` inside means that we may not ask.
     confirmed: Mutex<Option<Option<Instant>>>,
+    is_wary: bool,
 }
 
 impl Audience {
+    /// One that asks again for almost every batch, for a topic that is seldom sent to.
+    pub fn wary() -> Self {
+        Self { is_wary: true, ..Self::default() }
+    }
+
     /// Fails if the topic needs a group and has none. `ask` runs only if the answer is stale.
     pub async fn check(
         &self,
@@ -33,7 +40,8 @@ impl Audience {
         ask: impl Future<Output = Result<bool>>,
     ) -> Result<()> {
         let mut confirmed = self.confirmed.lock().await;
-        let is_fresh = |at: Option<Instant>| at.is_none_or(|at| at.elapsed() < TRUSTED_FOR);
+        let life = if self.is_wary { WARY_FOR } else { TRUSTED_FOR };
+        let is_fresh = |at: Option<Instant>| at.is_none_or(|at| at.elapsed() < life);
         if confirmed.is_some_and(is_fresh) {
             return Ok(());
         }

@@ -41,6 +41,9 @@ pub struct Capabilities {
     pub sends_in_flight: usize,
     /// Whether a send keeps a key's messages in order. If not, a batch holds one of each key.
     pub keeps_batch_order: bool,
+    /// Whether a send may answer `Timeout` for a message that is still on its way, and a repeat
+    /// then waits for that copy. Repeats do not count against `sends_in_flight`.
+    pub resumes_sends: bool,
     /// How retries are delayed.
     pub delays: Delays,
     /// How messages are acknowledged.
@@ -69,6 +72,7 @@ impl Capabilities {
             max_batch_bytes: 1 << 20,
             sends_in_flight: 1,
             keeps_batch_order: true,
+            resumes_sends: false,
             delays: Delays::Exact,
             acknowledgement: Acknowledgement::Single,
             counts_deliveries: false,

@@ -68,6 +68,18 @@ pub fn no_origin(id: &str) -> Error {
     Error::new(ErrorKind::Config, text)
 }
 
+/// A foreign dead letter would be replayed into the queue that it is in.
+pub fn replay_to_itself(name: &str) -> Error {
+    let text = format!("a replay would go back into {name:?}; name another place with `--to`");
+    Error::new(ErrorKind::Config, text)
+}
+
+/// The group has no place for its [records](super::GroupRecords).
+pub fn missing_records(resource: &Resource) -> Error {
+    let text = format!("there is no {resource}; create it with `ferrybus provision`");
+    Error::new(ErrorKind::NotFound, text)
+}
+
 /// The group was deleted under a running consumer. This is temporary: subscribing again creates
 /// it, or says that it is missing.
 pub fn group_deleted(topic: &str) -> Error {

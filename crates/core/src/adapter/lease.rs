@@ -13,10 +13,19 @@ pub enum Signal {
     /// It is out of touch, and is recovering by itself. `Ready` follows.
     Outage(Error),
     /// It is beyond repair. The runtime cancels its handlers and closes it. Then it subscribes
-    /// again if the error is temporary, and stops with the error if not.
+    /// again, unless the error is permanent and the consumer has never been ready.
     Failed(Error),
     /// One of its leases was revoked or lost. A [`Lease`] sends this itself.
     LeaseChanged,
+    /// The group will never get some messages. The runtime reports that, and goes on.
+    MessagesLost {
+        /// The topic's place in the subscription.
+        topic: usize,
+        /// How many, if that is known.
+        count: Option<u64>,
+        /// What happened, and what to do about it.
+        cause: String,
+    },
 }
 
 /// Carries [`Signal`]s to the runtime. It can be called from any thread, and does not block.

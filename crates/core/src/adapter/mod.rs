@@ -12,6 +12,7 @@ pub mod ladder;
 mod lease;
 mod names;
 mod offsets;
+mod records;
 mod resource;
 mod subscription;
 mod url;
@@ -27,6 +28,7 @@ pub use dead_letters::{
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};
 pub use offsets::OffsetTracker;
+pub use records::GroupRecords;
 pub use resource::Resource;
 pub use subscription::{Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription};
 
@@ -53,12 +55,15 @@ pub struct Counts {
     pub backlog: Option<u64>,
     /// Its dead letters.
     pub dead_letters: Option<u64>,
+    /// The messages that the broker deleted before the group had read them, as retention does.
+    /// Zero where the broker does not tell.
+    pub lost: u64,
 }
 
 impl Counts {
-    /// Both numbers.
+    /// The two numbers that most brokers know.
     pub fn new(backlog: u64, dead_letters: u64) -> Self {
-        Self { backlog: Some(backlog), dead_letters: Some(dead_letters) }
+        Self { backlog: Some(backlog), dead_letters: Some(dead_letters), lost: 0 }
     }
 }
 
@@ -97,10 +102,12 @@ pub trait Adapter: Send + Sync + 'static {
         }
     }
 
-    /// Deletes the group's messages, retries and dead letters. A missing group is no error.
+    /// Deletes the group's messages, retries, dead letters and records. A missing group is no error.
+    /// A resource with an [alias](Names::is_alias) is someone else's, and stays.
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()>;
 
-    /// Deletes a topic whose groups have been deleted. A missing topic is no error.
+    /// Deletes a topic whose groups have been deleted. A missing topic is no error. One with an
+    /// [alias](Names::is_alias) stays.
     async fn delete_topic(&self, topic: &Topic) -> Result<()>;
 
     /// Opens the way to a provisioned topic. It is used for the life of the bus, across outages.
@@ -108,6 +115,12 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// Joins a provisioned group as one instance.
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>>;
+
+    /// The group's records for this topic. It does no I/O. With `None`, a consumer cannot know which
+    /// event types other instances handle, so it dead-letters those that it does not handle itself.
+    fn records(&self, _topic: &str, _group: &str) -> Option<Box<dyn GroupRecords>> {
+        None
+    }
 
     /// Every provisioned group in the namespace, as a topic and a group, in any order.
     async fn groups(&self) -> Result<Vec<(String, String)>>;
@@ -157,7 +170,8 @@ pub trait Sender: Send + Sync {
     ///
     /// Up to [`Capabilities::sends_in_flight`] calls overlap. On an ordered topic they never share
     /// a key. Within a batch a key's messages must be stored in order, and none after one that
-    /// failed; see [`Capabilities::keeps_batch_order`].
+    /// failed; see [`Capabilities::keeps_batch_order`]. `Overloaded` says that a full queue refused
+    /// the message. That is not repeated, since other groups may have their copies already.
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>>;
 }
 

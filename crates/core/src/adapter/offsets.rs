@@ -59,6 +59,30 @@ impl OffsetTracker {
         true
     }
 
+    /// The offset that should be delivered next, once that is known.
+    pub fn next_offset(&self) -> Option<u64> {
+        self.end.map(|_| self.cursor)
+    }
+
+    /// Notes that the log has no more records below `offset` to deliver. Returns how many offsets
+    /// that passes which had not finished before `resume`.
+    pub fn skip_to(&mut self, offset: u64) -> u64 {
+        let Some(end) = self.end else {
+            (self.end, self.cursor) = (Some(offset), offset);
+            return 0;
+        };
+        let skipped = self.cursor..offset.max(self.cursor);
+        let overlap = |(last, first): (&u64, &u64)| {
+            (last + 1).min(skipped.end).saturating_sub(*first.max(&skipped.start))
+        };
+        let unfinished = self.runs.range(skipped.start..).map(overlap).sum::<u64>();
+        (self.end, self.cursor) = (Some(end.max(offset)), skipped.end);
+        if !skipped.is_empty() {
+            self.forget(skipped);
+        }
+        unfinished + offset.saturating_sub(end)
+    }
+
     /// Notes a finished record. Gives `false` if it was not waiting.
     pub fn finish(&mut self, offset: u64) -> bool {
         self.forget(offset..offset + 1)
@@ -187,6 +211,16 @@ mod tests {
             [false, false, true, false, true]
         );
         assert_eq!(tracker.watermark(), Some(14), "10 and 13 are gone from the log");
+    }
+
+    #[test]
+    fn a_skip_counts_only_what_had_not_finished_and_passes_nothing_that_is_running() {
+        let mut tracker = OffsetTracker::resume(10, "ferrybus1 1+2 2+1");
+        assert!(tracker.deliver(10));
+        assert_eq!([tracker.skip_to(5), tracker.skip_to(20)], [0, 6]);
+        assert_eq!((tracker.watermark(), tracker.next_offset()), (Some(10), Some(20)));
+        assert!(tracker.finish(10));
+        assert_eq!(tracker.watermark(), Some(20));
     }
 
     #[test]

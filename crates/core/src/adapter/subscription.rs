@@ -15,14 +15,28 @@ pub struct Subscribe {
     pub topics: Vec<Topic>,
     /// The most unfinished messages that the runtime will hold.
     pub prefetch: usize,
+    /// The same in bytes. An adapter that fetches ahead keeps no more than this in memory.
+    pub prefetch_bytes: usize,
+    /// How many messages keep every handler busy.
+    pub concurrency: usize,
+    /// How long running handlers may take to finish once their lease is revoked.
+    pub shutdown_timeout: Duration,
     /// Where the subscription reports. It must signal `Ready` once it is.
     pub monitor: Monitor,
 }
 
 impl Subscribe {
-    /// Makes a request.
+    /// Makes a request, with a consumer's default settings for the rest.
     pub fn new(group: String, topics: Vec<Topic>, prefetch: usize, monitor: Monitor) -> Self {
-        Self { group, topics, prefetch, monitor }
+        Self {
+            group,
+            topics,
+            prefetch,
+            prefetch_bytes: 32 << 20,
+            concurrency: 16,
+            shutdown_timeout: Duration::from_secs(20),
+            monitor,
+        }
     }
 }
 

@@ -135,6 +135,8 @@ pub struct FailureRecord {
     history: Vec<FailedAttempt>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     retry_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    deferred_ms: Option<u64>,
 }
 
 impl FailureRecord {
@@ -154,6 +156,7 @@ impl FailureRecord {
             last_failed_ms: 0,
             history: Vec::new(),
             retry_ms: None,
+            deferred_ms: None,
         }
     }
 
@@ -172,7 +175,7 @@ impl FailureRecord {
         }
         self.attempts = self.attempts.saturating_add(1);
         (self.kind, self.reason) = (kind, shorten(reason, REASON_BYTES));
-        (self.last_failed_ms, self.retry_ms) = (at_ms, None);
+        (self.last_failed_ms, self.retry_ms, self.deferred_ms) = (at_ms, None, None);
         if self.history.len() >= ATTEMPTS_KEPT {
             self.history.remove(1);
         }
@@ -235,6 +238,19 @@ impl FailureRecord {
     #[doc(hidden)]
     pub fn set_retry_at(&mut self, due: SystemTime) {
         self.retry_ms = Some(unix_millis(due) + 1);
+    }
+
+    /// How long the message has waited in the broker for an instance that handles its type.
+    #[doc(hidden)]
+    pub fn deferred_for(&self) -> Duration {
+        Duration::from_millis(self.deferred_ms.unwrap_or(0))
+    }
+
+    /// Adds to [`deferred_for`](Self::deferred_for). It is no attempt.
+    #[doc(hidden)]
+    pub fn defer(&mut self, delay: Duration) {
+        let so_far = self.deferred_ms.unwrap_or(0);
+        self.deferred_ms = Some(so_far.saturating_add(delay.as_millis() as u64));
     }
 
     /// The stored form, in JSON. History and reason are cut until it fits in `room` bytes, or

@@ -82,6 +82,7 @@ impl TryFrom<Readable> for FailureRecord {
             last_failed_ms: unspell(&record.last_failed_at)?,
             history: record.history.into_iter().map(attempt).collect::<Result<_, String>>()?,
             retry_ms: None,
+            deferred_ms: None,
         })
     }
 }

@@ -144,9 +144,19 @@ impl<S: Send + Sync + 'static> Consumer<S> {
         self
     }
 
-    /// Sets what happens to events of a type that has no handler. The default is to skip them.
+    /// Sets what happens to events of a type that no instance of the group handles. The default is
+    /// to skip them, or to dead-letter them where the group's records cannot be used.
+    ///
+    /// With `Skip`, a raw handler also does not make other instances leave every type to this one.
     pub fn unhandled(mut self, policy: Unhandled) -> Self {
-        self.plan.routes.unhandled = policy;
+        self.plan.settings.unhandled = Some(policy);
+        self
+    }
+
+    /// Sets how long an event that only other instances handle waits for one of them, before it is
+    /// dead-lettered. The default is 15 min, and the most is a day.
+    pub fn unhandled_timeout(mut self, timeout: Duration) -> Self {
+        self.plan.settings.unhandled_timeout = timeout.min(Duration::from_secs(24 * 3600));
         self
     }
 
@@ -182,7 +192,7 @@ impl<S: Send + Sync + 'static> Consumer<S> {
         self
     }
 
-    /// Sets how long a stop waits for running handlers. The default is 20 s.
+    /// Sets how long a stop or a rebalance waits for running handlers. The default is 20 s.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
         self.plan.settings.shutdown_timeout = timeout;
         self
@@ -196,8 +206,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
 
     /// Consumes until `shutdown` completes, and then stops cleanly.
     ///
-    /// It fails if the consumer cannot start, or later for a reason that waiting cannot mend. It
-    /// rides out broker outages. Dropping the future starts a clean stop in the background.
+    /// It fails if the consumer cannot start. Once it has been ready, it rides out outages and
+    /// refusals, which health reports. Dropping the future starts a clean stop in the background.
     pub async fn run_until(self, shutdown: impl Future) -> Result<()> {
         let running = self.start().await?;
         tokio::select! {
@@ -208,7 +218,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     }
 
     /// Provisions the group, subscribes, and consumes in the background. Whatever is published
-    /// after this returns reaches the group.
+    /// after this returns reaches the group. An instance that brings a new event type to its group
+    /// first waits 3 s, so that the others learn to leave that type to it.
     pub async fn start(self) -> Result<RunningConsumer> {
         let doing = format!("cannot start group `{}`", self.plan.group.escape_debug());
         let starting = async {

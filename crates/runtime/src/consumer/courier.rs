@@ -6,7 +6,7 @@ use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Burial, Retry, Subscription};
-use ferrybus_core::{DeadLetter, Result};
+use ferrybus_core::{DeadLetter, ErrorKind, Result};
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
@@ -55,10 +55,12 @@ async fn conclude(
     engine.update(|board| board.outgoing.under_way -= 1);
     let failure = results.iter().find_map(|result| result.as_ref().err());
     engine.status.report(activity, failure);
-    match failure {
-        Some(_) => pause.wait().await,
-        None => *pause = Pause::default(),
+    let Some(failure) = failure else { return *pause = Pause::default() };
+    if matches!(failure.kind(), ErrorKind::NotFound | ErrorKind::NoGroup) {
+        // Someone has deleted the queue. If it cannot be made again, health goes on saying so.
+        let _ = engine.provision().await;
     }
+    pause.wait().await;
 }
 
 async fn acknowledge(engine: &Engine, subscription: &dyn Subscription) {

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrybus_core::DeadLetter;
+use ferrybus_core::{DeadLetter, Result};
 use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{Notify, Semaphore};
 
 use super::board::{Board, Need};
 use super::builder::Plan;
+use super::records::TopicRecords;
 use super::routes::Routes;
 use super::settings::Settings;
 use crate::handler::Origin;
@@ -17,7 +18,7 @@ use crate::health::ConsumerStatus;
 use crate::middleware::Next;
 use crate::support::lock;
 use crate::telemetry::GroupMetrics;
-use crate::{Bus, HandlerError};
+use crate::{Bus, HandlerError, Unhandled};
 
 pub(super) type Wrap = Box<dyn FnOnce(Next) -> Next + Send + Sync>;
 pub(super) type Hook = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, ()> + Send + Sync>;
@@ -26,6 +27,8 @@ pub(super) struct Engine {
     pub bus: Bus,
     pub group: String,
     pub origins: Vec<Arc<Origin>>,
+    /// For each topic.
+    pub records: Vec<TopicRecords>,
     pub routes: Arc<Routes>,
     /// The routes inside their layers, if there are any.
     pub layered: Option<Next>,
@@ -68,13 +71,14 @@ impl Engine {
         consumers.retain(|status| status.strong_count() > 0);
         consumers.push(Arc::downgrade(&status));
         drop(consumers);
-        let board = Board::new(
-            &settings,
-            bus.capabilities().delays,
-            routes.routes.iter().map(|route| route.batching),
-        );
+        let board = Board::new(&settings, bus.capabilities(), &routes);
+        let with_raw = settings.unhandled != Some(Unhandled::Skip);
+        let records = routes.topics.iter().enumerate().map(|(index, topic)| {
+            TopicRecords::new(&bus, topic.name(), &group, routes.handled_types(index, with_raw))
+        });
         Arc::new(Self {
             origins: origins.collect(),
+            records: records.collect(),
             interruption: Notify::new(),
             cancelling: AtomicBool::new(false),
             wants_help: AtomicBool::new(true),
@@ -130,6 +134,14 @@ impl Engine {
                 permit.forget();
             }
         }
+    }
+
+    /// Creates what the group lacks, or checks for it where provisioning is off.
+    pub async fn provision(&self) -> Result<()> {
+        for topic in &self.routes.topics {
+            self.bus.prepare(topic, &self.group, self.bus.shared.adapter.provision()).await?;
+        }
+        Ok(())
     }
 
     pub fn cancel_handlers(&self) {

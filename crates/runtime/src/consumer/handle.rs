@@ -38,8 +38,10 @@ impl RunningConsumer {
     }
 
     /// Waits until the consumer has had nothing to do for `quiet`, or has stopped. The time counts
-    /// while it is ready, holds no message, and no retry that it scheduled is pending. Cancel-safe.
+    /// from this call, while it is ready, holds no message, and no retry that it scheduled is
+    /// pending. Cancel-safe.
     pub async fn idle_for(&self, quiet: Duration) {
+        let called = Instant::now();
         let waiting = async {
             loop {
                 let since = self
@@ -47,7 +49,7 @@ impl RunningConsumer {
                     .update(|board| board.idle_since())
                     .filter(|_| self.engine.status.is_ready());
                 if since.is_some_and(|since| {
-                    Instant::now().checked_duration_since(since) >= Some(quiet)
+                    Instant::now().checked_duration_since(since.max(called)) >= Some(quiet)
                 }) {
                     return;
                 }
@@ -57,8 +59,8 @@ impl RunningConsumer {
         self.stopped.run_until_cancelled(waiting).await;
     }
 
-    /// Waits until the consumer stops by itself: after an error that waiting cannot mend, or at
-    /// its `max_messages`. [`stop`](Self::stop) then gives the result. Cancel-safe.
+    /// Waits until the consumer stops by itself: at its `max_messages`, or after an error that
+    /// waiting cannot fix. [`stop`](Self::stop) then gives the result. Cancel-safe.
     pub async fn stopped(&self) {
         self.stopped.cancelled().await;
     }

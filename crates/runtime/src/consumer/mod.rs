@@ -10,6 +10,7 @@ mod engine;
 mod handle;
 mod keys;
 mod ready;
+mod records;
 mod routes;
 mod session;
 mod settings;

@@ -1,23 +1,26 @@
 //! Which handler gets a message, and how it is called.
 
+use std::fmt;
 use std::future::ready;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrybus_core::adapter::errors;
+use ferrybus_core::adapter::{errors, stable_hash};
 use ferrybus_core::{
     Codec, Error, ErrorKind, FailureKind, IntegrationEvent, Message, Result, Topic, envelope,
 };
 use futures_util::future::BoxFuture;
 
 use super::ready::Batching;
+use crate::handled_types::{ANY_TYPE, TypeKey};
 use crate::middleware::{Messages, Request, Response};
 use crate::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming};
 
-/// What a group does with an event whose type it has no handler for.
+/// What a group does with an event whose type none of its instances has a handler for.
 ///
 /// Under either policy, a message with no type, or an unknown version of a handled type, is
-/// dead-lettered: it may well have been meant for this group.
+/// dead-lettered: it may well have been meant for this group. With no policy set, events are skipped,
+/// but dead-lettered where the group's records cannot tell what other instances handle.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Unhandled {
@@ -123,8 +126,61 @@ pub(super) fn decode_raw(incoming: &Incoming) -> Result<Message, HandlerError> {
 /// Where a message goes.
 pub(super) enum Destination {
     Route(usize),
-    Skip,
-    Reject(HandlerError),
+    Unrouted(Box<Unrouted>),
+}
+
+/// A message that no handler of this instance takes.
+pub(super) struct Unrouted {
+    /// The hash of its type, if it has one.
+    pub name: Option<u64>,
+    why: Why,
+}
+
+enum Why {
+    NoType,
+    Unreadable(Error),
+    UnknownType(String),
+    UnknownVersion { name: String, version: String },
+}
+
+impl Unrouted {
+    fn to(name: Option<&str>, why: Why) -> Destination {
+        let name = name.map(|name| stable_hash(name.as_bytes()));
+        Destination::Unrouted(Box::new(Self { name, why }))
+    }
+
+    /// Whether it should be left to an instance that handles its type in this version. If this one
+    /// does not know the type at all, that other instance is the judge of its version.
+    pub fn could_go_to(&self, handled: u32) -> bool {
+        match &self.why {
+            Why::UnknownVersion { version, .. } => version.parse() == Ok(handled),
+            _ => true,
+        }
+    }
+
+    pub fn may_be_skipped(&self) -> bool {
+        matches!(self.why, Why::UnknownType(_))
+    }
+
+    pub fn kind(&self) -> FailureKind {
+        match self.why {
+            Why::NoType | Why::Unreadable(_) => FailureKind::Undecodable,
+            Why::UnknownType(_) | Why::UnknownVersion { .. } => FailureKind::Unhandled,
+        }
+    }
+}
+
+impl fmt::Display for Unrouted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.why {
+            Why::NoType => f.write_str("the message has no event type"),
+            Why::Unreadable(error) => error.fmt(f),
+            Why::UnknownType(name) => write!(f, "no handler for `{name}`"),
+            Why::UnknownVersion { name, version } => {
+                write!(f, "no handler for version {version} of `{name}`")
+            }
+        }
+    }
 }
 
 /// The event type and version that a handler takes. `None` takes whatever no other handler does.
@@ -136,7 +192,6 @@ pub(super) struct Routes {
     /// For each topic, its routes, sorted by what they accept.
     tables: Vec<Vec<(Accepts, usize)>>,
     pub routes: Vec<Route>,
-    pub unhandled: Unhandled,
 }
 
 impl Routes {
@@ -166,6 +221,13 @@ impl Routes {
         Ok(())
     }
 
+    /// What a topic's handlers take. A raw handler takes any type.
+    pub fn handled_types(&self, topic: usize, with_raw: bool) -> Vec<TypeKey> {
+        let accepted = self.tables[topic].iter().map(|(accepts, _)| *accepts);
+        let types = accepted.filter_map(|accepts| accepts.or(with_raw.then_some((ANY_TYPE, 0))));
+        types.map(|(name, version)| TypeKey::new(name, version)).collect()
+    }
+
     pub fn call(&self, request: Request) -> Call {
         (self.routes[request.route].call)(request)
     }
@@ -178,14 +240,10 @@ impl Routes {
                 self.find_typed(table, unwrapped.as_ref().unwrap_or(message)),
                 unwrapped.map(Box::new),
             ),
-            Err(error) => {
-                (Destination::Reject(HandlerError::of_kind(FailureKind::Undecodable, error)), None)
-            }
+            Err(error) => (Unrouted::to(None, Why::Unreadable(error)), None),
         };
         match (found, table.first()) {
-            (Destination::Skip | Destination::Reject(_), Some((None, raw))) => {
-                (Destination::Route(*raw), unwrapped)
-            }
+            (Destination::Unrouted(_), Some((None, raw))) => (Destination::Route(*raw), unwrapped),
             (found, _) => (found, unwrapped),
         }
     }
@@ -194,10 +252,8 @@ impl Routes {
         if let [(None, raw)] = table {
             return Destination::Route(*raw);
         }
-        let reject =
-            |kind, reason: String| Destination::Reject(HandlerError::of_kind(kind, reason));
         let Some(name) = message.event_type() else {
-            return reject(FailureKind::Undecodable, "the message has no event type".to_owned());
+            return Unrouted::to(None, Why::NoType);
         };
         // A message with no version is taken to be of the lowest one that is handled.
         let version = message.headers().get_str(envelope::VERSION);
@@ -210,15 +266,10 @@ impl Routes {
                 is_handled_type = true;
             }
         }
-        match (version, self.unhandled) {
-            (Some(version), _) if is_handled_type => reject(
-                FailureKind::Unhandled,
-                format!("no handler for version {version} of `{name}`"),
-            ),
-            (_, Unhandled::Skip) => Destination::Skip,
-            (_, Unhandled::DeadLetter) => {
-                reject(FailureKind::Unhandled, format!("no handler for `{name}`"))
-            }
-        }
+        let why = match version.filter(|_| is_handled_type) {
+            Some(version) => Why::UnknownVersion { name: name.into(), version: version.into() },
+            None => Why::UnknownType(name.into()),
+        };
+        Unrouted::to(Some(name), why)
     }
 }

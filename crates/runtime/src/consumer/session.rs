@@ -15,8 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::board::{Arrival, Need};
 use super::engine::Engine;
-use super::routes::Destination;
-use super::{courier, worker};
+use super::{courier, records, worker};
 use crate::handler::Received;
 use crate::health::RECEIVING;
 use crate::support::{Pause, within};
@@ -25,6 +24,9 @@ use crate::support::{Pause, within};
 const WIND_DOWN_STEP: Duration = Duration::from_secs(4);
 /// A subscription that lasted this long was no failed attempt to reconnect.
 const SETTLED: Duration = Duration::from_secs(10);
+/// How long an instance leaves its group, so that others get the messages that it cannot handle. That
+/// outlasts a rebalance, and up to as much again is added so that instances do not return together.
+const ABSENCE: Duration = Duration::from_secs(4);
 
 pub(super) struct Session {
     engine: Arc<Engine>,
@@ -36,7 +38,18 @@ enum Ending {
     Stop,
     /// A message has been held for nearly as long as the broker allows.
     Renew,
+    /// Messages that only other instances handle cannot reach those while this one is subscribed.
+    HandOver,
     Failed(Error),
+}
+
+/// A refusal at the start is a mistake to fix. A later one may pass: a login is cut short, the
+/// broker is at its limit of connections, or a permission is being changed.
+fn is_fatal(engine: &Engine, error: &Error) -> bool {
+    match error.kind() {
+        ErrorKind::Closed | ErrorKind::OrderMismatch | ErrorKind::Format => true,
+        _ => !error.is_temporary() && !engine.status.has_been_ready(),
+    }
 }
 
 /// Runs one session after another, until `stop` or an error that waiting cannot mend.
@@ -59,9 +72,19 @@ pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result
         match ending {
             Ending::Stop => break Ok(()),
             Ending::Renew => {}
+            Ending::HandOver => {
+                let absence = ABSENCE.mul_f64(1.0 + fastrand::f64());
+                tracing::warn!(
+                    group = engine.group,
+                    ?absence,
+                    "leaving the group for a moment, so that an instance with other handlers can take over",
+                );
+                engine.update(|board| board.absent_until(Instant::now() + absence));
+                stop.run_until_cancelled(sleep(absence)).await;
+            }
             Ending::Failed(error) => {
                 engine.status.report(RECEIVING, Some(&error));
-                if !error.is_temporary() {
+                if is_fatal(&engine, &error) {
                     break Err(error.context(format_args!("group `{}` stopped", engine.group)));
                 }
                 if started.elapsed() > SETTLED {
@@ -84,9 +107,8 @@ impl Session {
         if bus.shared.publisher.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the bus is closed"));
         }
-        for topic in topics {
-            bus.prepare(topic, &engine.group, bus.shared.adapter.provision()).await?;
-        }
+        engine.provision().await?;
+        records::announce(engine).await;
         let (fail, failures) = mpsc::channel(1);
         let listener = Arc::downgrade(engine);
         let monitor = Monitor::new(move |signal| {
@@ -102,18 +124,26 @@ impl Session {
                 Signal::Outage(error) => engine.status.report(RECEIVING, Some(&error)),
                 // Only the first failure matters.
                 Signal::Failed(error) => drop(fail.try_send(error)),
+                Signal::MessagesLost { topic, count, cause } => {
+                    let origin = &engine.origins[topic];
+                    origin.metrics.lost(count);
+                    engine.status.report_loss(origin.topic.name(), count, &cause);
+                }
                 _ => {
                     engine.update(|board| board.sweep());
                     engine.interruption.notify_waiters();
                 }
             }
         });
-        let request = Subscribe::new(
+        let mut request = Subscribe::new(
             engine.group.clone(),
             topics.clone(),
             engine.settings.prefetch(),
             monitor,
         );
+        request.prefetch_bytes = engine.settings.prefetch_bytes;
+        request.concurrency = engine.update(|board| board.appetite());
+        request.shutdown_timeout = engine.settings.shutdown_timeout;
         let subscription = within(bus.timeout, bus.shared.adapter.subscribe(request)).await?.into();
         Ok(Self { engine: engine.clone(), subscription, failures })
     }
@@ -127,7 +157,11 @@ impl Session {
         }
         let (shared, reporting) = (engine.clone(), subscription.clone());
         tasks.spawn(async move {
-            tokio::join!(courier::report(&shared, &*reporting, alerts), keep_time(&shared));
+            tokio::join!(
+                courier::report(&shared, &*reporting, alerts),
+                keep_time(&shared),
+                records::follow(&shared),
+            );
         });
         let broken = async {
             tokio::select! {
@@ -145,13 +179,15 @@ impl Session {
             error = &mut broken => Ending::Failed(error),
             error = fetch(&engine, &*subscription) => Ending::Failed(error),
             () = hold_runs_out(&engine) => Ending::Renew,
+            () = engine.until(Need::HandOver) => Ending::HandOver,
         };
+        let will_return = matches!(ending, Ending::Renew | Ending::HandOver);
         engine.update(|board| board.drain());
         if let Ending::Failed(error) = &ending {
             engine.status.report(RECEIVING, Some(error));
         } else {
             let out_of_time = async {
-                if matches!(ending, Ending::Renew) {
+                if will_return {
                     stop.cancelled().await;
                 }
                 sleep(engine.settings.shutdown_timeout).await;
@@ -159,7 +195,7 @@ impl Session {
             tokio::select! {
                 () = engine.until(Need::NoneRunning) => {}
                 () = out_of_time => {}
-                error = &mut broken => if matches!(ending, Ending::Renew) { ending = Ending::Failed(error) },
+                error = &mut broken => if will_return { ending = Ending::Failed(error) },
             }
         }
         engine.cancel_handlers();
@@ -240,9 +276,6 @@ fn route(engine: &Engine, delivery: Delivery, now: Instant) -> Arrival {
     let (destination, unwrapped) = engine.routes.find(topic, &message);
     origin.metrics.consumed.increment(1);
     origin.metrics.in_flight.increment(1);
-    if matches!(destination, Destination::Skip) {
-        origin.metrics.skipped.increment(1);
-    }
     let received = Arc::new(Received { origin, lease, original: message, position, unwrapped });
     Arrival {
         receipt,

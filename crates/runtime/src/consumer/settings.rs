@@ -3,6 +3,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Result, RetryPolicy};
 
+use super::Unhandled;
 use super::ready::Batching;
 
 const MAX_WINDOW: usize = 65_535;
@@ -17,6 +18,9 @@ pub(super) struct Settings {
     pub handler_timeout: Duration,
     pub shutdown_timeout: Duration,
     pub max_messages: Option<usize>,
+    /// `None` unless the program chose.
+    pub unhandled: Option<Unhandled>,
+    pub unhandled_timeout: Duration,
 }
 
 impl Default for Settings {
@@ -30,6 +34,8 @@ impl Default for Settings {
             handler_timeout: Duration::from_secs(300),
             shutdown_timeout: Duration::from_secs(20),
             max_messages: None,
+            unhandled: None,
+            unhandled_timeout: Duration::from_secs(15 * 60),
         }
     }
 }

@@ -11,9 +11,10 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::queue::{Batch, SendQueue};
+use super::attempt::Attempt;
+use super::queue::SendQueue;
 use super::{Caller, publishing_to, too_large};
-use crate::support::{Pause, each_within, within};
+use crate::support::{Pause, within};
 use crate::telemetry::{SendMetrics, send_span};
 
 pub(super) struct Lane {
@@ -45,9 +46,9 @@ impl Lane {
         let mut sender: Option<Arc<dyn Sender>> = None;
         let mut last_progress = Instant::now();
         let mut arrived = Vec::new();
-        let mut open = true;
+        let (mut open, mut slots_taken) = (true, 0);
         while open || !sends.is_empty() {
-            let finished: Option<(Batch<Caller>, Vec<Result<()>>)> = tokio::select! {
+            let finished: Option<(Attempt, Vec<Result<()>>)> = tokio::select! {
                 Some(finished) = sends.next() => Some(finished),
                 count = arrivals.recv_many(&mut arrived, usize::MAX), if open => {
                     open = count > 0;
@@ -62,11 +63,18 @@ impl Lane {
                 }
             };
             catch_up(&mut queue);
-            if let Some((batch, results)) = finished {
+            if let Some((attempt, mut results)) = finished {
+                slots_taken -= usize::from(attempt.takes_slot);
                 if results.iter().any(Result::is_ok) {
                     last_progress = Instant::now();
                 } else if matches!(&results[0], Err(error) if error.kind() == ErrorKind::NotFound) {
                     sender = None;
+                }
+                let (batch, again) = attempt.conclude(&mut queue, &mut results);
+                if let Some(mut again) = again {
+                    again.takes_slot = !self.capabilities.resumes_sends;
+                    slots_taken += usize::from(again.takes_slot);
+                    sends.push(self.send(again));
                 }
                 queue.finish(&batch, &results);
                 for ((message, caller), result) in
@@ -110,32 +118,31 @@ impl Lane {
                     && next.deadline(last_progress)
                         < first.deadline(last_progress) + first.timeout / 8
             };
-            while sends.len() < self.capabilities.sends_in_flight
+            while slots_taken < self.capabilities.sends_in_flight
                 && let Some(batch) = queue.next_batch(check, go_together, refuse)
                 && let Some(sender) = &sender
             {
-                sends.push(self.send_observed(sender.clone(), batch, last_progress));
+                let deadlines = batch.callers.iter().map(|caller| caller.deadline(last_progress));
+                let deadline = deadlines.min().unwrap_or(last_progress);
+                slots_taken += 1;
+                sends.push(self.send(Attempt::first(sender.clone(), batch, deadline)));
             }
         }
     }
 
-    async fn send_observed(
-        &self,
-        sender: Arc<dyn Sender>,
-        batch: Batch<Caller>,
-        last_progress: Instant,
-    ) -> (Batch<Caller>, Vec<Result<()>>) {
-        let (span, began) = (
-            send_span(self.capabilities.system, self.topic.name(), &batch.messages),
-            Instant::now(),
-        );
-        let (batch, results) = send(sender, batch, last_progress).instrument(span.clone()).await;
+    async fn send(&self, attempt: Attempt) -> (Attempt, Vec<Result<()>>) {
+        if let Some(start) = attempt.not_before {
+            tokio::time::sleep_until(start).await;
+        }
+        let span = send_span(self.capabilities.system, self.topic.name(), &attempt.batch.messages);
+        let began = Instant::now();
+        let results = attempt.send().instrument(span.clone()).await;
         self.metrics.answered(
             &span,
             began.elapsed(),
             results.iter().find_map(|result| result.as_ref().err()),
         );
-        (batch, results)
+        (attempt, results)
     }
 
     async fn open(&self, deadline: Instant) -> Result<Arc<dyn Sender>> {
@@ -168,62 +175,4 @@ impl Lane {
             tracing::warn!(%error, "a publish that nobody awaits has failed");
         }
     }
-}
-
-/// Sends a batch, and repeats what fails for a passing reason until the deadline.
-async fn send(
-    sender: Arc<dyn Sender>,
-    batch: Batch<Caller>,
-    last_progress: Instant,
-) -> (Batch<Caller>, Vec<Result<()>>) {
-    let deadline = batch
-        .callers
-        .iter()
-        .map(|caller| caller.deadline(last_progress))
-        .min()
-        .unwrap_or(last_progress);
-    let attempt = async |messages: &[Message]| {
-        each_within(deadline - Instant::now(), messages.len(), sender.send(messages)).await
-    };
-    let mut results = attempt(&batch.messages).await;
-    let mut pause = Pause::default();
-    loop {
-        // A message that the adapter held back is tried again only along with what held it back.
-        let mut retried_keys = foldhash::HashSet::default();
-        let again: Vec<usize> = (0..results.len())
-            .filter(|&index| match &results[index] {
-                Err(error) if error.kind() == ErrorKind::EarlierSendFailed => {
-                    retried_keys.contains(&batch.messages[index].key())
-                }
-                Err(error) if error.is_temporary() => {
-                    retried_keys.insert(batch.messages[index].key());
-                    true
-                }
-                _ => false,
-            })
-            .collect();
-        if again.is_empty() {
-            break;
-        }
-        let next_try = Instant::now() + pause.next();
-        if next_try >= deadline {
-            for index in again {
-                let unknown = |cause| {
-                    Error::new(
-                        ErrorKind::Timeout,
-                        format!("timed out, and the outcome is unknown: {cause}"),
-                    )
-                };
-                results[index] = results[index].clone().map_err(unknown);
-            }
-            break;
-        }
-        tokio::time::sleep_until(next_try).await;
-        let messages: Vec<Message> =
-            again.iter().map(|&index| batch.messages[index].clone()).collect();
-        for (index, result) in again.into_iter().zip(attempt(&messages).await) {
-            results[index] = result;
-        }
-    }
-    (batch, results)
 }

@@ -1,5 +1,6 @@
 //! Publishing: checks at the call, then one lane for each topic.
 
+mod attempt;
 mod lane;
 mod queue;
 

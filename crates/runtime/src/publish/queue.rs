@@ -14,11 +14,13 @@ pub(super) struct SendQueue<T> {
     ordered: bool,
     limits: Capabilities,
     waiting: VecDeque<Queued<T>>,
-    /// Where a batch holds one message of a key, the rest of that key step aside, by its hash.
+    /// The messages of a key that would hold up other keys step aside, by its hash.
     aside: HashMap<u64, VecDeque<Queued<T>>>,
     next_number: u64,
     /// Hashes of the keys that are in a batch under way. A collision only costs a wait.
     busy: HashSet<u64>,
+    /// Those of them whose batch is being sent again, which may take long.
+    stalled: HashSet<u64>,
     /// For each key that failed, the number of the first message that was queued after that.
     failed: HashMap<Bytes, (u64, Error)>,
 }
@@ -35,10 +37,16 @@ pub(super) struct Batch<T> {
     keys: HashSet<u64>,
 }
 
+impl<T> Batch<T> {
+    fn new() -> Self {
+        Self { messages: Vec::new(), callers: Vec::new(), keys: HashSet::default() }
+    }
+}
+
 impl<T> SendQueue<T> {
     pub fn new(ordered: bool, limits: Capabilities) -> Self {
-        let (waiting, aside, busy, failed) = Default::default();
-        Self { ordered, limits, waiting, aside, next_number: 0, busy, failed }
+        let (waiting, aside, busy, stalled, failed) = Default::default();
+        Self { ordered, limits, waiting, aside, next_number: 0, busy, stalled, failed }
     }
 
     pub fn push(&mut self, message: Message, caller: T) {
@@ -58,15 +66,12 @@ impl<T> SendQueue<T> {
         go_together: impl Fn(&T, &T) -> bool,
         mut refuse: impl FnMut(Message, T, Error),
     ) -> Option<Batch<T>> {
-        let mut batch =
-            Batch { messages: Vec::new(), callers: Vec::new(), keys: HashSet::default() };
+        let mut batch = Batch::new();
         let mut bytes = 0;
         while let Some(Queued { number, message, caller }) = self.waiting.front() {
-            let key =
-                message.key().filter(|_| self.ordered).map(|key| self.busy.hasher().hash_one(key));
-            if let Some(key) =
-                key.filter(|key| !self.limits.keeps_batch_order && self.busy.contains(key))
-            {
+            let key = self.key_of(message);
+            let in_the_way = if self.limits.keeps_batch_order { &self.stalled } else { &self.busy };
+            if let Some(key) = key.filter(|key| in_the_way.contains(key)) {
                 self.aside.entry(key).or_default().extend(self.waiting.pop_front());
                 continue;
             }
@@ -107,10 +112,29 @@ impl<T> SendQueue<T> {
         (!batch.messages.is_empty()).then_some(batch)
     }
 
+    fn key_of(&self, message: &Message) -> Option<u64> {
+        message.key().filter(|_| self.ordered).map(|key| self.busy.hasher().hash_one(key))
+    }
+
+    /// Splits a batch into the messages that are finished and those to send `again`, which keep their keys.
+    pub fn split(&mut self, batch: Batch<T>, again: &[bool]) -> (Batch<T>, Batch<T>) {
+        let (mut finished, mut rest) = (Batch { keys: batch.keys, ..Batch::new() }, Batch::new());
+        for ((message, caller), again) in batch.messages.into_iter().zip(batch.callers).zip(again) {
+            rest.keys.extend(self.key_of(&message).filter(|_| *again));
+            let part = if *again { &mut rest } else { &mut finished };
+            part.messages.push(message);
+            part.callers.push(caller);
+        }
+        finished.keys.retain(|key| !rest.keys.contains(key));
+        self.stalled.extend(&rest.keys);
+        (finished, rest)
+    }
+
     /// Frees a batch's keys. Those that failed take their queued messages with them.
     pub fn finish(&mut self, batch: &Batch<T>, results: &[Result<()>]) {
         for key in &batch.keys {
             self.busy.remove(key);
+            self.stalled.remove(key);
             self.call_back(*key);
         }
         for (message, result) in batch.messages.iter().zip(results) {
@@ -120,12 +144,11 @@ impl<T> SendQueue<T> {
         }
     }
 
-    /// Puts a free key's next message first, so that it is ahead of the key's later ones.
+    /// Puts as many of a free key's messages first as a batch may hold, ahead of the key's later ones.
     fn call_back(&mut self, key: u64) {
         let Entry::Occupied(mut line) = self.aside.entry(key) else { return };
-        if let Some(next) = line.get_mut().pop_front() {
-            self.waiting.push_front(next);
-        }
+        let count = if self.limits.keeps_batch_order { line.get().len() } else { 1 };
+        line.get_mut().drain(..count).rev().for_each(|next| self.waiting.push_front(next));
         if line.get().is_empty() {
             line.remove();
         }
@@ -203,6 +226,17 @@ mod tests {
             waves.push(batch.callers);
         }
         assert_eq!(waves, [&[0, 3, 6][..], &[1, 4], &[2, 5], &[7]]);
+    }
+
+    #[test]
+    fn a_key_that_is_sent_again_holds_up_no_other() {
+        let mut queue = queue("abaab", |limits| limits.max_batch_messages = 2);
+        let first = take(&mut queue, &mut vec![]).unwrap();
+        let (finished, again) = queue.split(first, &[true, false]);
+        queue.finish(&finished, &[Ok(())]);
+        assert_eq!(take(&mut queue, &mut vec![]).unwrap().callers, [4]);
+        queue.finish(&again, &[Ok(())]);
+        assert_eq!(take(&mut queue, &mut vec![]).unwrap().callers, [2, 3]);
     }
 
     #[test]

@@ -27,7 +27,7 @@ fn failed(text: &str) -> Error {
     let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
     let kind = if says(&["AMQ229018", "AMQ229019", "AMQ229204"]) {
         ErrorKind::Conflict
-    } else if says(&["AMQ229017", "AMQ229203"]) {
+    } else if says(&["AMQ229017", "AMQ229067", "AMQ229203"]) {
         ErrorKind::NotFound
     } else if says(&["AMQ229032", "AMQ229213"]) {
         ErrorKind::Denied
@@ -61,7 +61,11 @@ impl Artemis {
     }
 
     async fn order(&self, operation: &str, arguments: Value) -> Result<Value> {
-        let properties = [("_AMQ_ResourceName", "broker"), ("_AMQ_OperationName", operation)];
+        self.order_of("broker", operation, arguments).await
+    }
+
+    async fn order_of(&self, resource: &str, operation: &str, arguments: Value) -> Result<Value> {
+        let properties = [("_AMQ_ResourceName", resource), ("_AMQ_OperationName", operation)];
         let connection = self.peer.connection().await?;
         let reply = self.rpc.call(&connection, &properties, arguments.to_string().into()).await?;
         let text = if let Amqp::String(text) = &reply.body { text } else { "" };
@@ -249,18 +253,32 @@ impl Admin for Artemis {
     async fn delete(&self, entity: &Entity) -> Result<()> {
         let (address, queue) = self.place(entity);
         if let (Entity::Subscription { .. }, Some(main)) = (entity, queue) {
+            if self.names.is_alias(&main) {
+                return Ok(());
+            }
             for row in self.lane_rows(&main).await? {
                 found(self.order("destroyQueue", json!([row["name"], true, false])).await)?;
             }
             return Ok(());
         }
-        self.delete_address(&address).await?;
-        self.order("removeAddressSettings", json!([address])).await?;
+        if !self.names.is_alias(&address) {
+            self.delete_address(&address).await?;
+            self.order("removeAddressSettings", json!([address])).await?;
+        }
         if let Entity::Topic(topic) = entity {
             self.delete_address(&self.marker(topic, true)).await?;
             self.delete_address(&self.marker(topic, false)).await?;
         }
         Ok(())
+    }
+
+    async fn browse(&self, _: &Arc<Peer>, queue: &Entity, property: &str) -> Result<Vec<String>> {
+        let resource = format!("queue.{}", self.resource(queue).name());
+        let text = self.order_of(&resource, "listMessagesAsJSON", json!([""])).await?;
+        let rows: Vec<Value> =
+            serde_json::from_str(text.as_str().unwrap_or_default()).map_err(unreadable)?;
+        let column = format!("applicationProperties.{property}");
+        Ok(rows.iter().filter_map(|row| Some(row[&column].as_str()?.to_owned())).collect())
     }
 
     async fn queues(&self) -> Result<Vec<String>> {

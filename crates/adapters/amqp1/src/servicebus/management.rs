@@ -9,8 +9,9 @@ use ferrybus_support::{Terms, found, hashed_name, unless, with_causes};
 use reqwest::{Client, Method};
 use roxmltree::{Document, Node};
 
-use super::{Credentials, sessions, status, tokens};
+use super::{Credentials, peek, sessions, status, tokens};
 use crate::admin::{Admin, Entity, Facts};
+use crate::connection::Peer;
 use crate::feed::Feed;
 
 const VERSION: &str = "api-version=2021-05";
@@ -232,6 +233,14 @@ impl Admin for ServiceBus {
     }
 
     async fn delete(&self, entity: &Entity) -> Result<()> {
+        let name = match entity {
+            Entity::Topic(topic) => self.names.plain(topic),
+            Entity::Subscription { topic, group } => self.names.of_group(topic, group, "main"),
+            Entity::Queue(name) => name.clone(),
+        };
+        if self.names.is_alias(&name) {
+            return Ok(());
+        }
         for _ in 0..CONFLICTS {
             let deleted =
                 self.request(Method::DELETE, &self.address(entity), "", String::new()).await;
@@ -241,6 +250,17 @@ impl Admin for ServiceBus {
             tokio::time::sleep(CONFLICT_PAUSE).await;
         }
         Err(self.busy(entity))
+    }
+
+    async fn browse(
+        &self,
+        peer: &Arc<Peer>,
+        queue: &Entity,
+        property: &str,
+    ) -> Result<Vec<String>> {
+        let messages = peek::all(peer, &self.address(queue)).await?;
+        let values = messages.iter().filter_map(|it| it.parcel.message.headers().get_str(property));
+        Ok(values.map(str::to_owned).collect())
     }
 
     async fn queues(&self) -> Result<Vec<String>> {

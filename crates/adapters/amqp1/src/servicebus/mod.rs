@@ -3,6 +3,7 @@
 mod credentials;
 mod locks;
 mod management;
+mod peek;
 mod sessions;
 mod tokens;
 

@@ -12,9 +12,9 @@ use ferrybus_core::{Message, Result};
 use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 
-use super::reader::Reader;
 use crate::Kafka;
 use crate::producer::Record;
+use crate::reader::Reader;
 use crate::wire;
 
 /// How long the claims of an operator that died keep others out.

@@ -1,7 +1,6 @@
 //! Topics of dead letters: a group's own, or one that other software wrote.
 
 mod claims;
-mod reader;
 mod scan;
 mod spring;
 
@@ -14,10 +13,10 @@ use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Message, Result
 use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 
-use crate::Kafka;
 use crate::producer::Record;
 use crate::topology::GroupTopics;
 use crate::wire::{self, DEAD_TRAILER, RETRY_TRAILER};
+use crate::{Kafka, copies};
 
 const SYSTEM: &str = "kafka";
 /// What a reader of a foreign topic calls itself.
@@ -150,6 +149,8 @@ impl Store {
             let topic = replay_to.unwrap_or(letter.failure().topic());
             if topic.is_empty() {
                 return Err(errors::no_origin(letter.id()));
+            } else if topic == self.dead {
+                return Err(errors::replay_to_itself(topic));
             } else if !known.contains_key(topic) {
                 known.insert(topic, partitions(&self.kafka, topic).await?);
             }
@@ -162,7 +163,7 @@ impl Store {
         let records = replays
             .iter()
             .map(|(topic, partition, message)| Record::new(topic, *partition, message));
-        Ok(self.kafka.producer.send(records).await)
+        Ok(copies::send(&self.kafka, records).await)
     }
 }
 
@@ -189,29 +190,30 @@ impl DeadLetterStore for Store {
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        self.kafka
-            .producer
-            .send(batch.iter().map(|letter| record(&self.dead, letter, origin(letter))))
-            .await
+        let records = batch.iter().map(|letter| record(&self.dead, letter, origin(letter)));
+        copies::send(&self.kafka, records).await
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let producer = &self.kafka.producer;
         match &self.owner {
             Owner::Ordered { replay, partitions, .. } => {
-                producer
-                    .send(batch.iter().map(|letter| {
+                copies::send(
+                    &self.kafka,
+                    batch.iter().map(|letter| {
                         Record::new(replay, partition_for(letter, *partitions), letter.message())
-                    }))
-                    .await
+                    }),
+                )
+                .await
             }
             Owner::Unordered { retry, .. } => {
                 let trailer = || wire::trailer(RETRY_TRAILER, [None, None]);
-                producer
-                    .send(batch.iter().map(|letter| {
+                copies::send(
+                    &self.kafka,
+                    batch.iter().map(|letter| {
                         Record::new(retry, Some(0), letter.message()).with_trailer(trailer())
-                    }))
-                    .await
+                    }),
+                )
+                .await
             }
             Owner::Foreign { replay_to } => {
                 let delivered = self.deliver_foreign(batch, replay_to.as_deref()).await;

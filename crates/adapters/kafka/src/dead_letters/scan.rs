@@ -8,8 +8,8 @@ use ferrybus_core::{DeadLetter, Result};
 use ferrybus_support::replay_claimed;
 
 use super::claims::Claims;
-use super::reader::Reader;
 use super::{Store, Stored};
+use crate::reader::Reader;
 use crate::topology;
 
 pub(super) struct Scan {

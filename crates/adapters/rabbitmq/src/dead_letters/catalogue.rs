@@ -3,17 +3,16 @@
 //! A note has the form of a dead letter, so that a scan can read it. The queue is a classic one,
 //! since only those can be deleted on condition that they are empty.
 
-use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution};
+use ferrybus_core::adapter::{DeadLetterScan, Resolution};
 use ferrybus_core::{DeadLetter, ErrorKind, FailureRecord, Message, Result};
 use ferrybus_support::found;
 use lapin::options::{QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::scan::Scan;
-use super::{Owner, Store};
+use super::{Owner, Store, publication};
 use crate::RabbitMq;
-use crate::link::failed;
-use crate::topology::{self, Layout};
+use crate::topology::Layout;
 
 fn name(rabbit: &RabbitMq) -> String {
     rabbit.names.marker("ferrybus", "catalogue")
@@ -22,7 +21,7 @@ fn name(rabbit: &RabbitMq) -> String {
 fn store(rabbit: &RabbitMq) -> Store {
     let (topic, group, shards) = Default::default();
     let owner = Owner::Group { topic, group, layout: Layout::Unordered, shards };
-    Store { link: rabbit.link.clone(), queue: name(rabbit), owner, may_limit_deliveries: false }
+    Store { link: rabbit.link.clone(), queue: name(rabbit), owner, is_theirs: false }
 }
 
 fn note(topic: &str, group: &str) -> DeadLetter {
@@ -51,11 +50,15 @@ pub(crate) async fn add(rabbit: &RabbitMq, topic: &str, group: &str) -> Result<(
     let durable = QueueDeclareOptions { durable: true, ..Default::default() };
     loop {
         let channel = rabbit.link.channel().await?;
-        channel
-            .queue_declare(name(rabbit).into(), durable, arguments.clone())
+        channel.ask(channel.queue_declare(name(rabbit).into(), durable, arguments.clone())).await?;
+        let note = note(topic, group);
+        match rabbit
+            .link
+            .enqueue_promptly(vec![publication(&name(rabbit), &note)])
             .await
-            .map_err(failed)?;
-        match store(rabbit).put(&[note(topic, group)]).await.into_iter().collect::<Result<()>>() {
+            .into_iter()
+            .collect::<Result<()>>()
+        {
             // The last group before this one was deleted just now.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             result => return result,
@@ -72,7 +75,8 @@ pub(crate) async fn remove(rabbit: &RabbitMq, topic: &str, group: &str) -> Resul
     if with_notes(rabbit, discard).await? {
         let if_idle = QueueDeleteOptions { if_unused: true, if_empty: true, nowait: false };
         // It is refused if a group has been added meanwhile.
-        let _ = rabbit.link.channel().await?.queue_delete(name(rabbit).into(), if_idle).await;
+        let channel = rabbit.link.channel().await?;
+        let _ = channel.ask(channel.queue_delete(name(rabbit).into(), if_idle)).await;
     }
     Ok(())
 }
@@ -82,7 +86,7 @@ pub(crate) async fn groups(rabbit: &RabbitMq) -> Result<Vec<(String, String)>> {
     for note in with_notes(rabbit, async |_, notes| notes).await? {
         let Some((topic, group)) = note.id().split_once('/') else { continue };
         let dead = rabbit.names.of_group(topic, group, "dead");
-        if topology::look(&rabbit.link.channel().await?, &dead).await?.is_some() {
+        if rabbit.link.channel().await?.look(&dead).await?.is_some() {
             groups.push((topic.to_owned(), group.to_owned()));
         }
     }

@@ -11,27 +11,30 @@ use ferrybus_core::adapter::{
     CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors, fingerprint,
     stable_hash,
 };
-use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Order, Result, Topic};
-use lapin::BasicProperties;
+use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Result};
 use lapin::types::ShortString;
 
 use crate::RabbitMq;
+use crate::connection::Content;
 use crate::link::{Link, Publication};
+use crate::properties::{Field, Properties};
 use crate::topology::{self, GroupQueues, Layout};
-use crate::wire::{self, DEAD_LETTER, FAILURE};
+use crate::wire::{self, DEAD_LETTER, FAILURE, Overtaking};
 
 pub(crate) fn publication<'a>(queue: &str, letter: &'a DeadLetter) -> Publication<'a> {
-    let (message, id) = (letter.message(), letter.id().to_owned());
+    let (message, id) = (letter.message(), Field::text(DEAD_LETTER, letter.id().as_bytes()));
     Publication::to_queue(
         queue,
         message.body(),
-        wire::write_copy(message, letter.failure(), DEAD_LETTER, id),
+        wire::write_copy(message, letter.failure(), id, Overtaking::Allowed),
     )
 }
 
-/// Reads a message with these properties as a dead letter that RabbitMQ made.
-pub fn restore_foreign(properties: &lapin::BasicProperties) -> DeadLetter {
-    DeadLetter::new(wire::read(properties, Vec::new()), foreign::failure(properties))
+/// Reads a message with these encoded properties as a dead letter that RabbitMQ made.
+pub fn restore_foreign(properties: &[u8]) -> Result<DeadLetter> {
+    let properties = Properties::parse(properties)?;
+    let message = wire::read(&properties, None, Default::default());
+    Ok(DeadLetter::new(message, foreign::failure(&properties, "dead")))
 }
 
 #[derive(Clone)]
@@ -45,22 +48,24 @@ pub(crate) struct Store {
     link: Arc<Link>,
     queue: String,
     owner: Owner,
-    /// Someone else declared it, so it may drop a message that is delivered too often.
-    may_limit_deliveries: bool,
+    /// Someone else declared it, so other software may have written its messages.
+    is_theirs: bool,
 }
 
 impl Store {
     pub async fn of_group(rabbit: &RabbitMq, topic: &str, group: &str) -> Result<Self> {
-        let missing = || errors::missing_group(topic, group);
-        let layout = topology::find_layout(rabbit, &Topic::new(topic, Order::PerKey))
+        let (layout, GroupQueues { shards, dead, .. }) =
+            topology::queues_of(rabbit, topic, group).await?;
+        rabbit
+            .link
+            .channel()
             .await?
-            .ok_or_else(missing)?;
-        let GroupQueues { shards, dead, .. } =
-            GroupQueues::new(&rabbit.names, topic, group, layout);
-        topology::look(&rabbit.link.channel().await?, &dead).await?.ok_or_else(missing)?;
+            .look(&dead)
+            .await?
+            .ok_or_else(|| errors::missing_group(topic, group))?;
         Ok(Self {
             link: rabbit.link.clone(),
-            may_limit_deliveries: rabbit.names.is_alias(&dead),
+            is_theirs: rabbit.names.is_alias(&dead),
             queue: dead,
             owner: Owner::Group {
                 topic: topic.to_owned(),
@@ -74,51 +79,49 @@ impl Store {
     pub fn foreign(rabbit: &RabbitMq, name: &str, replay_to: Option<&str>) -> Result<Self> {
         ShortString::try_new(name).map_err(|_| no_queue(name))?;
         let owner = Owner::Foreign { replay_to: replay_to.map(str::to_owned) };
-        Ok(Self {
-            link: rabbit.link.clone(),
-            queue: name.to_owned(),
-            owner,
-            may_limit_deliveries: true,
-        })
+        Ok(Self { link: rabbit.link.clone(), queue: name.to_owned(), owner, is_theirs: true })
     }
 
     /// `occurrence` counts the messages with a fingerprint, since some have no id and may be equal.
     fn restore(
         &self,
-        properties: BasicProperties,
-        body: Vec<u8>,
+        content: &Content,
         occurrence: impl FnOnce(u64) -> u32,
     ) -> Result<DeadLetter> {
-        let properties =
-            if self.may_limit_deliveries { native::publishable(properties) } else { properties };
-        let native = self.may_limit_deliveries.then(|| native::encode(&properties)).transpose()?;
-        let message = wire::read(&properties, body);
+        let mut properties = content.properties()?;
+        if self.is_theirs {
+            properties = native::publishable(properties, content.route());
+        }
+        let native = self.is_theirs.then(|| properties.encode());
+        let message = wire::read(&properties, None, content.body());
         let made_up = || {
-            let print =
-                fingerprint(&message) ^ stable_hash(native.iter().flat_map(String::as_bytes));
+            let print = fingerprint(&message) ^ stable_hash(native.iter().flatten());
             format!("{CONTENT_ID}{print:016x}-{}", occurrence(print))
         };
         let letter = match &self.owner {
-            Owner::Foreign { .. } => {
-                DeadLetter::from_parts(made_up(), message, foreign::failure(&properties))
-            }
+            Owner::Foreign { .. } => DeadLetter::from_parts(
+                made_up(),
+                message,
+                foreign::failure(&properties, &self.queue),
+            ),
             Owner::Group { topic, group, .. } => {
-                let id =
-                    wire::own_text(&properties, DEAD_LETTER).map_or_else(made_up, str::to_owned);
-                let failure =
-                    FailureRecord::decode(wire::own(&properties, FAILURE).unwrap_or_default());
+                let id = properties.header(DEAD_LETTER).and_then(|id| str::from_utf8(id).ok());
+                let id = id.map_or_else(made_up, str::to_owned);
+                let failure = FailureRecord::decode(properties.header(FAILURE).unwrap_or_default());
                 DeadLetter::restore(id, message, failure, topic, group)
             }
         };
-        Ok(native.iter().fold(letter, |letter, native| letter.with_native(native::SYSTEM, native)))
+        Ok(native.iter().fold(letter, |letter, native| native::attach(letter, native)))
     }
 
-    /// Stores exact copies of what a scan restored.
-    async fn put_back(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let copies = batch.iter().map(|letter| {
-            Publication::to_queue(&self.queue, letter.message().body(), native::decode(letter))
+    /// Stores exact copies of what a scan has taken.
+    async fn put_back(&self, batch: &[Content]) -> Vec<Result<()>> {
+        let copies = batch.iter().map(|content| {
+            let properties =
+                content.properties().map(|it| native::publishable(it, content.route()).encode());
+            Publication::to_queue(&self.queue, &content.bytes[content.layout.body_at..], properties)
         });
-        self.link.enqueue(copies.collect()).await
+        self.link.enqueue_promptly(copies.collect()).await
     }
 }
 
@@ -129,9 +132,9 @@ fn no_queue(name: &str) -> Error {
 #[async_trait]
 impl DeadLetterStore for Store {
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
-        if self.may_limit_deliveries {
+        if self.is_theirs {
             // No queue has an empty name, so this only asks whether copies could be put back.
-            let nothing = Publication::to_queue("", b"", Ok(BasicProperties::default()));
+            let nothing = Publication::to_queue("", b"", Ok(Properties::default().encode()));
             let asked: Result<()> =
                 self.link.publish(vec![nothing], |_| Ok(())).await.into_iter().collect();
             asked.map_err(|error| {
@@ -157,10 +160,12 @@ impl DeadLetterStore for Store {
                 Publication::to_queue(
                     &shards[layout.shard(message)],
                     message.body(),
-                    wire::write(message, Vec::new()),
+                    wire::write(message, Vec::new(), layout.overtaking()),
                 )
             }
-            Owner::Foreign { replay_to } => foreign::replay(replay_to.as_deref(), letter),
+            Owner::Foreign { replay_to } => {
+                foreign::replay(&self.queue, replay_to.as_deref(), letter)
+            }
         });
         self.link.enqueue(replays.collect()).await
     }

@@ -4,35 +4,44 @@
 //! claim. One scan runs at a time. What is left goes back when it ends.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use ferrybus_support::{Spool, replay_claimed};
 use futures_util::future::try_join_all;
-
-use futures_util::{FutureExt, StreamExt};
+use lapin::Consumer;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
-use lapin::{Channel, Consumer};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Store, no_queue};
-use crate::link::failed;
-use crate::{topology, wire};
+use crate::connection::{Channel, failed};
+use crate::spill::{Kept, Spill};
+use crate::wire;
 
 /// How long to wait for another scan to end.
 const TURN_WAIT: Duration = Duration::from_secs(15);
 const SILENCE: Duration = Duration::from_secs(10);
 /// How many a killed renewal can leave twice.
 const RENEWED_AT_ONCE: usize = 64;
+const MEMORY_BYTES: usize = 8 << 20;
 
-/// The broker searches a channel's deliveries for each acknowledgement, and the client buffers a
-/// consumer's whole prefetch. So a long queue is taken in parts of this size.
+/// The broker searches a channel's deliveries for each acknowledgement. So a long queue is taken in parts of this size.
 const PART: u16 = 1024;
 
 struct Part {
     channel: Channel,
     consumer: Consumer,
+    deliveries: mpsc::UnboundedReceiver<Result<(u64, Kept)>>,
+}
+
+struct Taken {
+    part: usize,
+    tag: u64,
+    /// The message as it came, if it must be renewed.
+    original: Option<Kept>,
 }
 
 pub(super) struct Scan {
@@ -40,29 +49,37 @@ pub(super) struct Scan {
     /// For counting the queue.
     channel: Channel,
     parts: Vec<Part>,
-    /// Each with its part and its delivery tag.
-    spool: Spool<(usize, u64)>,
+    spool: Spool<Taken>,
+    spill: Arc<Spill>,
     /// How many have been taken and not removed.
     held: u32,
-    /// The queue counts deliveries, and some have had one before.
-    is_counted: bool,
+    /// The most often that the queue has counted one of them as returned.
+    highest_count: u32,
     /// Fewer came than the queue had counted.
     is_short: bool,
 }
 
 impl Part {
-    async fn open(store: &Store) -> Result<Self> {
-        let channel = store.link.channel().await?;
-        channel.basic_qos(PART, Default::default()).await.map_err(failed)?;
-        let (queue, (options, arguments)) = (store.queue.as_str().into(), Default::default());
-        let consumer = channel.basic_consume(queue, "".into(), options, arguments).await;
-        Ok(Self { channel, consumer: consumer.map_err(failed)? })
+    async fn open(store: &Store, spill: Arc<Spill>) -> Result<Self> {
+        let (channel, (sink, deliveries)) =
+            (store.link.channel().await?, mpsc::unbounded_channel());
+        channel.deliver_to(move |delivery| {
+            if !sink.is_closed() {
+                drop(
+                    sink.send(
+                        delivery.map(|(envelope, content)| (envelope.tag, spill.keep(content))),
+                    ),
+                );
+            }
+        });
+        let consumer = channel.consume(&store.queue, "", PART, Default::default()).await?;
+        Ok(Self { channel, consumer, deliveries })
     }
 }
 
 impl Scan {
     pub async fn begin(store: &Store) -> Result<Self> {
-        let deadline = Instant::now() + TURN_WAIT;
+        let (mut deadline, mut has_renewed) = (Instant::now() + TURN_WAIT, false);
         while Instant::now() < deadline {
             let mut scan = Self {
                 store: store.clone(),
@@ -70,11 +87,18 @@ impl Scan {
                 parts: Vec::new(),
                 spool: Spool::new()?,
                 held: 0,
-                is_counted: false,
+                spill: Spill::new(MEMORY_BYTES),
+                highest_count: 0,
                 is_short: false,
             };
             if scan.take_all().await? {
-                return Ok(scan);
+                // A count past 1 means that the last scan died before it could renew them. So might this one.
+                if scan.highest_count <= 1 || std::mem::replace(&mut has_renewed, true) {
+                    return Ok(scan);
+                }
+                scan.give_back().await?;
+                deadline = Instant::now() + TURN_WAIT;
+                continue;
             }
             // Two that began together both give way, and must not come back together.
             let _ = scan.close_parts().await;
@@ -87,9 +111,7 @@ impl Scan {
     }
 
     async fn look(&self) -> Result<lapin::Queue> {
-        topology::look(&self.channel, &self.store.queue)
-            .await?
-            .ok_or_else(|| no_queue(&self.store.queue))
+        self.channel.look(&self.store.queue).await?.ok_or_else(|| no_queue(&self.store.queue))
     }
 
     async fn is_alone(&self) -> Result<bool> {
@@ -110,27 +132,30 @@ impl Scan {
         while self.held < before.message_count() {
             let part = (self.held / u32::from(PART)) as usize;
             if part == self.parts.len() {
-                self.parts.push(Part::open(&self.store).await?);
+                self.parts.push(Part::open(&self.store, self.spill.clone()).await?);
                 if part == 0 && !self.is_alone().await? {
                     return Ok(false);
                 }
             }
-            let Ok(Some(delivery)) = timeout(SILENCE, self.parts[part].consumer.next()).await
+            let Ok(Some(delivery)) = timeout(SILENCE, self.parts[part].deliveries.recv()).await
             else {
                 // The rest have expired, unless another scan has them.
                 self.is_short = true;
                 return self.is_alone().await;
             };
-            let lapin::message::Delivery { delivery_tag, properties, data, .. } =
-                delivery.map_err(failed)?;
+            let (tag, kept) = delivery?;
+            let content = kept.load()?;
             let occurrence =
                 |print| *occurrences.entry(print).and_modify(|count| *count += 1).or_insert(1);
-            self.is_counted |= wire::redeliveries(&properties) > 0;
-            self.spool
-                .push(&self.store.restore(properties, data, occurrence)?, (part, delivery_tag))
-                .await?;
+            self.highest_count =
+                self.highest_count.max(wire::delivery_count(&content.properties()?));
+            // Those behind a counted one are renewed too, so that they keep their order.
+            let taken = Taken { part, tag, original: (self.highest_count > 0).then_some(kept) };
+            self.spool.push(&self.store.restore(&content, occurrence)?, taken).await?;
             self.held += 1;
         }
+        // What arrives during a scan is not kept, and goes back with the rest.
+        self.parts.iter_mut().for_each(|part| part.deliveries.close());
         Ok(true)
     }
 
@@ -141,7 +166,7 @@ impl Scan {
     ) -> Vec<Result<()>> {
         let done = batch.iter().zip(&results).filter(|(_, result)| result.is_ok());
         let tags = Vec::from_iter(done.flat_map(|(letter, _)| self.spool.remove(letter.id())));
-        let removals = tags.iter().map(|(part, tag)| {
+        let removals = tags.iter().map(|Taken { part, tag, .. }| {
             self.parts[*part].channel.basic_ack(*tag, BasicAckOptions::default())
         });
         match try_join_all(removals).await {
@@ -151,14 +176,8 @@ impl Scan {
         results
     }
 
-    /// What arrives during a scan would pile up in memory. It goes back with the rest.
-    fn drop_latecomers(&mut self) {
-        for part in &mut self.parts {
-            while let Some(Some(_)) = part.consumer.next().now_or_never() {}
-        }
-    }
-
-    /// Swaps each for a fresh copy, so that looking never reaches a delivery limit.
+    /// Swaps each for a fresh copy, so that looking never reaches a delivery limit, which a policy
+    /// can put on any quorum queue.
     async fn renew_all(&mut self) -> Result<()> {
         let mut outcome = Ok(());
         self.spool.rewind();
@@ -167,22 +186,30 @@ impl Scan {
             if page.is_empty() {
                 return outcome;
             }
-            let copied = self.store.put_back(&page).await;
-            outcome = outcome.and(self.remove(&page, copied).await.into_iter().collect());
+            let (mut letters, mut originals) = (Vec::new(), Vec::new());
+            for letter in page {
+                if let Some(original) =
+                    self.spool.loans(letter.id())?.iter().find_map(|it| it.original.as_ref())
+                {
+                    originals.push(original.load()?);
+                    letters.push(letter);
+                }
+            }
+            let copied = self.store.put_back(&originals).await;
+            outcome = outcome.and(self.remove(&letters, copied).await.into_iter().collect());
         }
     }
 
     async fn give_back(&mut self) -> Result<()> {
         let expected = self.held;
         // Meanwhile the consumers keep other scans out.
-        if self.store.may_limit_deliveries
-            && self.is_counted
+        if self.highest_count > 0
             && let Err(error) = self.renew_all().await
         {
-            tracing::error!(%error, "each listing brings these dead letters nearer to the queue's delivery limit; archive them");
+            tracing::error!(%error, "each listing brings these dead letters nearer to any delivery limit of their queue; archive them");
         }
         // The broker answers a cancellation only after the acknowledgements before it have taken effect.
-        for Part { channel, consumer } in &self.parts {
+        for Part { channel, consumer, .. } in &self.parts {
             channel.basic_cancel(consumer.tag(), Default::default()).await.map_err(failed)?;
         }
         for Part { channel, .. } in &self.parts {
@@ -191,7 +218,7 @@ impl Scan {
                 .await
                 .map_err(failed)?;
             // A round trip keeps the parts in order.
-            topology::look(channel, &self.store.queue).await?;
+            channel.look(&self.store.queue).await?;
         }
         // Nothing confirms that, but the next scan must not count the queue before they are back.
         for _ in 0..250 {
@@ -213,7 +240,6 @@ impl DeadLetterScan for Scan {
     }
 
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        self.drop_latecomers();
         self.spool.next_page(max).await
     }
 

@@ -12,10 +12,10 @@ use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, PgConnection, query_scalar, raw_sql};
 
 use self::pool::{Borrowed, Pool, in_time};
-use crate::database::pending;
+use crate::database::{Part, if_possible, pending};
 
-/// Each takes the schema from the version before to its own. A released one never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const BROKER: Part = Part { name: "broker", migrations: &[include_str!("schema-1.sql")] };
+const RECORDS: Part = Part { name: "records", migrations: &[include_str!("records-1.sql")] };
 /// The options that mean what they mean to libpq.
 const NATIVE_OPTIONS: [&str; 7] =
     ["sslmode", "sslrootcert", "sslcert", "sslkey", "application_name", "options", "host"];
@@ -40,38 +40,45 @@ impl Postgres {
         url.finish()?;
         let options: PgConnectOptions = native.parse().map_err(errors::bad_url)?;
         let pool = Pool::new(options.disable_statement_logging(), size.into());
-        let Borrowed { mut connection, doubt } = pool.borrow().await?;
-        migrate(&mut connection, url.provision()).await?;
-        doubt.give_back(connection);
+        let upgrade = async |part| {
+            let Borrowed { mut connection, doubt } = pool.borrow().await?;
+            migrate(&mut connection, part, url.provision()).await?;
+            doubt.give_back(connection);
+            Ok(())
+        };
+        upgrade(BROKER).await?;
+        if_possible(upgrade(RECORDS).await)?;
         Ok(Self { pool })
     }
 }
 
 /// After an error the connection is dropped, which rolls back.
-async fn migrate(connection: &mut PgConnection, mode: Provision) -> Result<()> {
-    if pending(&MIGRATIONS, schema_version(connection).await?, mode)?.is_empty() {
+async fn migrate(connection: &mut PgConnection, part: Part, mode: Provision) -> Result<()> {
+    let Part { name, migrations } = part;
+    if pending(migrations, schema_version(connection, name).await?, mode)?.is_empty() {
         return Ok(());
     }
     // The lock's number is `ferrybus` in ASCII.
     let begin = "BEGIN; SELECT pg_advisory_xact_lock(7378429400504759667);
         CREATE TABLE IF NOT EXISTS ferrybus_schema (part text PRIMARY KEY, version integer NOT NULL)";
     in_time(raw_sql(begin).execute(&mut *connection)).await?;
-    for migration in pending(&MIGRATIONS, schema_version(connection).await?, mode)? {
+    for migration in pending(migrations, schema_version(connection, name).await?, mode)? {
         in_time(raw_sql(*migration).execute(&mut *connection)).await?;
     }
-    let record = "INSERT INTO ferrybus_schema VALUES ('broker', $1)
+    let record = "INSERT INTO ferrybus_schema VALUES ($1, $2)
                   ON CONFLICT (part) DO UPDATE SET version = excluded.version";
-    in_time(sqlx::query(record).bind(MIGRATIONS.len() as i32).execute(&mut *connection)).await?;
+    in_time(sqlx::query(record).bind(name).bind(migrations.len() as i32).execute(&mut *connection))
+        .await?;
     in_time(raw_sql("COMMIT").execute(connection)).await.map(drop)
 }
 
-async fn schema_version(connection: &mut PgConnection) -> Result<usize> {
+async fn schema_version(connection: &mut PgConnection, part: &str) -> Result<usize> {
     let table = query_scalar::<_, bool>("SELECT to_regclass('ferrybus_schema') IS NOT NULL");
     if !in_time(table.fetch_one(&mut *connection)).await? {
         return Ok(0);
     }
     let version =
-        query_scalar::<_, i32>("SELECT version FROM ferrybus_schema WHERE part = 'broker'");
+        query_scalar::<_, i32>("SELECT version FROM ferrybus_schema WHERE part = $1").bind(part);
     Ok(in_time(version.fetch_optional(connection)).await?.unwrap_or(0) as usize)
 }
 

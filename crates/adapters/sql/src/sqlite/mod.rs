@@ -10,10 +10,10 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{ConnectOptions, SqliteConnection, SqlitePool, Transaction};
 use tokio::time::{Instant, sleep};
 
-use crate::database::{missing_tables, pending};
+use crate::database::{Part, if_possible, missing_tables, pending};
 
-/// Each takes the schema from the version before to its own. A released one never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const BROKER: Part = Part { name: "broker", migrations: &[include_str!("schema-1.sql")] };
+const RECORDS: Part = Part { name: "records", migrations: &[include_str!("records-1.sql")] };
 const BUSY_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(crate) struct Sqlite {
@@ -51,7 +51,7 @@ impl Sqlite {
         // Processes that open a new file together collide on the switch to WAL, which does not wait.
         let deadline = Instant::now() + BUSY_TIMEOUT;
         loop {
-            match sqlite.migrate(url.provision()).await {
+            match sqlite.upgrade(url.provision()).await {
                 Ok(()) => return Ok(sqlite),
                 Err(error) if error.is_temporary() && Instant::now() < deadline => {
                     sleep(Duration::from_millis(20)).await
@@ -61,19 +61,26 @@ impl Sqlite {
         }
     }
 
-    async fn migrate(&self, mode: Provision) -> Result<()> {
-        let version = schema_version(&mut *self.readers.acquire().await.map_err(failed)?).await?;
-        if pending(&MIGRATIONS, version, mode)?.is_empty() {
+    async fn upgrade(&self, mode: Provision) -> Result<()> {
+        self.migrate(BROKER, mode).await?;
+        if_possible(self.migrate(RECORDS, mode).await)
+    }
+
+    async fn migrate(&self, part: Part, mode: Provision) -> Result<()> {
+        let version =
+            schema_version(&mut *self.readers.acquire().await.map_err(failed)?, part.name).await?;
+        if pending(part.migrations, version, mode)?.is_empty() {
             return Ok(());
         }
         let mut tx = self.begin().await?;
         let versions = "CREATE TABLE IF NOT EXISTS ferrybus_schema (part TEXT PRIMARY KEY, version INTEGER NOT NULL) STRICT";
-        let migrations = pending(&MIGRATIONS, schema_version(&mut tx).await?, mode)?;
+        let migrations = pending(part.migrations, schema_version(&mut tx, part.name).await?, mode)?;
         for migration in [versions].iter().chain(migrations) {
             sqlx::raw_sql(*migration).execute(&mut *tx).await.map_err(failed)?;
         }
-        let record = sqlx::query("REPLACE INTO ferrybus_schema VALUES ('broker', ?)")
-            .bind(MIGRATIONS.len() as i64);
+        let record = sqlx::query("REPLACE INTO ferrybus_schema VALUES (?, ?)")
+            .bind(part.name)
+            .bind(part.migrations.len() as i64);
         record.execute(&mut *tx).await.map_err(failed)?;
         tx.commit().await.map_err(failed)
     }
@@ -84,13 +91,14 @@ impl Sqlite {
     }
 }
 
-async fn schema_version(connection: &mut SqliteConnection) -> Result<usize> {
+async fn schema_version(connection: &mut SqliteConnection, part: &str) -> Result<usize> {
     let table = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'ferrybus_schema'");
     if table.fetch_optional(&mut *connection).await.map_err(failed)?.is_none() {
         return Ok(0);
     }
     let version =
-        sqlx::query_scalar::<_, u32>("SELECT version FROM ferrybus_schema WHERE part = 'broker'");
+        sqlx::query_scalar::<_, u32>("SELECT version FROM ferrybus_schema WHERE part = ?")
+            .bind(part);
     Ok(version.fetch_optional(connection).await.map_err(failed)?.unwrap_or(0) as usize)
 }
 

@@ -2,6 +2,7 @@
 
 mod outgoing;
 mod terms;
+mod unhandled;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -9,7 +10,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Delays, Demand, LeaseState, Receipt, Retry, fingerprint};
+use ferrybus_core::adapter::{
+    Burial, Capabilities, Delays, Demand, LeaseState, Receipt, Retry, fingerprint,
+};
 use ferrybus_core::{DeadLetter, FailureKind, FailureRecord};
 use foldhash::HashMap;
 use slab::Slab;
@@ -17,11 +20,13 @@ use tokio::time::Instant;
 
 use self::outgoing::Outgoing;
 pub(super) use self::terms::{Arrival, Job, Need, Outcome};
+use self::unhandled::Deferrals;
+pub(super) use self::unhandled::Snapshot;
 use self::window::Window;
 use super::Slot;
 use super::keys::KeyScheduler;
-use super::ready::{Batching, ReadyLines};
-use super::routes::Destination;
+use super::ready::ReadyLines;
+use super::routes::{Destination, Routes};
 use super::settings::Settings;
 use crate::Incoming;
 use crate::handler::Received;
@@ -72,6 +77,7 @@ pub(super) struct Board {
     remembered: HashMap<Key, Remembered>,
     window: Window,
     pub outgoing: Outgoing,
+    pub deferrals: Deferrals,
     delays: Delays,
     running: usize,
     on_trial: bool,
@@ -89,12 +95,9 @@ pub(super) struct Board {
 }
 
 impl Board {
-    pub fn new(
-        settings: &Settings,
-        delays: Delays,
-        routes: impl Iterator<Item = Option<Batching>>,
-    ) -> Self {
-        let (now, ready) = (Instant::now(), ReadyLines::new(routes));
+    pub fn new(settings: &Settings, broker: &Capabilities, routes: &Routes) -> Self {
+        let batchings = routes.routes.iter().map(|route| route.batching);
+        let (now, ready) = (Instant::now(), ReadyLines::new(batchings));
         Self {
             held: Slab::new(),
             keys: KeyScheduler::new(),
@@ -104,7 +107,8 @@ impl Board {
             sleeping: BTreeSet::new(),
             remembered: HashMap::default(),
             outgoing: Outgoing::new(settings.prefetch()),
-            delays,
+            deferrals: Deferrals::new(settings, broker.acknowledgement, routes.topics.len()),
+            delays: broker.delays,
             running: 0,
             on_trial: false,
             trials_ended: None,
@@ -134,7 +138,14 @@ impl Board {
             }
             Need::AllReported => self.outgoing.is_empty(),
             Need::QuotaReached => self.quota == 0 && self.running == 0,
+            Need::Verdicts => self.deferrals.has_work(),
+            Need::HandOver => self.deferrals.wants_hand_over,
         }
+    }
+
+    /// How many messages keep every worker and every batch supplied.
+    pub fn appetite(&self) -> usize {
+        self.window.floor
     }
 
     pub fn demand(&self) -> Option<Demand> {
@@ -148,13 +159,21 @@ impl Board {
         self.last_active = self.now;
     }
 
+    /// Keeps the consumer from counting as idle while it is away from its group.
+    pub fn absent_until(&mut self, back: Instant) {
+        self.last_active = back;
+    }
+
     pub fn admit(&mut self, arrival: Arrival) {
         let Arrival { receipt, received, destination, failure, redeliveries, since } = arrival;
         if received.lease.state() != LeaseState::Held {
             return self.outgoing.give_back(receipt, &received.lease);
         }
         self.retries_away.0 = self.retries_away.0.saturating_sub(usize::from(failure.is_some()));
-        if matches!(destination, Destination::Skip) {
+        if let Destination::Unrouted(message) = &destination
+            && self.deferrals.skips(received.origin.index, message, self.now)
+        {
+            received.origin.metrics.skipped.increment(1);
             return self.outgoing.acks.push(receipt);
         }
         let early = failure
@@ -197,12 +216,14 @@ impl Board {
             (_, Some(due)) => drop(self.sleeping.insert((due, slot))),
             (Destination::Route(_), _) if held.suspect => self.suspects.push_back(slot),
             (Destination::Route(route), _) => self.ready.push(*route, slot, self.now),
-            (Destination::Reject(error), _) => {
-                self.quota = self.quota.saturating_sub(1);
-                self.fail(slot, error.kind(), &error.to_string(), Duration::ZERO, None);
-            }
-            (Destination::Skip, _) => unreachable!("a skipped message is acknowledged on arrival"),
+            (Destination::Unrouted(_), _) => self.deferrals.undecided.push(slot),
         }
+    }
+
+    /// Dead-letters a message that no handler has seen.
+    fn reject(&mut self, slot: Slot, kind: FailureKind, reason: &str) {
+        self.quota = self.quota.saturating_sub(1);
+        self.fail(slot, kind, reason, Duration::ZERO, None);
     }
 
     /// Fills an empty job, if there is one to run.
@@ -285,18 +306,25 @@ impl Board {
         // It came through an attempt alive.
         held.suspect = false;
         match retry_in {
-            Some(delay) => {
-                if self.delays != Delays::Exact && !origin.topic.is_ordered() {
-                    record.set_retry_at(SystemTime::now() + delay);
-                }
-                self.retry(slot, delay);
-            }
+            Some(delay) => self.retry_in(slot, delay),
             None => {
                 let letter = DeadLetter::new(held.received.original.clone(), (**record).clone());
                 self.outgoing.burials.push((slot, Burial::new(held.receipt, origin.index, letter)));
                 held.busy = true;
             }
         }
+    }
+
+    /// Starts a delay. Where the broker's are not exact, the due time travels with the message.
+    fn retry_in(&mut self, slot: Slot, delay: Duration) {
+        let held = &mut self.held[slot];
+        if self.delays != Delays::Exact
+            && !held.received.origin.topic.is_ordered()
+            && let Some(record) = &mut held.failure
+        {
+            record.set_retry_at(SystemTime::now() + delay);
+        }
+        self.retry(slot, delay);
     }
 
     /// An ordered message waits here, and keeps its key's turn. Any other waits in the broker.
@@ -377,6 +405,7 @@ impl Board {
             self.held.iter().filter(|(_, held)| is_leaving(held)).map(|entry| entry.0).collect();
         self.ready.retain(|slot| !leaving.contains(&slot));
         self.suspects.retain(|slot| !leaving.contains(slot));
+        self.deferrals.undecided.retain(|slot| !leaving.contains(slot));
         self.sleeping.retain(|(_, slot)| !leaving.contains(slot));
         self.remembered.retain(|_, earlier| earlier.due + MEMORY > self.now);
         for slot in leaving {
@@ -422,6 +451,7 @@ impl Board {
         self.suspects.clear();
         self.sleeping.clear();
         self.outgoing.clear();
+        self.deferrals.reset(self.now);
         (self.running, self.on_trial, self.draining, self.alarm) = (0, false, false, None);
     }
 

@@ -26,10 +26,12 @@ pub(in crate::consumer) enum Need {
     NoneRunning,
     AllReported,
     QuotaReached,
+    Verdicts,
+    HandOver,
 }
 
 impl Need {
-    pub const ALL: [Self; 11] = {
+    pub const ALL: [Self; 13] = {
         use Need::*;
         [
             Job,
@@ -43,6 +45,8 @@ impl Need {
             NoneRunning,
             AllReported,
             QuotaReached,
+            Verdicts,
+            HandOver,
         ]
     };
 }

@@ -14,7 +14,7 @@ pub(super) struct Window {
     max_bytes: usize,
     bytes: usize,
     /// Enough runnable messages for every worker and every batch.
-    floor: usize,
+    pub floor: usize,
     period_end: Instant,
     finished_before: usize,
     finished_now: usize,

@@ -9,9 +9,10 @@ use ferrybus_core::adapter::fingerprint;
 use ferrybus_core::{Message, Result};
 use ferrybus_support::lock;
 use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
-use lapin::{BasicProperties, Channel};
 
-use crate::link::{Link, Publication, failed};
+use crate::connection::{Channel, failed};
+use crate::link::{Link, Publication};
+use crate::properties::Properties;
 
 /// There is normally one note or none, and each costs a round trip.
 const MOST_NOTES: usize = 256;
@@ -29,12 +30,9 @@ impl Trials {
 
     pub async fn begin(&self, link: &Link, queue: &str, message: &Message) -> Result<u32> {
         let note = format!("{:016x}", fingerprint(message));
-        let publication = Publication::to_queue(
-            queue,
-            note.as_bytes(),
-            Ok(BasicProperties::default().with_delivery_mode(2)),
-        );
-        link.enqueue(vec![publication]).await.into_iter().collect::<Result<()>>()?;
+        let publication =
+            Publication::to_queue(queue, note.as_bytes(), Ok(Properties::persistent().encode()));
+        link.enqueue_promptly(vec![publication]).await.into_iter().collect::<Result<()>>()?;
         let (mut count, mut others) = (0_u32, Vec::new());
         for _ in 0..MOST_NOTES {
             let Some(found) = self

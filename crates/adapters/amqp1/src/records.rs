@@ -1,0 +1,40 @@
+//! A group's records, as a queue that is only ever browsed. Each message changes one record.
+
+use std::collections::BTreeMap;
+
+use ferrybus_core::adapter::{GroupRecords, async_trait, errors};
+use ferrybus_core::{Message, Result};
+use ferrybus_support::{Outlet, Parcel, found};
+
+use crate::Amqp1;
+use crate::admin::Entity;
+
+/// Holds `NAME=VALUE`, or `NAME=` to remove a record.
+const PROPERTY: &str = "record";
+
+pub(crate) struct Records {
+    pub amqp: Amqp1,
+    pub queue: Entity,
+}
+
+#[async_trait]
+impl GroupRecords for Records {
+    async fn read(&self) -> Result<BTreeMap<String, String>> {
+        let Self { amqp: Amqp1 { admin, peer, .. }, queue } = self;
+        let changes = found(admin.browse(peer, queue, PROPERTY).await)?;
+        let changes = changes.ok_or_else(|| errors::missing_records(&admin.resource(queue)))?;
+        let pairs = changes.iter().filter_map(|change| change.split_once('='));
+        let mut records = BTreeMap::new();
+        records.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+        records.retain(|_, value| !value.is_empty());
+        Ok(records)
+    }
+
+    async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
+        let parcels = Vec::from_iter(changes.iter().map(|(name, value)| {
+            let change = format!("{name}={}", value.as_deref().unwrap_or_default());
+            Parcel::from(Message::new("-").with_header(PROPERTY, change))
+        }));
+        self.amqp.outlet(&self.queue, false).put(&parcels).await.into_iter().collect()
+    }
+}

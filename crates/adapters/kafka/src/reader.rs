@@ -1,0 +1,119 @@
+//! Reads a partition outside any group, and commits nothing.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrybus_core::{Error, ErrorKind, Result};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message as _, Offset, TopicPartitionList};
+
+use crate::Kafka;
+use crate::client::{
+    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, failed, is_unreadable, retrying,
+};
+
+const POLL: Duration = Duration::from_secs(1);
+
+/// Its methods block. Clones share one client, which reads one partition at a time.
+#[derive(Clone)]
+pub(crate) struct Outsider(Arc<Detached<BaseConsumer<Logging>>>);
+
+impl Outsider {
+    /// `group` only names it to the broker's access control.
+    pub fn new(kafka: &Kafka, group: &str) -> Result<Self> {
+        let mut config = kafka.config.consumer(group);
+        config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10");
+        Ok(Self(Detached::new(config.create_with_context(Logging::default()).map_err(failed)?)))
+    }
+
+    pub fn consumer(&self) -> &BaseConsumer<Logging> {
+        &self.0
+    }
+
+    /// What the partition holds now.
+    pub fn offsets(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
+        let ask = || self.0.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
+        retrying(FAILOVER, ask).map(|(start, end)| start..end).map_err(failed)
+    }
+
+    pub fn turn_to(&self, topic: &str, partition: i32, offset: Offset) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(topic, partition, offset).map_err(failed)?;
+        self.0.assign(&list).map_err(failed)
+    }
+
+    /// Takes up to `max` records off the start of `unread`.
+    pub fn read<T>(
+        &self,
+        unread: &mut Range<i64>,
+        max: usize,
+        convert: impl Fn(&BorrowedMessage<'_>) -> T,
+    ) -> Result<Vec<T>> {
+        let (mut records, mut last_progress) = (Vec::new(), Instant::now());
+        let mut trouble = Error::new(ErrorKind::Timeout, "Kafka stopped sending records");
+        while !unread.is_empty() && records.len() < max {
+            match self.0.poll(POLL) {
+                Some(Ok(record)) => {
+                    (unread.start, last_progress) = (record.offset() + 1, Instant::now());
+                    records.extend((record.offset() < unread.end).then(|| convert(&record)));
+                }
+                // It may mark an earlier end, and the position says nothing until a record is read.
+                Some(Err(KafkaError::PartitionEOF(_))) => {
+                    let positions = self.0.position().map_err(failed)?;
+                    let position = positions.elements().first().and_then(|it| it.offset().to_raw());
+                    unread.start = unread.start.max(position.unwrap_or(0));
+                }
+                Some(Err(cause)) if is_unreadable(&cause) => return Err(failed(cause)),
+                // Any broker that is down causes such events, and librdkafka goes on with the others.
+                Some(Err(cause)) => match failed(cause) {
+                    error if error.is_temporary() => trouble = error,
+                    error => return Err(error),
+                },
+                None => {}
+            }
+            if last_progress.elapsed() > FAILOVER {
+                return Err(trouble);
+            }
+        }
+        Ok(records)
+    }
+}
+
+/// Reads one topic from async code.
+pub(crate) struct Reader {
+    outsider: Outsider,
+    topic: String,
+    pub unread: Range<i64>,
+}
+
+impl Reader {
+    pub fn new(kafka: &Kafka, group: &str, topic: &str) -> Result<Self> {
+        Ok(Self { outsider: Outsider::new(kafka, group)?, topic: topic.to_owned(), unread: 0..0 })
+    }
+
+    pub async fn offsets(&self, partition: i32) -> Result<Range<i64>> {
+        let (outsider, topic) = (self.outsider.clone(), self.topic.clone());
+        blocking(move || outsider.offsets(&topic, partition)).await
+    }
+
+    pub fn turn_to(&mut self, partition: i32, offsets: Range<i64>) -> Result<()> {
+        self.unread = offsets;
+        self.outsider.turn_to(&self.topic, partition, Offset::Beginning)
+    }
+
+    /// Returns nothing only at the end.
+    pub async fn read<T: Send + 'static>(
+        &mut self,
+        max: usize,
+        convert: fn(&BorrowedMessage<'_>) -> T,
+    ) -> Result<Vec<T>> {
+        let (outsider, mut unread) = (self.outsider.clone(), self.unread.clone());
+        let reading = blocking(move || Ok((outsider.read(&mut unread, max, convert)?, unread)));
+        let (records, unread) = reading.await?;
+        self.unread = unread;
+        Ok(records)
+    }
+}

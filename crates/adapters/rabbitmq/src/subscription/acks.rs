@@ -1,0 +1,140 @@
+//! Turns deliveries that finish in any order into few acknowledgements. It does no I/O.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use ferrybus_core::adapter::OffsetTracker;
+
+/// The delivery tags of one channel.
+#[derive(Default)]
+pub(crate) struct Acks {
+    tracker: OffsetTracker,
+    /// Finished, and the broker has not been told.
+    untold: BTreeSet<u64>,
+    unfinished: usize,
+    /// When the last one finished. It is `None` before the first.
+    idle_since: Option<Instant>,
+    pin: Option<Pin>,
+}
+
+/// An ordered queue stays with this instance while one of its deliveries is unacknowledged. So that
+/// one waits for the messages that came from its queue of held ones.
+struct Pin {
+    anchor: u64,
+    is_anchor_finished: bool,
+    /// These must go back if the channel closes first, to wake the next instance.
+    tokens: Vec<u64>,
+    waiting: BTreeSet<u64>,
+}
+
+impl Acks {
+    /// Returns for how long nothing had been unfinished.
+    pub fn deliver(&mut self, tag: u64) -> Duration {
+        self.tracker.deliver(tag);
+        self.unfinished += 1;
+        match self.idle_since {
+            _ if self.unfinished > 1 => Duration::ZERO,
+            Some(since) => since.elapsed(),
+            None => Duration::MAX,
+        }
+    }
+
+    pub fn finish(&mut self, tag: u64) {
+        if let Some(pin) = &mut self.pin {
+            if pin.anchor == tag {
+                return pin.is_anchor_finished = true;
+            } else if pin.waiting.remove(&tag) && pin.waiting.is_empty() {
+                self.unpin().into_iter().for_each(|token| self.finish(token));
+            }
+        }
+        if self.tracker.finish(tag) {
+            self.untold.insert(tag);
+            self.unfinished -= 1;
+            if self.unfinished == 0 {
+                self.idle_since = Some(Instant::now());
+            }
+        }
+    }
+
+    pub fn finish_token(&mut self, tag: u64) {
+        match &mut self.pin {
+            Some(pin) => pin.tokens.push(tag),
+            None => self.finish(tag),
+        }
+    }
+
+    pub fn pin(&mut self, anchor: u64, waiting: BTreeSet<u64>) {
+        self.pin = (!waiting.is_empty()).then(|| Pin {
+            anchor,
+            is_anchor_finished: false,
+            tokens: Vec::new(),
+            waiting,
+        });
+    }
+
+    /// Returns the tokens, which are still unfinished.
+    pub fn unpin(&mut self) -> Vec<u64> {
+        let Some(pin) = self.pin.take() else { return Vec::new() };
+        if pin.is_anchor_finished {
+            self.finish(pin.anchor);
+        }
+        pin.tokens
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pin.is_some()
+    }
+
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
+    }
+
+    /// The tag for one `multiple` acknowledgement of the finished prefix. The broker closes the
+    /// channel if it has heard of that very tag before, so it is the highest one untold.
+    pub fn take_prefix(&mut self) -> Option<u64> {
+        let stragglers = self.untold.split_off(&self.tracker.watermark()?);
+        std::mem::replace(&mut self.untold, stragglers).last().copied()
+    }
+
+    pub fn untold(&self) -> usize {
+        self.untold.len()
+    }
+
+    /// The tags up to `last` that finished behind an unfinished one, to acknowledge one by one.
+    pub fn take_stragglers(&mut self, last: u64) -> Vec<u64> {
+        self.untold.extract_if(..=last, |_| true).collect()
+    }
+
+    pub fn newest_untold(&self) -> Option<u64> {
+        self.untold.last().copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_prefix_never_covers_an_unfinished_tag_or_names_a_told_one() {
+        let mut acks = Acks::default();
+        (1..=5).for_each(|tag| _ = acks.deliver(tag));
+        [1, 3, 4].into_iter().for_each(|tag| acks.finish(tag));
+        assert_eq!(acks.take_prefix(), Some(1));
+        assert_eq!(acks.take_stragglers(u64::MAX), [3, 4]);
+        acks.finish(2);
+        acks.finish(2);
+        assert_eq!([acks.take_prefix(), acks.take_prefix()], [Some(2), None]);
+    }
+
+    #[test]
+    fn an_anchor_and_its_tokens_wait_for_the_held_messages() {
+        let mut acks = Acks::default();
+        (1..=4).for_each(|tag| _ = acks.deliver(tag));
+        acks.pin(1, [2, 3].into());
+        acks.finish_token(4);
+        [1, 2].into_iter().for_each(|tag| acks.finish(tag));
+        assert_eq!((acks.take_prefix(), acks.unfinished()), (None, 3));
+        acks.finish(3);
+        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(4), 0));
+    }
+}

@@ -1,0 +1,211 @@
+//! The exchanges and queues behind a topic and its groups.
+
+pub(crate) mod bindings;
+mod layout;
+mod queues;
+
+use ferrybus_core::adapter::{Counts, GroupRecords, Provision, Resource, errors};
+use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
+use ferrybus_support::{found, permitted};
+use futures_util::future::try_join_all;
+use lapin::ExchangeKind;
+use lapin::options::ExchangeDeclareOptions;
+use lapin::types::FieldTable;
+
+pub(crate) use self::layout::{Layout, find_layout, layout};
+use self::layout::{MAX_SHARDS, check_order};
+use self::queues::absent;
+pub(crate) use self::queues::{GroupQueues, has_queue};
+use crate::RabbitMq;
+use crate::connection::failed;
+use crate::dead_letters::catalogue;
+use crate::records::Records;
+
+/// A topic's exchanges, each with whether it is internal. The marker comes first, so that the topic
+/// is never seen without it.
+fn exchanges(rabbit: &RabbitMq, topic: &Topic) -> [(String, ExchangeKind, bool); 2] {
+    let is_routed =
+        rabbit.routing.bindings(topic).next().or(rabbit.routing.pattern(topic)).is_some();
+    let kind = match (topic.is_ordered(), is_routed) {
+        (true, _) => ExchangeKind::Direct,
+        (false, true) => ExchangeKind::Topic,
+        (false, false) => ExchangeKind::Fanout,
+    };
+    let marker = Layout::of(topic).marker(&rabbit.names, topic.name());
+    [(marker, ExchangeKind::Fanout, true), (rabbit.names.plain(topic.name()), kind, false)]
+}
+
+pub(crate) async fn provision_topic(
+    rabbit: &RabbitMq,
+    topic: &Topic,
+    mode: Provision,
+) -> Result<()> {
+    rabbit.routing.check(topic)?;
+    if topic.is_ordered() && topic.partitions() > MAX_SHARDS {
+        let text = format!(
+            "topic `{topic}` asks for {} partitions, and the limit on RabbitMQ is {MAX_SHARDS}",
+            topic.partitions()
+        );
+        return Err(Error::new(ErrorKind::Config, text));
+    }
+    match find_layout(rabbit, topic, None).await? {
+        Some(layout) => return check_order(topic, layout).map(drop),
+        None if mode != Provision::Create => return Err(errors::missing_topic(topic.name())),
+        None => {}
+    }
+    let channel = rabbit.link.channel().await?;
+    for (name, kind, internal) in exchanges(rabbit, topic) {
+        let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
+        channel
+            .ask(channel.exchange_declare(name.into(), kind, options, FieldTable::default()))
+            .await?;
+    }
+    Ok(())
+}
+
+/// Returns whether the group's bindings had gone with an earlier exchange of this name.
+pub(crate) async fn provision_group(
+    rabbit: &RabbitMq,
+    topic: &Topic,
+    group: &str,
+    mode: Provision,
+) -> Result<bool> {
+    let layout = layout(rabbit, topic, Some(group)).await?;
+    let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
+    // The stream is made after the marker of the bindings, so a group that has it has had that too.
+    let has_records = has_queue(&rabbit.link, &queues.records).await?;
+    let absent = absent(rabbit, queues.required()).await?;
+    // An aliased queue is never bound, so creating one would lose the group's messages.
+    let is_theirs = |queue: &String| rabbit.names.is_alias(queue) && queues.shards.contains(queue);
+    if let Some(queue) = absent.iter().rfind(|queue| mode != Provision::Create || is_theirs(queue))
+    {
+        return Err(errors::missing_resource(topic.name(), group, &Resource::new("queue", *queue)));
+    } else if mode != Provision::Create {
+        return Ok(false);
+    }
+    if absent.contains(&&queues.trials)
+        && let Err(error) = catalogue::add(rabbit, topic.name(), group).await
+    {
+        tracing::warn!(%error, group, "the group works, but `ferrybus dlq groups` will not find it");
+    }
+    for queue in &absent {
+        queues.declare(rabbit, queue).await?;
+    }
+    let held = self::absent(rabbit, queues.held.iter()).await?;
+    permitted(try_join_all(held.into_iter().map(|queue| queues.declare(rabbit, queue))).await)?;
+    let has_new_queues = absent.iter().any(|queue| queues.shards.contains(queue));
+    let is_bound_anew = bindings::bind(rabbit, topic, group, &queues, has_new_queues).await?;
+    if has_records == Some(false) {
+        create_records(rabbit, &queues).await;
+    }
+    Ok(is_bound_anew && has_records == Some(true) && !has_new_queues)
+}
+
+/// The group works without them, as it must where streams are not allowed.
+async fn create_records(rabbit: &RabbitMq, queues: &GroupQueues) {
+    let creating = async {
+        queues.declare(rabbit, &queues.records).await?;
+        // A reader cannot tell an empty stream from a slow one.
+        let records = Records { link: rabbit.link.clone(), stream: queues.records.clone() };
+        permitted(records.write(&Default::default()).await)
+    };
+    if let Err(error) = creating.await {
+        tracing::warn!(%error, stream = queues.records, "cannot prepare the group's records");
+    }
+}
+
+/// As [`provision_group`], where no consumer is running that could report a gap.
+pub(crate) async fn provision_and_log(
+    rabbit: &RabbitMq,
+    topic: &Topic,
+    group: &str,
+    mode: Provision,
+) -> Result<()> {
+    if provision_group(rabbit, topic, group, mode).await? {
+        let cause = bindings::GAP;
+        tracing::error!("group `{group}` may have lost messages of topic `{topic}`: {cause}");
+    }
+    Ok(())
+}
+
+pub(crate) async fn missing(
+    rabbit: &RabbitMq,
+    topic: &Topic,
+    group: &str,
+) -> Result<Vec<Resource>> {
+    let mut missing = Vec::new();
+    let layout = match found(provision_topic(rabbit, topic, Provision::Verify).await)? {
+        Some(()) => layout(rabbit, topic, Some(group)).await?,
+        None => {
+            missing.extend(exchanges(rabbit, topic).map(|(name, kind, internal)| {
+                let kind = format!("{kind:?}").to_lowercase();
+                let settings = [("type", kind), ("internal", internal.to_string())];
+                Resource::new("exchange", name).with_settings(settings)
+            }));
+            Layout::of(topic)
+        }
+    };
+    let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
+    let absent = absent(rabbit, queues.all()).await?;
+    missing.extend(absent.iter().map(|queue| queues.resource(queue)));
+    missing.extend(bindings::missing(rabbit, topic, group, &queues, &absent).await?);
+    Ok(missing)
+}
+
+/// The queues of a group, whatever its topic's ordering is.
+pub(crate) async fn queues_of(
+    rabbit: &RabbitMq,
+    topic: &str,
+    group: &str,
+) -> Result<(Layout, GroupQueues)> {
+    let layout = find_layout(rabbit, &Topic::new(topic, Order::PerKey), Some(group)).await?;
+    let layout = layout.ok_or_else(|| errors::missing_group(topic, group))?;
+    Ok((layout, GroupQueues::new(&rabbit.names, topic, group, layout)))
+}
+
+/// AMQP counts only the messages that no consumer holds.
+pub(crate) async fn counts(rabbit: &RabbitMq, topic: &str, group: &str) -> Result<Counts> {
+    let (_, GroupQueues { shards, held, rungs, dead, .. }) =
+        queues_of(rabbit, topic, group).await?;
+    let count = async |queue: &str| {
+        let found = rabbit.link.channel().await?.look(queue).await?;
+        found
+            .map(|it| u64::from(it.message_count()))
+            .ok_or_else(|| errors::missing_group(topic, group))
+    };
+    let mut backlog = 0;
+    for queue in shards.iter().chain(&rungs) {
+        backlog += count(queue).await?;
+    }
+    for queue in &held {
+        backlog += permitted(found(count(queue).await))?.flatten().unwrap_or(0);
+    }
+    Ok(Counts::new(backlog, count(&dead).await?))
+}
+
+pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) -> Result<()> {
+    let layout = find_layout(rabbit, topic, Some(group)).await?.unwrap_or(Layout::of(topic));
+    let channel = rabbit.link.channel().await?;
+    let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
+    for queue in queues.all().filter(|queue| !rabbit.names.is_alias(queue)) {
+        channel.queue_delete(queue.as_str().into(), Default::default()).await.map_err(failed)?;
+    }
+    let marker = bindings::marker(rabbit, topic, group);
+    channel.exchange_delete(marker.into(), Default::default()).await.map_err(failed)?;
+    // A note that stays behind does no harm.
+    let _ = catalogue::remove(rabbit, topic.name(), group).await;
+    Ok(())
+}
+
+pub(crate) async fn delete_topic(rabbit: &RabbitMq, topic: &Topic) -> Result<()> {
+    let exchange = rabbit.names.plain(topic.name());
+    if rabbit.names.is_alias(&exchange) {
+        return Ok(());
+    }
+    let Some(layout) = find_layout(rabbit, topic, None).await? else { return Ok(()) };
+    let channel = rabbit.link.channel().await?;
+    for exchange in [exchange, layout.marker(&rabbit.names, topic.name())] {
+        channel.exchange_delete(exchange.into(), Default::default()).await.map_err(failed)?;
+    }
+    Ok(())
+}

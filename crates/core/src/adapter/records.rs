@@ -1,0 +1,21 @@
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+
+use crate::Result;
+
+/// A few small, durable facts that a group's instances share about one topic, such as the event
+/// types that they handle. Provisioning makes their place, and deleting the group deletes them.
+///
+/// A name or a value has 1 to 48 lower-case letters, digits and `-`. Names that start with `type-`
+/// are the runtime's, and an adapter may keep facts of its own under others. A missing place gives
+/// `NotFound`, and a missing right gives `Denied`. Both methods are cancel-safe, and may overlap.
+#[async_trait]
+pub trait GroupRecords: Send + Sync {
+    /// Reads them all. It sees every write that had returned before the call.
+    async fn read(&self) -> Result<BTreeMap<String, String>>;
+
+    /// Sets one or more names, or removes those that have no value. It need not be atomic, and a write
+    /// that overlaps it may undo it, so the runtime reads back what it relies on.
+    async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()>;
+}

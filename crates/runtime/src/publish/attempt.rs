@@ -1,0 +1,86 @@
+//! One call to a sender, and which of its messages are sent again.
+
+use std::sync::Arc;
+
+use ferrybus_core::adapter::Sender;
+use ferrybus_core::{Error, ErrorKind, Message, Result};
+use tokio::time::Instant;
+
+use super::Caller;
+use super::queue::{Batch, SendQueue};
+use crate::support::{Pause, each_within};
+
+pub(super) struct Attempt {
+    sender: Arc<dyn Sender>,
+    pub batch: Batch<Caller>,
+    deadline: Instant,
+    pause: Pause,
+    pub not_before: Option<Instant>,
+    /// Whether it counts against the adapter's limit on overlapping sends.
+    pub takes_slot: bool,
+}
+
+impl Attempt {
+    pub fn first(sender: Arc<dyn Sender>, batch: Batch<Caller>, deadline: Instant) -> Self {
+        Self {
+            sender,
+            batch,
+            deadline,
+            pause: Pause::default(),
+            not_before: None,
+            takes_slot: true,
+        }
+    }
+
+    pub async fn send(&self) -> Vec<Result<()>> {
+        let messages = &self.batch.messages;
+        each_within(self.deadline - Instant::now(), messages.len(), self.sender.send(messages))
+            .await
+    }
+
+    /// Returns the messages whose results are final, and leaves those in `results`. The rest make up
+    /// the next attempt, so that they hold back no other message's result or key.
+    pub fn conclude(
+        mut self,
+        queue: &mut SendQueue<Caller>,
+        results: &mut Vec<Result<()>>,
+    ) -> (Batch<Caller>, Option<Self>) {
+        if results.iter().all(Result::is_ok) {
+            return (self.batch, None);
+        }
+        let again = to_repeat(&self.batch.messages, results);
+        let next_try = Instant::now() + self.pause.next();
+        if next_try >= self.deadline || !again.contains(&true) {
+            let unknown = |cause| {
+                let text = format!("timed out, and the outcome is unknown: {cause}");
+                Error::new(ErrorKind::Timeout, text)
+            };
+            for (result, _) in results.iter_mut().zip(again).filter(|(_, again)| *again) {
+                *result = result.clone().map_err(unknown);
+            }
+            return (self.batch, None);
+        }
+        let mut flags = again.iter();
+        results.retain(|_| flags.next() == Some(&false));
+        let (finished, rest) = queue.split(self.batch, &again);
+        (finished, Some(Self { batch: rest, not_before: Some(next_try), ..self }))
+    }
+}
+
+fn to_repeat(messages: &[Message], results: &[Result<()>]) -> Vec<bool> {
+    let mut repeated_keys = foldhash::HashSet::default();
+    let is_repeated = |(message, result): (_, &Result<()>)| match result {
+        // A message that the adapter held back is tried again only along with what held it back.
+        Err(error) if error.kind() == ErrorKind::EarlierSendFailed => {
+            repeated_keys.contains(&Message::key(message))
+        }
+        // Each repeat would put another copy in the groups whose queues have room.
+        Err(error) if error.kind() == ErrorKind::Overloaded => false,
+        Err(error) if error.is_temporary() => {
+            repeated_keys.insert(Message::key(message));
+            true
+        }
+        _ => false,
+    };
+    messages.iter().zip(results).map(is_repeated).collect()
+}
