@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::releases::Release;
 use crate::roles::Part;
 
 /// The variable that holds a process's part, as JSON.
@@ -35,6 +36,11 @@ impl Actor {
 
     pub fn replace(&mut self) -> Result<()> {
         Self::start(self.part.clone()).map(|new| *self = new)
+    }
+
+    pub fn upgrade(&mut self) -> Result<()> {
+        self.part.release = Some(Release::New);
+        self.stop().and_then(|()| self.replace())
     }
 
     /// Nothing but a fault may end a process.

@@ -27,6 +27,7 @@ pub enum Fault {
     AddedDelay,
     RefusedDeadLetters,
     LostNode,
+    RollingUpgrade,
 }
 
 /// What a fault can reach.
@@ -43,6 +44,7 @@ impl Fault {
     pub fn applies_to(self, broker: &str) -> bool {
         match self {
             Self::KilledConsumer | Self::FrozenConsumer | Self::RollingRestart => true,
+            Self::RollingUpgrade => true,
             Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => broker != "sqlite",
             // The stand-ins keep their data in memory, and have no setting that refuses a write.
             Self::KilledBroker => matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1"),
@@ -81,6 +83,11 @@ impl Fault {
                 scene.wait(1, 3);
                 let consumer = &mut scene.consumers[turn % scene.consumers.len()];
                 consumer.stop().and_then(|()| consumer.replace())
+            }),
+            // These waits are never cut short, since a new instance takes 3 s to announce its types.
+            Self::RollingUpgrade => (0..scene.consumers.len()).try_for_each(|turn| {
+                sleep(Duration::from_millis(turn.min(1) as u64 * scene.luck.u64(6000..9000)));
+                scene.consumers[turn].upgrade()
             }),
             Self::KilledBroker => {
                 scene.stage.nodes[0].kill()?;

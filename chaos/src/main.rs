@@ -4,6 +4,7 @@ mod cast;
 mod checker;
 mod faults;
 mod journal;
+mod releases;
 mod roles;
 mod run;
 mod stage;
@@ -75,7 +76,8 @@ fn record(path: &Path, row: Row) -> Result<()> {
 fn try_fault(stage: &Stage, fault: Fault, options: &Options) -> Result<bool> {
     let label = format!("{} {}", stage.name, serde_json::json!(fault).as_str().unwrap_or_default());
     let journal = options.out.join(label.replace(' ', "-")).with_extension("journal");
-    let clear = || [&journal, &journal.with_extension("log")].map(std::fs::remove_file);
+    let files = [journal.clone(), journal.with_extension("log"), releases::flag(&journal)];
+    let clear = || files.each_ref().map(std::fs::remove_file);
     drop(clear());
     let result = run::run(stage, fault, options, &journal);
     let has_passed = result.as_ref().is_ok_and(|verdict| {

@@ -13,6 +13,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::journal::{Entry, Journal, Name};
+use crate::releases::{self, Release};
 
 pub const TOPICS: [Topic; 2] = [Topic::unordered("loose"), Topic::ordered("ordered")];
 pub const GROUP: &str = "chaos";
@@ -40,24 +41,30 @@ pub struct Part {
     /// Messages a second, from all publishers together.
     pub rate: u32,
     pub plant: Option<Plant>,
+    /// With none, messages have no type, and handlers are raw.
+    pub release: Option<Release>,
     /// With none, it is a consumer.
     pub publisher: Option<u32>,
 }
+
+pub type State = (Part, Arc<Journal>);
 
 async fn input_ended() {
     drop(tokio::io::stdin().read_to_end(&mut Vec::new()).await);
 }
 
 /// After a failure, a key's messages are sent again from the one that failed.
-async fn send_all(bus: &Bus, journal: &Journal, mut names: Vec<Name>) {
+async fn send_all(bus: &Bus, journal: &Journal, part: &Part, mut names: Vec<Name>) {
+    let is_deployed = part.release.map(|_| releases::is_deployed(&part.journal));
     journal.write(&Entry::Offered(names.clone()));
     while !names.is_empty() {
         let publish = |name: &Name| {
             let payload = serde_json::to_string(name).expect("JSON") + &" ".repeat(PADDING);
-            bus.publish_message(
-                &TOPICS[usize::from(name.0)],
-                Message::new(payload).with_key(name.1.to_string()),
-            )
+            let mut message = Message::new(payload).with_key(name.1.to_string());
+            if let Some(is_deployed) = is_deployed {
+                message = message.with_type(releases::event_type(name, is_deployed));
+            }
+            bus.publish_message(&TOPICS[usize::from(name.0)], message)
         };
         let results = join_all(Vec::from_iter(names.iter().map(publish))).await;
         let mut results = results.into_iter();
@@ -70,8 +77,8 @@ async fn send_all(bus: &Bus, journal: &Journal, mut names: Vec<Name>) {
     }
 }
 
-async fn publish(bus: &Bus, journal: &Journal, rate: u32, publisher: u32) {
-    let keys = (rate / (PUBLISHERS * ROUNDS_A_SECOND * BURST * 2)).max(1);
+async fn publish(bus: &Bus, journal: &Journal, part: &Part, publisher: u32) {
+    let keys = (part.rate / (PUBLISHERS * ROUNDS_A_SECOND * BURST * 2)).max(1);
     let (mut ticks, mut stop) =
         (interval(Duration::from_secs(1) / ROUNDS_A_SECOND), Box::pin(input_ended()));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -82,14 +89,14 @@ async fn publish(bus: &Bus, journal: &Journal, rate: u32, publisher: u32) {
             .flat_map(|place| keys.clone().map(move |key| (key, place)));
         let names =
             places.flat_map(|(key, place)| [Name(true, key, place), Name(false, key, place)]);
-        send_all(bus, journal, names.collect()).await;
+        send_all(bus, journal, part, names.collect()).await;
     }
 }
 
 /// One message in 100 fails once, and one in 200 for good.
-async fn handle(message: Message, cx: Context<(Part, Arc<Journal>)>) -> HandlerResult {
+pub async fn handle<E>(_: E, cx: Context<State>) -> HandlerResult {
     let ((part, journal), name @ Name(is_ordered, key, place)) =
-        (cx.state(), serde_json::from_slice(message.body())?);
+        (cx.state(), serde_json::from_slice(cx.message().body())?);
     let number = u64::from(is_ordered) << 63 | u64::from(key) << 32 | u64::from(place);
     let mut luck = fastrand::Rng::with_seed(part.seed ^ number);
     sleep(Duration::from_millis(luck.u64(0..2))).await;
@@ -112,9 +119,12 @@ async fn handle(message: Message, cx: Context<(Part, Arc<Journal>)>) -> HandlerR
 }
 
 async fn consume(bus: &Bus, journal: Arc<Journal>, part: Part) -> Result<()> {
-    let consumer = bus.consumer(GROUP).state((part, journal.clone())).concurrency(64);
+    let consumer = bus.consumer(GROUP).state((part.clone(), journal.clone())).concurrency(64);
     let consumer = consumer.retry(RetryPolicy::new().backoff(Duration::from_millis(100)));
-    let running = consumer.on_raw(&TOPICS[0], handle).on_raw(&TOPICS[1], handle).start().await?;
+    let running = match part.release {
+        Some(release) => releases::start(release, consumer, &part.journal).await?,
+        None => consumer.on_raw(&TOPICS[0], handle).on_raw(&TOPICS[1], handle).start().await?,
+    };
     let watching = async {
         loop {
             sleep(Duration::from_millis(500)).await;
@@ -134,7 +144,7 @@ async fn consume(bus: &Bus, journal: Arc<Journal>, part: Part) -> Result<()> {
 pub async fn play(part: Part) -> Result<()> {
     let (bus, journal) = (ferrybus::connect(&part.url).await?, Journal::open(&part.journal)?);
     match part.publisher {
-        Some(publisher) => publish(&bus, &journal, part.rate, publisher).await,
+        Some(publisher) => publish(&bus, &journal, &part, publisher).await,
         None => consume(&bus, journal.into(), part).await?,
     }
     bus.close().await;

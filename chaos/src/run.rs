@@ -15,6 +15,7 @@ use crate::cast::Actor;
 use crate::checker::{Checker, Verdict};
 use crate::faults::{Fault, Scene};
 use crate::journal::{Entry, Journal, Name};
+use crate::releases::{self, Release};
 use crate::roles::{GROUP, PUBLISHERS, Part, TOPICS};
 use crate::stage::Stage;
 
@@ -91,6 +92,7 @@ pub fn run(stage: &Stage, fault: Fault, options: &Options, path: &Path) -> Resul
         seed: options.seed,
         rate,
         plant: options.plant,
+        release: (fault == Fault::RollingUpgrade).then_some(Release::Old),
         publisher,
     };
     let mut actors = (0..CONSUMERS)
@@ -116,6 +118,7 @@ pub fn run(stage: &Stage, fault: Fault, options: &Options, path: &Path) -> Resul
     follower.checker.troubles.clear();
     fault.inflict(&mut scene)?;
     journal.write(&Entry::FaultEnded);
+    ensure!(fault != Fault::RollingUpgrade || releases::is_deployed(path), "no refund was sent");
 
     let is_enough = |seen: &Checker| seen.progress().0 >= least && !seen.is_just_after_fault();
     ensure!(follower.until(&mut actors, is_enough)?, "it did not recover");

@@ -32,6 +32,7 @@ fn nothing_is_lost_or_reordered() {
         ("amqp:", "rabbitmq cut_connections"),
         ("postgres:", "postgres refused_dead_letters"),
         ("", "sqlite frozen_consumer"),
+        ("", "sqlite rolling_upgrade"),
     ];
     for (_, line) in runs.iter().filter(|run| servers.contains(run.0)) {
         let (has_passed, report) = chaos(line);

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use ferrybus::adapter::Adapter;
-use ferrybus::{Bus, Consumer, DeadLetter, Message, RetryPolicy, RunningConsumer, Topic};
+use ferrybus::{
+    Bus, Consumer, DeadLetter, ErrorKind, Message, RetryPolicy, RunningConsumer, Topic,
+};
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
@@ -165,7 +167,7 @@ impl Fixture {
         self.within(what, asking).await?
     }
 
-    /// Waits until a group has at least this many dead letters.
+    /// Waits until a group has at least this many dead letters. Their queue may not be there yet.
     pub async fn dead_letters(
         &self,
         topic: &Topic,
@@ -173,8 +175,17 @@ impl Fixture {
         count: usize,
     ) -> Result<Vec<DeadLetter>> {
         let queue = self.bus.dead_letters(topic.name(), group);
-        self.eventually("dead letters", async || {
-            Ok(Some(queue.list().await?).filter(|letters| letters.len() >= count))
+        self.eventually("dead letters", async || match queue.list().await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            listed => Ok(Some(listed?).filter(|letters| letters.len() >= count)),
+        })
+        .await
+    }
+
+    /// Waits until a bus's health has a problem with these words, and returns its text.
+    pub async fn complaint(&self, bus: &Bus, words: &str) -> Result<String> {
+        self.eventually(&format!("health to say {words:?}"), async || {
+            Ok(bus.health().await.problems().iter().find(|text| text.contains(words)).cloned())
         })
         .await
     }

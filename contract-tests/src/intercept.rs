@@ -3,14 +3,27 @@
 use std::sync::Arc;
 
 use ferrybus::adapter::{
-    Adapter, Archive, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand, Provision,
-    Receipt, Resource, Retry, Sender, Subscribe, Subscription, async_trait,
+    Adapter, Archive, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand,
+    GroupRecords, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
+    async_trait,
 };
 use ferrybus::{Message, Result, Topic};
 
 /// Each method passes the call on, unless it is overridden.
 #[async_trait]
 pub(crate) trait Interceptor: Send + Sync + 'static {
+    fn records(&self, inner: Option<Box<dyn GroupRecords>>) -> Option<Box<dyn GroupRecords>> {
+        inner
+    }
+
+    async fn subscribe(
+        &self,
+        inner: &dyn Adapter,
+        request: Subscribe,
+    ) -> Result<Box<dyn Subscription>> {
+        inner.subscribe(request).await
+    }
+
     async fn send(&self, inner: &dyn Sender, batch: &[Message]) -> Vec<Result<()>> {
         inner.send(batch).await
     }
@@ -69,7 +82,11 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(Intercepted(self.0.subscribe(request).await?, self.1.clone())))
+        Ok(Box::new(Intercepted(self.1.subscribe(&*self.0, request).await?, self.1.clone())))
+    }
+
+    fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
+        self.1.records(self.0.records(topic, group))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

@@ -6,7 +6,7 @@ use ferrybus::adapter::Adapter;
 use futures_util::future::BoxFuture;
 
 use crate::Fixture;
-use crate::cases::Case;
+use crate::cases::{Case, Company};
 
 type Open = dyn Fn(String) -> BoxFuture<'static, ferrybus::Result<Arc<dyn Adapter>>> + Send + Sync;
 pub(crate) type Action = Arc<dyn Fn() -> anyhow::Result<()> + Send + Sync>;
@@ -120,6 +120,16 @@ impl Target {
         F: Future<Output = anyhow::Result<()>> + 'static,
     {
         self.own_cases.push(Case::new("native", name, run));
+        self
+    }
+
+    /// As [`case`](Self::case), for one that needs the broker to itself.
+    pub fn exclusive_case<F>(mut self, name: &'static str, run: fn(Fixture) -> F) -> Self
+    where
+        F: Future<Output = anyhow::Result<()>> + 'static,
+    {
+        let company = Company::OtherBrokers;
+        self.own_cases.push(Case { company, ..Case::new("native", name, run) });
         self
     }
 }

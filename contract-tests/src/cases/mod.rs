@@ -29,6 +29,7 @@ macro_rules! ensure_eq {
 mod bytes;
 mod dead_letters;
 mod delivery;
+mod deploys;
 mod edits;
 mod handlers;
 mod limits;
@@ -114,6 +115,7 @@ pub(crate) fn all() -> Vec<Case> {
         publish::cases,
         delivery::cases,
         handlers::cases,
+        deploys::cases,
         order::cases,
         retries::cases,
         dead_letters::cases,

@@ -1,12 +1,14 @@
 //! It comes back by itself.
 
-use ferrybus::Bus;
+use ferrybus::adapter::{Adapter, Delivery, Demand, Subscribe, Subscription, async_trait};
+use ferrybus::{Bus, Error};
 use futures_util::future::try_join_all;
+use tokio::sync::watch;
 
 use super::prelude::*;
 use crate::child::{Child, RETRY_DELAY, Reports, Script};
 use crate::fixture::{Unsupported, connect};
-use crate::intercept::Passive;
+use crate::intercept::{Interceptor, Passive};
 use crate::proxy::{Network, Proxy};
 
 cases!("recovery":
@@ -15,6 +17,7 @@ cases!("recovery":
     a_kill_during_an_ordered_retry_delay_loses_nothing,
     a_frozen_consumer_loses_its_messages_and_cancels_their_handlers,
     a_deleted_group_is_made_again,
+    a_consumer_that_has_been_ready_outlasts_a_refusal,
     work_resumes_after_a_broker_restart => OtherBrokers,
     work_resumes_after_a_cut_connection => OtherBrokers,
     work_resumes_after_a_silent_network => OtherBrokers,
@@ -130,6 +133,62 @@ async fn a_deleted_group_is_made_again(t: Fixture) -> Result<()> {
         Ok(probe.seen().iter().any(|call| call.attempt == 2).then_some(()))
     };
     t.eventually("a message and its retry", retried).await
+}
+
+/// Refuses logins while it holds `true`.
+struct Doorman(watch::Sender<bool>);
+
+impl Doorman {
+    async fn unless_refused<T>(
+        &self,
+        call: impl Future<Output = ferrybus::Result<T>>,
+    ) -> ferrybus::Result<T> {
+        let mut changes = self.0.subscribe();
+        tokio::select! {
+            biased;
+            () = async { drop(changes.wait_for(|refuses| *refuses).await) } => {
+                Err(Error::new(ErrorKind::Denied, "the login was refused"))
+            }
+            result = call => result,
+        }
+    }
+}
+
+#[async_trait]
+impl Interceptor for Doorman {
+    async fn subscribe(
+        &self,
+        inner: &dyn Adapter,
+        request: Subscribe,
+    ) -> ferrybus::Result<Box<dyn Subscription>> {
+        self.unless_refused(inner.subscribe(request)).await
+    }
+
+    async fn receive(
+        &self,
+        inner: &dyn Subscription,
+        demand: Demand,
+    ) -> ferrybus::Result<Vec<Delivery>> {
+        self.unless_refused(inner.receive(demand)).await
+    }
+}
+
+async fn a_consumer_that_has_been_ready_outlasts_a_refusal(t: Fixture) -> Result<()> {
+    let (refuses, probe) = (watch::Sender::new(true), t.probe());
+    let bus = t.intercepted(Arc::new(Doorman(refuses.clone()))).await?;
+    drop(t.group(&JOBS, GROUP).await?);
+    let start = || bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start();
+    ensure_eq!(kind_of(start().await), Some(ErrorKind::Denied));
+    refuses.send_replace(false);
+    let running = start().await?;
+    t.within("the consumer to join", running.ready()).await?;
+    refuses.send_replace(true);
+    t.complaint(&bus, "the login was refused").await?;
+    sleep(millis(1000)).await;
+    refuses.send_replace(false);
+    t.publish(&JOBS, &[Message::new("job")]).await?;
+    probe.text("job").await?;
+    Ok(running.stop().await?)
 }
 
 /// Runs a busy consumer, an idle one and a publisher through an outage, in which a third consumer stops.

@@ -8,6 +8,7 @@ cases!("stopping":
     an_interrupted_handler_uses_no_attempt,
     a_stop_repeats_nothing_that_finished_behind_a_waiting_message,
     dropping_a_consumer_stops_it,
+    idleness_counts_from_the_call,
     stopping_at_any_moment_loses_and_hides_nothing,
 );
 
@@ -108,4 +109,15 @@ async fn stopping_at_any_moment_loses_and_hides_nothing(t: Fixture) -> Result<()
     t.finish(running).await?;
     probe.check_key_order()?;
     probe.check_once_each(&messages)
+}
+
+async fn idleness_counts_from_the_call(t: Fixture) -> Result<()> {
+    const QUIET: Duration = millis(1000);
+    let probe = t.probe();
+    let running = t.group(&JOBS, GROUP).await?.on_raw(&JOBS, probe.accepting()).start().await?;
+    t.within("the consumer to fall idle", running.idle_for(QUIET)).await?;
+    let called = Instant::now();
+    t.within("the consumer to stay idle", running.idle_for(QUIET)).await?;
+    ensure!(called.elapsed() >= QUIET, "it returned after {:?}", called.elapsed());
+    Ok(running.stop().await?)
 }

@@ -24,12 +24,14 @@ const ACCEPTED: u64 = 0x24;
 const SOURCE: u64 = 0x28;
 const SASL_MECHANISMS: u64 = 0x40;
 const SASL_OUTCOME: u64 = 0x44;
+const MESSAGE_ANNOTATIONS: u64 = 0x72;
 const PROPERTIES: u64 = 0x73;
 const APPLICATION_PROPERTIES: u64 = 0x74;
 const DATA: u64 = 0x75;
 const VALUE: u64 = 0x77;
 const WINDOW: Value = Uint(100_000);
 const NOTES: &str = "--trials";
+const RECORDS: &str = "--records";
 const SESSION_FILTER: &str = "com.microsoft:session-filter";
 
 /// What the peer has for its receivers.
@@ -44,8 +46,10 @@ pub struct Script {
 #[derive(Default)]
 struct Shared {
     script: Script,
-    /// The sections of what was sent to a queue of trial notes, which is the one that it keeps.
+    /// The sections of what was sent to a queue of trial notes.
     notes: Vec<Vec<Value>>,
+    /// The application properties of what was sent to a queue of records.
+    records: Vec<Value>,
     log: Vec<String>,
 }
 
@@ -119,6 +123,21 @@ fn show(value: &Value) -> String {
         List(all) => Vec::from_iter(all.iter().map(show)).join(","),
         other => format!("{other:?}"),
     }
+}
+
+/// The body of the answer to a request. A peek gets one record at most, so that a reader must page.
+fn peek(request: &[Value], records: &[Value]) -> Result<Value> {
+    let Some(Value::Described(body)) = request.last() else { return Ok(Null) };
+    let Value::Map(fields) = &body.value else { return Ok(Null) };
+    let Some(&Value::Long(number)) = fields.get(&Value::from("from-sequence-number")) else {
+        return Ok(Null);
+    };
+    let Some(properties) = records.get(number as usize) else { return Ok(Null) };
+    let annotations = map(symbol("x-opt-sequence-number"), Value::Long(number));
+    let sections =
+        [described(MESSAGE_ANNOTATIONS, annotations), properties.clone(), described(VALUE, Null)];
+    let bytes = sections.iter().map(serde_amqp::to_vec).collect::<Result<Vec<_>, _>>()?.concat();
+    Ok(map("messages".into(), List(vec![map("message".into(), Value::Binary(bytes.into()))])))
 }
 
 async fn read(stream: &mut TcpStream) -> Result<(u16, Vec<Value>)> {
@@ -241,11 +260,15 @@ impl Session {
                     let reply = [
                         (PROPERTIES, List(correlation)),
                         (APPLICATION_PROPERTIES, status),
-                        (VALUE, Null),
+                        (VALUE, peek(sections, &shared.records)?),
                     ];
                     self.transfer(true, reply.map(|(code, value)| described(code, value)).into())?;
                 }
                 shared.notes.extend(self.address.ends_with(NOTES).then(|| sections.into()));
+                if self.address.ends_with(RECORDS) {
+                    let properties = sections.iter().find(|it| code(it) == APPLICATION_PROPERTIES);
+                    shared.records.extend(properties.cloned());
+                }
                 shared.log.push(line);
             }
             DISPOSITION if !self.address.contains('$') => {

@@ -91,18 +91,17 @@ async fn a_message_outlasts_ten_deliveries(t: Fixture) -> Result<()> {
 async fn a_dead_letter_is_not_sent_into_a_deleted_queue(t: Fixture) -> Result<()> {
     let probe = t.probe();
     let refuse = probe.deciding(|_| Err(HandlerError::permanent("as planned")));
-    let consumer = t.group(&JOBS, "workers").await?.shutdown_timeout(Duration::from_secs(2));
-    let running = consumer.on_raw(&JOBS, refuse).start().await?;
+    let _running = t.group(&JOBS, "workers").await?.on_raw(&JOBS, refuse).start().await?;
     t.publish(&JOBS, &[Message::new("opens the link")]).await?;
     t.dead_letters(&JOBS, "workers", 1).await?;
     destroy_queue(&t, "jobs--workers--dead").await?;
     t.publish(&JOBS, &[Message::new("kept")]).await?;
     probe.text("kept").await?;
-    drop(running.stop().await);
-    let again = t.probe();
-    let _running =
-        t.group(&JOBS, "workers").await?.on_raw(&JOBS, again.accepting()).start().await?;
-    again.text("kept").await.map(drop)
+    let is_kept = async || {
+        let letters = t.dead_letters(&JOBS, "workers", 1).await?;
+        Ok(letters.into_iter().find(|letter| letter.message().body() == b"kept"))
+    };
+    t.eventually("the queue to be made again", is_kept).await.map(drop)
 }
 
 async fn another_clients_text_message_is_delivered(t: Fixture) -> Result<()> {

@@ -3,12 +3,14 @@
 mod amqp_peer;
 mod artemis;
 mod behaviour;
+mod control;
 mod foreign;
 mod kafka;
 mod kinesis;
 mod postgres;
 mod pubsub;
 mod rabbitmq;
+mod release_1;
 mod scripted;
 mod servicebus;
 mod sqs;
@@ -28,9 +30,10 @@ const ALL: &str = "memory,sqlite,postgres,kafka,rabbitmq,sqs,kinesis,pubsub,amqp
 
 /// Names each function as a case for one broker alone.
 macro_rules! native_cases {
-    ($($case:ident,)+) => {
+    ($($case:ident,)* $(; alone: $($exclusive:ident,)+)?) => {
         pub fn add_cases(target: ferrybus_contract_tests::Target) -> ferrybus_contract_tests::Target {
-            target$(.case(stringify!($case), $case))+
+            target$(.case(stringify!($case), $case))*
+                $($(.exclusive_case(stringify!($exclusive), $exclusive))+)?
         }
     };
 }
@@ -91,8 +94,8 @@ fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
         "amqp1" => servicebus::add_cases(artemis::add_cases(target)),
         "servicebus" => forgetful(target),
         "postgres" => postgres::add_cases(target),
-        "kafka" => kafka::add_cases(target),
-        _ => rabbitmq::add_cases(target),
+        "kafka" => kafka::add_all(target, broker.launcher == "native"),
+        _ => rabbitmq::add_all(target, broker.launcher == "native"),
     };
     let (target, same) = (foreign::add_cases(&broker.name, target), broker.clone());
     Ok(target.restart(move || broker.kill(), move || same.restart()))
@@ -138,6 +141,7 @@ fn main() -> Result<ExitCode> {
         };
     }
     let code = suite.run();
+    kafka::cluster::stop();
     if is_whole && code == ExitCode::SUCCESS {
         behaviour::publish(&report, &root.join("docs/behaviour.md"))?;
     }

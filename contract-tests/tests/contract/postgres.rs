@@ -74,7 +74,7 @@ async fn a_role_that_may_only_use_the_tables_can_work(t: Fixture) -> Result<()> 
     drop(t.group(&JOBS, "workers").await?);
     let grants = "CREATE ROLE NAME LOGIN PASSWORD 'x';
         GRANT SELECT ON ferrybus_schema, ferrybus_topics, ferrybus_queues TO NAME;
-        GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_instances, ferrybus_messages, ferrybus_dead_letters TO NAME";
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_instances, ferrybus_messages, ferrybus_dead_letters, ferrybus_group_records TO NAME";
     run(&t, grants).await?;
     let (bus, probe) = (
         ferrybus::connect(&as_user(&t, &format!("{}:x", t.namespace()), "provision=false")).await?,
@@ -85,6 +85,7 @@ async fn a_role_that_may_only_use_the_tables_can_work(t: Fixture) -> Result<()> 
     bus.publish_message(&JOBS, Message::new("job")).await?;
     t.dead_letters(&JOBS, "workers", 1).await?;
     running.stop().await?;
+    ensure!(bus.retire_type(&JOBS, "workers", "*").await?);
     ensure!(bus.dead_letters("jobs", "workers").replay(&Filter::all()).await? == 1);
     ensure!(
         bus.provision(&JOBS, "other").await.is_err_and(|error| error.kind() == ErrorKind::Denied)

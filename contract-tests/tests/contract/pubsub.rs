@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::adapter::BrokerUrl;
-use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message};
+use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message, RunningConsumer};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
 use futures_util::future::join_all;
 use google_cloud_auth::credentials::anonymous;
@@ -13,6 +13,7 @@ use crate::scripted::{Answer, Asked, Scripted, ending};
 crate::native_cases!(
     a_subscription_that_someone_else_made_can_be_consumed,
     subscriptions_never_expire_and_keep_messages_longest,
+    a_deleted_dead_letter_subscription_is_made_again,
     a_message_waits_while_its_dead_letter_subscription_is_gone,
     a_key_resumes_after_a_failed_publish_and_nothing_overtakes,
     a_failed_acknowledgement_is_repeated,
@@ -50,10 +51,8 @@ async fn a_subscription_that_someone_else_made_can_be_consumed(t: Fixture) -> Re
         format!("alias=orders:{topic}&alias=orders--workers--main:Their~{}", t.namespace());
     let (bus, probe) = (t.connect(&format!("provision=false&{aliases}")).await?, t.probe());
     let plan = bus.provision_plan(&ORDERS, "workers").await?;
-    ensure!(
-        plan.len() == 2 && plan.iter().all(|resource| resource.name().ends_with("--dead")),
-        "{plan:?}"
-    );
+    let roles = Vec::from_iter(plan.iter().filter_map(|it| it.name().rsplit("--").next()));
+    ensure!(roles == ["dead", "dead", "records"], "{plan:?}");
     bus.provision(&ORDERS, "workers").await?;
     bus.publish_message(&ORDERS, Message::new("job").with_key("a")).await?;
     let handler = probe.deciding(|_| Err(HandlerError::permanent("no")));
@@ -63,7 +62,11 @@ async fn a_subscription_that_someone_else_made_can_be_consumed(t: Fixture) -> Re
     let refusal = queue.replay(&Filter::all()).await.err().context("it was replayed")?;
     ensure!(refusal.kind() == ErrorKind::Config && queue.list().await?.len() == 1, "{refusal}");
     bus.delete_group(&ORDERS, "workers").await?;
-    Ok(bus.delete_topic(&ORDERS).await?)
+    bus.delete_topic(&ORDERS).await?;
+    // Their topic and their subscription are still there.
+    admin!(TopicAdmin, t).get_topic().set_topic(&topic).send().await?;
+    admin!(SubscriptionAdmin, t).get_subscription().set_subscription(subscription).send().await?;
+    Ok(())
 }
 
 async fn subscriptions_never_expire_and_keep_messages_longest(t: Fixture) -> Result<()> {
@@ -84,16 +87,26 @@ async fn subscriptions_never_expire_and_keep_messages_longest(t: Fixture) -> Res
     Ok(())
 }
 
-async fn a_message_waits_while_its_dead_letter_subscription_is_gone(t: Fixture) -> Result<()> {
+/// Deletes the dead letters' subscription under a consumer, and has it refuse a message.
+async fn refuse_without_a_subscription(t: &Fixture, bus: &Bus) -> Result<RunningConsumer> {
+    drop(t.group(&JOBS, "workers").await?);
     let refuse = async |_, _| Err(HandlerError::permanent("no"));
-    let _running = t.group(&JOBS, "workers").await?.on_raw(&JOBS, refuse).start().await?;
+    let running = bus.consumer("workers").on_raw(&JOBS, refuse).start().await?;
     let name =
         format!("projects/ferrybus-test/subscriptions/{}--jobs--workers--dead", t.namespace());
     admin!(SubscriptionAdmin, t).delete_subscription().set_subscription(name).send().await?;
-    t.publish(&JOBS, &[Message::new("job")]).await?;
-    let complains =
-        async || Ok(t.bus().health().await.to_string().contains("dead letters").then_some(()));
-    t.eventually("a complaint", complains).await?;
+    t.publish(&JOBS, &[Message::new("job")]).await.map(|()| running)
+}
+
+async fn a_deleted_dead_letter_subscription_is_made_again(t: Fixture) -> Result<()> {
+    let _running = refuse_without_a_subscription(&t, t.bus()).await?;
+    t.dead_letters(&JOBS, "workers", 1).await.map(drop)
+}
+
+async fn a_message_waits_while_its_dead_letter_subscription_is_gone(t: Fixture) -> Result<()> {
+    let bus = t.connect("provision=false").await?;
+    let _running = refuse_without_a_subscription(&t, &bus).await?;
+    t.complaint(&bus, "dead letters").await?;
     t.bus().provision(&JOBS, "workers").await?;
     t.dead_letters(&JOBS, "workers", 1).await.map(drop)
 }

@@ -21,6 +21,7 @@ crate::native_cases!(
     service_bus_must_confirm_a_discard,
     service_bus_counts_the_trials_that_never_ended,
     service_bus_entities_are_made_found_and_counted,
+    service_bus_records_are_peeked_page_by_page,
 );
 
 const JOBS_MAIN: &str = "jobs/Subscriptions/workers";
@@ -253,12 +254,10 @@ async fn service_bus_entities_are_made_found_and_counted(_: Fixture) -> Result<(
     let bus = azure.connect().await?;
     let plan =
         Vec::from_iter(bus.provision_plan(&JOBS, "workers").await?.iter().map(ToString::to_string));
-    let queues = ["dead", "trials", "retry"].map(|role| format!("queue jobs--workers--{role}"));
-    ensure!(
-        plan == [&["topic jobs".into()][..], &queues, &[format!("subscription {JOBS_MAIN}")]]
-            .concat(),
-        "{plan:?}"
-    );
+    let [dead, trials, retry, records] =
+        ["dead", "trials", "retry", "records"].map(|role| format!("queue jobs--workers--{role}"));
+    let main = format!("subscription {JOBS_MAIN}");
+    ensure!(plan == ["topic jobs".into(), dead, trials, retry, main, records], "{plan:?}");
     for (topic, group) in [(&JOBS, "workers"), (&ORDERS, "workers"), (&ORDERS, "Workers")] {
         bus.provision(topic, group).await?;
         ensure!(bus.provision_plan(topic, group).await?.is_empty());
@@ -271,5 +270,18 @@ async fn service_bus_entities_are_made_found_and_counted(_: Fixture) -> Result<(
     ensure!(bus.counts("jobs", "workers").await? == Counts::new(4, 2));
     let mismatch = azure.connect().await?.provision(&Topic::unordered("orders"), "other").await;
     ensure!(mismatch.is_err_and(|error| error.kind() == ErrorKind::OrderMismatch));
+    Ok(())
+}
+
+async fn service_bus_records_are_peeked_page_by_page(_: Fixture) -> Result<()> {
+    let azure = Namespace::start(Script::default()).await?;
+    let adapter = Amqp1::connect(&azure.url()).await?;
+    let records = adapter.records("jobs", "workers").context("no records")?;
+    for (name, value) in [("a", Some("1")), ("b", Some("1")), ("a", Some("2")), ("b", None)] {
+        records.write(&[(name.to_owned(), value.map(str::to_owned))].into()).await?;
+    }
+    let found = records.read().await?;
+    ensure!(found == [("a".to_owned(), "2".to_owned())].into(), "{found:?}");
+    ensure!(azure.peer.find(&["com.microsoft:peek-message", "number=Long(4);"]).is_some());
     Ok(())
 }

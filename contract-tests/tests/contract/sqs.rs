@@ -14,6 +14,7 @@ crate::native_cases!(
     a_plain_queue_retries_and_replays_and_has_one_group,
     a_queue_that_someone_else_subscribed_can_be_consumed,
     a_foreign_message_with_ten_attributes_can_be_dead_lettered,
+    a_deleted_dead_letter_queue_is_made_again,
     the_queue_admits_its_own_topic_alone,
     a_delay_past_900_seconds_waits_in_the_queue,
 );
@@ -126,7 +127,22 @@ async fn a_queue_that_someone_else_subscribed_can_be_consumed(t: Fixture) -> Res
     seen.sort();
     ensure!(seen == [(&b"theirs"[..], None), (&[255], Some("ours"))], "{seen:?}");
     bus.delete_group(&JOBS, "workers").await?;
-    Ok(bus.delete_topic(&JOBS).await?)
+    bus.delete_topic(&JOBS).await?;
+    // Their topic, their subscription and both their queues are still there.
+    sns.publish().topic_arn(&topic).message("later").send().await?;
+    let received = sqs.receive_message().queue_url(&queue).wait_time_seconds(20).send().await?;
+    ensure!(received.messages().len() == 1);
+    ensure!(bus.dead_letters("jobs", "workers").list().await?.len() == 2);
+    Ok(())
+}
+
+async fn a_deleted_dead_letter_queue_is_made_again(t: Fixture) -> Result<()> {
+    let refuse = async |_, _| Err(HandlerError::permanent("no"));
+    let _running = t.group(&JOBS, "workers").await?.on_raw(&JOBS, refuse).start().await?;
+    let dead = main_queue(&t).await?.replace("--main", "--dead");
+    client!(aws_sdk_sqs, t).delete_queue().queue_url(dead).send().await?;
+    t.publish(&JOBS, &[Message::new("job")]).await?;
+    t.dead_letters(&JOBS, "workers", 1).await.map(drop)
 }
 
 async fn a_foreign_message_with_ten_attributes_can_be_dead_lettered(t: Fixture) -> Result<()> {

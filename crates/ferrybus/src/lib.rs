@@ -177,3 +177,8 @@ pub async fn connect(url: &str) -> Result<Bus> {
         }
     }
 }
+
+/// Compiles and runs the page's code.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/deploys.md")]
+struct Deploys;

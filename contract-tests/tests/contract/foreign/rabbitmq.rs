@@ -3,15 +3,16 @@ use ferrybus::{ErrorKind, Filter};
 use ferrybus_contract_tests::Fixture;
 use lapin::message::BasicGetMessage;
 use lapin::options::{BasicRejectOptions, QueueDeclareOptions};
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldArray, FieldTable};
 use lapin::{BasicProperties, Channel};
 
 use super::wait_for;
-use crate::rabbitmq::channel;
+use crate::rabbitmq::{channel, ready_count, send};
 
 crate::native_cases!(
     what_rabbitmq_dead_lettered_is_replayed_with_its_properties,
     listing_never_reaches_a_foreign_delivery_limit,
+    a_replay_never_returns_to_the_dead_letter_queue,
 );
 
 fn properties() -> BasicProperties {
@@ -132,4 +133,30 @@ async fn listing_never_reaches_a_foreign_delivery_limit(t: Fixture) -> Result<()
     let missing = t.bus().foreign_dead_letters("no such queue").list().await;
     ensure!(missing.is_err_and(|error| error.kind() == ErrorKind::NotFound));
     delete(&channel, queues).await
+}
+
+async fn a_replay_never_returns_to_the_dead_letter_queue(t: Fixture) -> Result<()> {
+    let channel = channel(&t).await?;
+    let [work, dead] = reject(&t, &channel, &[]).await?;
+    let death = |queue: &&String| {
+        let mut entry = FieldTable::default();
+        entry.insert("queue".into(), AMQPValue::LongString(queue.as_str().into()));
+        entry.insert("reason".into(), AMQPValue::LongString("rejected".into()));
+        AMQPValue::FieldTable(entry)
+    };
+    for (body, queues) in [("back", &[&dead, &work][..]), ("nowhere", &[&dead])] {
+        let mut table = FieldTable::default();
+        table.insert(
+            "x-death".into(),
+            AMQPValue::FieldArray(FieldArray::from(Vec::from_iter(queues.iter().map(death)))),
+        );
+        send(&channel, "", &dead, body, BasicProperties::default().with_headers(table)).await?;
+    }
+    let queue = t.bus().foreign_dead_letters(&dead);
+    ensure!(queue.replay(&Filter::all().contains("back")).await? == 1);
+    ensure!(take(&t, &channel, &work).await?.data == b"back");
+    ensure!(queue.replay(&Filter::all()).await.is_err());
+    ensure!(queue.clone().with_destination(&dead).replay(&Filter::all()).await.is_err());
+    ensure!(wait_for(&t, &queue, 1).await?.len() == 1 && ready_count(&channel, &work).await? == 0);
+    delete(&channel, [work, dead]).await
 }

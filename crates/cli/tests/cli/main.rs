@@ -2,6 +2,7 @@
 //!
 //! Tests that take `everywhere()` also run on the brokers whose URLs are in `FERRYBUS_TEST_URLS`.
 
+mod brokers;
 mod consume;
 mod dlq;
 mod outbox;
@@ -45,6 +46,12 @@ fn everywhere() -> Vec<Shell> {
     };
     let urls = std::env::var("FERRYBUS_TEST_URLS").unwrap_or_default();
     [sqlite()].into_iter().chain(urls.split_whitespace().map(on_server)).collect()
+}
+
+/// Nothing, unless `FERRYBUS_TEST_URLS` has a URL with this scheme.
+fn on(scheme: &str) -> Option<Shell> {
+    let has_scheme = |url: &String| url.starts_with(&format!("{scheme}://"));
+    everywhere().into_iter().find(|shell| shell.url.as_ref().is_some_and(has_scheme))
 }
 
 impl Shell {

@@ -36,3 +36,19 @@ fn status_counts_each_group() {
 fn completions_know_the_commands() {
     assert!(crate::sqlite().run("completions bash").ok().contains("replay"));
 }
+
+#[test]
+fn retire_removes_a_type_that_the_group_has_recorded() {
+    let shell = sqlite();
+    let url = format!("sqlite://{}", shell.folder.path().join("ferrybus.db").display());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let consumer = ferrybus::connect(&url).await.unwrap().consumer("g");
+        let consumer = consumer.on_raw(&ferrybus::Topic::unordered("t"), async |_, _| Ok(()));
+        consumer.start().await.unwrap().stop().await.unwrap();
+    });
+    shell.run("retire t --group g --type *").ok();
+    // The command's own consumer records nothing.
+    shell.run("consume t --group g --idle-exit 100ms").ok();
+    shell.run("retire t --group g --type *").fails_with(&["has not recorded"]);
+    shell.run("retire t --group nobody --type *").fails_with(&["nobody"]);
+}

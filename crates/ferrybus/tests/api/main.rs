@@ -15,6 +15,16 @@ const JOBS: Topic = Topic::unordered("jobs");
 #[event(name = "job.queued", topic = JOBS)]
 struct Queued(u32);
 
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "job.cancelled", topic = JOBS)]
+struct Cancelled(u32);
+
+/// Records that the group handles `Cancelled`, as a release that was rolled back did.
+async fn roll_back(bus: &ferrybus::Bus, group: &str) {
+    let consumer = bus.consumer(group).on(async |_: Cancelled, _| Ok(()));
+    consumer.start().await.unwrap().stop().await.unwrap();
+}
+
 #[test]
 fn the_readme_shows_the_example_that_is_compiled() {
     let (_, code) = include_str!("../../examples/quickstart.rs").split_once("\n\n").unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferrybus::{Context, FailureKind, HandlerResult, Message, Topic};
 use tokio::time::Instant;
 
-use crate::{JOBS, Queued};
+use crate::{Cancelled, JOBS, Queued, roll_back};
 
 #[tokio::test(start_paused = true)]
 async fn the_default_policy_makes_four_attempts_a_doubling_second_apart() {
@@ -69,4 +69,20 @@ async fn the_longest_settings_do_not_overflow() {
     running.stopped().await;
     running.stop().await.unwrap();
     assert_eq!(bus.dead_letters("jobs", "g").list().await.unwrap()[0].failure().attempts(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_type_waits_fifteen_minutes_for_an_instance_that_handles_it() {
+    let bus = ferrybus::connect("memory://").await.unwrap();
+    roll_back(&bus, "g").await;
+    let _running = bus.consumer("g").on(async |_: Queued, _| Ok(())).start().await.unwrap();
+    bus.publish(&Cancelled(1)).await.unwrap();
+    let dead = bus.dead_letters("jobs", "g");
+    tokio::time::sleep(Duration::from_secs(14 * 60)).await;
+    assert_eq!(dead.list().await.unwrap().len(), 0);
+    tokio::time::sleep(Duration::from_secs(2 * 60)).await;
+    let letters = dead.list().await.unwrap();
+    let failure = letters[0].failure();
+    assert_eq!(failure.kind(), FailureKind::Unhandled);
+    assert!(failure.reason().contains("within 15m"), "{failure:?}");
 }

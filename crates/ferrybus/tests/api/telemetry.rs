@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use ferrybus::{Context, Message, RetryPolicy};
 use metrics_exporter_prometheus::PrometheusBuilder;
 
-use crate::{JOBS, Queued};
+use crate::{Cancelled, JOBS, Queued, roll_back};
 
 #[tokio::test(start_paused = true)]
 async fn counters_and_spans_tell_what_happened() {
@@ -66,4 +66,19 @@ async fn counters_and_spans_tell_what_happened() {
     {
         assert!(line.contains(field), "{field} is not in {line}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_left_for_another_instance_is_counted() {
+    let counters = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&counters);
+    let bus = ferrybus::connect("memory://").await.unwrap();
+    roll_back(&bus, "old").await;
+    let _running = bus.consumer("old").on(async |_: Queued, _| Ok(())).start().await.unwrap();
+    bus.publish(&Cancelled(1)).await.unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    let page = counters.handle().render();
+    let value = |name| page.lines().find(|line| line.starts_with(name))?.rsplit(' ').next();
+    let values = ["ferrybus_deferred", "ferrybus_skipped", "ferrybus_retries"].map(value);
+    assert_eq!(values, [Some("1"), Some("0"), Some("0")], "{page}");
 }

@@ -1,20 +1,75 @@
 //! What only RabbitMQ can get wrong, checked with its own client.
 
+mod bindings;
+mod policies;
+mod properties;
+mod release_1;
+mod sharing;
+mod tampering;
+
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::{ErrorKind, Filter, HandlerError, Message, RetryPolicy};
-use ferrybus_contract_tests::{Fixture, JOBS};
+use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message, RetryPolicy, RunningConsumer};
+use ferrybus_contract_tests::{Fixture, JOBS, Target};
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ExchangeKind};
 
 crate::native_cases!(
-    a_message_waits_while_its_dead_letter_queue_is_gone,
+    a_deleted_dead_letter_queue_is_made_again,
+    a_missing_dead_letter_queue_is_reported_where_provisioning_is_off,
     typed_and_large_headers_of_other_clients_are_accepted,
     other_clients_see_plain_headers,
     a_wrong_password_is_named_and_not_shown,
     a_user_with_no_admin_rights_can_use_someone_elses_queue,
     custom_bindings_select_by_routing_key,
 );
+
+/// `is_native` says whether `rabbitmqctl` can reach the server.
+pub fn add_all(target: Target, is_native: bool) -> Target {
+    let anywhere = [
+        add_cases,
+        bindings::add_cases,
+        properties::add_cases,
+        release_1::add_cases,
+        sharing::add_cases,
+    ];
+    let target = anywhere.iter().fold(target, |target, add| add(target));
+    if is_native { policies::add_cases(target) } else { target }
+}
+
+/// Declares a quorum queue with RabbitMQ's defaults, beside these arguments.
+pub async fn quorum_queue(
+    channel: &Channel,
+    name: &str,
+    arguments: &[(&str, AMQPValue)],
+) -> Result<()> {
+    let mut table = FieldTable::default();
+    table.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    for (name, value) in arguments {
+        table.insert((*name).into(), value.clone());
+    }
+    let durable = QueueDeclareOptions { durable: true, ..Default::default() };
+    Ok(channel.queue_declare(name.into(), durable, table).await.map(drop)?)
+}
+
+/// How many of a queue's messages no consumer holds.
+pub async fn ready_count(channel: &Channel, queue: &str) -> Result<u32> {
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    Ok(channel.queue_declare(queue.into(), passive, Default::default()).await?.message_count())
+}
+
+pub async fn send(
+    channel: &Channel,
+    exchange: &str,
+    key: &str,
+    body: &str,
+    properties: BasicProperties,
+) -> Result<()> {
+    channel.confirm_select(Default::default()).await?;
+    let (exchange, key, options) = (exchange.into(), key.into(), Default::default());
+    channel.basic_publish(exchange, key, options, body.as_bytes(), properties).await?.await?;
+    Ok(())
+}
 
 pub async fn channel(t: &Fixture) -> Result<Channel> {
     let url = t.url("");
@@ -24,19 +79,27 @@ pub async fn channel(t: &Fixture) -> Result<Channel> {
         .await?)
 }
 
-async fn a_message_waits_while_its_dead_letter_queue_is_gone(t: Fixture) -> Result<()> {
-    let probe = t.probe();
-    let handler = probe.deciding(|_| Err(HandlerError::permanent("refused")));
-    let _running = t.group(&JOBS, "workers").await?.on_raw(&JOBS, handler).start().await?;
-    channel(&t)
-        .await?
-        .queue_delete(format!("{}--jobs--workers--dead", t.namespace()).into(), Default::default())
-        .await?;
-    t.publish(&JOBS, &[Message::new("job")]).await?;
-    t.eventually("a complaint", async || {
-        Ok(t.bus().health().await.to_string().contains("dead letters").then_some(()))
-    })
-    .await?;
+/// Deletes the dead letters' queue under a consumer, and has it refuse a message.
+async fn refuse_without_a_queue(t: &Fixture, bus: &Bus) -> Result<RunningConsumer> {
+    drop(t.group(&JOBS, "workers").await?);
+    let refuse = async |_, _| Err(HandlerError::permanent("refused"));
+    let running = bus.consumer("workers").on_raw(&JOBS, refuse).start().await?;
+    let dead = format!("{}--jobs--workers--dead", t.namespace());
+    channel(t).await?.queue_delete(dead.into(), Default::default()).await?;
+    t.publish(&JOBS, &[Message::new("job")]).await.map(|()| running)
+}
+
+async fn a_deleted_dead_letter_queue_is_made_again(t: Fixture) -> Result<()> {
+    let _running = refuse_without_a_queue(&t, t.bus()).await?;
+    t.dead_letters(&JOBS, "workers", 1).await.map(drop)
+}
+
+async fn a_missing_dead_letter_queue_is_reported_where_provisioning_is_off(
+    t: Fixture,
+) -> Result<()> {
+    let bus = t.connect("provision=false").await?;
+    let _running = refuse_without_a_queue(&t, &bus).await?;
+    t.complaint(&bus, "dead letters").await?;
     t.bus().provision(&JOBS, "workers").await?;
     ensure!(t.dead_letters(&JOBS, "workers", 1).await?[0].message().body() == b"job");
     Ok(())
@@ -58,6 +121,7 @@ async fn typed_and_large_headers_of_other_clients_are_accepted(t: Fixture) -> Re
         .await?;
     let expected = Message::new("foreign")
         .with_id("theirs")
+        .with_header("amqp_typed_headers", &b"\x05countI\0\0\0\x07"[..])
         .with_header("count", "7")
         .with_header("large", vec![0xff; 126_000]);
     let letters = t.dead_letters(&JOBS, "workers", 1).await?;
@@ -152,7 +216,13 @@ async fn a_user_with_no_admin_rights_can_use_someone_elses_queue(t: Fixture) -> 
         bus.provision(&JOBS, "other").await.is_err_and(|error| error.kind() == ErrorKind::Denied)
     );
     admin.delete_group(&JOBS, "workers").await?;
-    Ok(admin.delete_topic(&JOBS).await?)
+    admin.delete_topic(&JOBS).await?;
+    // Their exchange and their queue are still there.
+    let before = ready_count(&channel, &queue).await?;
+    send(&channel, &exchange, "eu.x", "job", Default::default()).await?;
+    ensure!(ready_count(&channel, &queue).await? == before + 1);
+    channel.queue_delete(queue.into(), Default::default()).await?;
+    Ok(channel.exchange_delete(exchange.into(), Default::default()).await?)
 }
 
 async fn custom_bindings_select_by_routing_key(t: Fixture) -> Result<()> {
@@ -180,5 +250,5 @@ async fn custom_bindings_select_by_routing_key(t: Fixture) -> Result<()> {
     texts.sort();
     ensure!(texts == ["order.placed", "refund.eu.made"], "{texts:?}");
     bus.delete_group(&JOBS, "workers").await?;
-    Ok(bus.delete_topic(&JOBS).await?)
+    Ok(channel.exchange_delete(exchange.into(), Default::default()).await?)
 }

@@ -1,21 +1,27 @@
 //! What only Kafka can get wrong, checked with its own client.
 
+pub mod cluster;
+mod copies;
+mod members;
+mod offsets;
+mod release_1;
+
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::{Bus, ErrorKind, HandlerError, Kafka, Message};
-use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
-use rdkafka::consumer::{BaseConsumer, Consumer, StreamConsumer};
+use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Target};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, StreamConsumer};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
 const WAIT: Duration = Duration::from_secs(30);
 
 crate::native_cases!(
     keys_go_where_the_java_client_puts_them,
-    the_commit_passes_holes_in_the_offsets,
     a_header_name_that_is_not_utf8_is_accepted,
     a_topics_own_size_limit_is_honoured,
     settings_that_break_a_guarantee_are_refused,
@@ -23,13 +29,60 @@ crate::native_cases!(
     a_topic_and_a_group_that_someone_else_named_can_be_used,
     a_full_rung_resumes_where_it_paused,
     a_full_rung_resumes_after_a_rebalance,
+    a_rebalance_waits_for_a_handler_until_the_shutdown_timeout,
 );
+
+/// `is_native` says whether the tests may run Kafka's tools, and start more servers.
+pub fn add_all(target: Target, is_native: bool) -> Target {
+    let anywhere = [add_cases, copies::add_cases, offsets::add_cases, release_1::add_cases];
+    let target = anywhere.iter().fold(target, |target, add| add(target));
+    if is_native { cluster::add_cases(members::add_cases(target)) } else { target }
+}
 
 pub fn client(t: &Fixture) -> Result<ClientConfig> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", ferrybus::adapter::BrokerUrl::parse(&t.url(""))?.address());
     config.set("group.id", format!("{}--workers", t.namespace()));
     Ok(config)
+}
+
+fn admin(t: &Fixture) -> Result<AdminClient<DefaultClientContext>> {
+    Ok(client(t)?.create()?)
+}
+
+/// Creates a topic as another team would, and waits until it can be written.
+async fn create(t: &Fixture, client: &ClientConfig, topic: NewTopic<'_>) -> Result<()> {
+    let admin: AdminClient<_> = client.create()?;
+    let created = admin.create_topics([&topic], &AdminOptions::new()).await?;
+    ensure!(created[0].is_ok(), "{created:?}");
+    let reader: BaseConsumer = client.create()?;
+    let is_led = async || Ok(reader.fetch_watermarks(topic.name, 0, WAIT).ok().map(drop));
+    t.eventually("the topic", is_led).await
+}
+
+async fn setting(client: &ClientConfig, topic: &str, name: &str) -> Result<String> {
+    let admin: AdminClient<_> = client.create()?;
+    let mut found =
+        admin.describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()).await?;
+    found.remove(0)?.get(name).and_then(|entry| entry.value.clone()).context("it is not set")
+}
+
+/// The offset and metadata of the group's commit in a topic's first partition.
+fn committed(t: &Fixture, topic: &str) -> Result<(Offset, String)> {
+    let mut partition = TopicPartitionList::new();
+    partition.add_partition(topic, 0);
+    let commits = client(t)?.create::<BaseConsumer>()?.committed_offsets(partition, WAIT)?;
+    let commit = &commits.elements()[0];
+    Ok((commit.offset(), commit.metadata().to_owned()))
+}
+
+/// Commits from outside the group, as an operator's tool does.
+fn commit(t: &Fixture, topic: &str, partition: i32, offset: i64, metadata: &str) -> Result<()> {
+    let mut list = TopicPartitionList::new();
+    let mut entry = list.add_partition(topic, partition);
+    entry.set_offset(Offset::Offset(offset))?;
+    entry.set_metadata(metadata);
+    Ok(client(t)?.create::<BaseConsumer>()?.commit(&list, CommitMode::Sync)?)
 }
 
 async fn keys_go_where_the_java_client_puts_them(t: Fixture) -> Result<()> {
@@ -53,42 +106,6 @@ async fn keys_go_where_the_java_client_puts_them(t: Fixture) -> Result<()> {
         let place = (str::from_utf8(record.key().context("no key")?)?, record.partition());
         ensure!(expected.contains(&place), "{place:?}");
     }
-    Ok(())
-}
-
-async fn the_commit_passes_holes_in_the_offsets(t: Fixture) -> Result<()> {
-    let (topic, name, probe) =
-        (JOBS.with_partitions(1), format!("{}--jobs", t.namespace()), t.probe());
-    let running =
-        t.group(&topic, "workers").await?.on_raw(&topic, probe.accepting()).start().await?;
-    let producer: FutureProducer = client(&t)?.set("transactional.id", t.namespace()).create()?;
-    producer.init_transactions(WAIT)?;
-    let mut last = 0;
-    for text in ["first", "aborted", "last"] {
-        producer.begin_transaction()?;
-        last = producer
-            .send(FutureRecord::<(), _>::to(&name).payload(text), WAIT)
-            .await
-            .map_err(|(error, _)| error)?
-            .offset;
-        if text == "aborted" {
-            producer.abort_transaction(WAIT)?
-        } else {
-            producer.commit_transaction(WAIT)?
-        }
-    }
-    probe.text("last").await?;
-    running.stop().await?;
-    let mut partition = TopicPartitionList::new();
-    partition.add_partition(&name, 0);
-    let committed =
-        client(&t)?.create::<BaseConsumer>()?.committed_offsets(partition, WAIT)?.elements()[0]
-            .offset();
-    ensure!(
-        last > 2 && committed == Offset::Offset(last + 1),
-        "the last offset is {last}, and the commit is {committed:?}"
-    );
-    ensure!(probe.texts() == ["first", "last"]);
     Ok(())
 }
 
@@ -201,9 +218,12 @@ async fn a_topic_and_a_group_that_someone_else_named_can_be_used(t: Fixture) -> 
     let mut partition = TopicPartitionList::new();
     partition.add_partition(&name, 0);
     let reader: BaseConsumer = client(&t)?.set("group.id", &name).create()?;
-    ensure!(reader.committed_offsets(partition, WAIT)?.elements()[0].offset() == Offset::Offset(1));
     bus.delete_group(&JOBS, "workers").await?;
-    Ok(bus.delete_topic(&JOBS).await?)
+    bus.delete_topic(&JOBS).await?;
+    // Their topic and their group's commit are still there.
+    ensure!(reader.fetch_watermarks(&name, 0, WAIT)? == (0, 1));
+    ensure!(reader.committed_offsets(partition, WAIT)?.elements()[0].offset() == Offset::Offset(1));
+    Ok(admin(&t)?.delete_topics(&[&name], &AdminOptions::new()).await.map(drop)?)
 }
 
 /// Puts 3 MiB of retries on one rung, and maybe has an instance come and go while they wait.
@@ -240,4 +260,29 @@ async fn a_full_rung_resumes_where_it_paused(t: Fixture) -> Result<()> {
 
 async fn a_full_rung_resumes_after_a_rebalance(t: Fixture) -> Result<()> {
     fill_a_rung(&t, true).await
+}
+
+async fn a_rebalance_waits_for_a_handler_until_the_shutdown_timeout(t: Fixture) -> Result<()> {
+    let (started, done) = (t.probe(), t.probe());
+    let start = async || {
+        let started = started.clone();
+        let handler = done.completing(move |call| {
+            started.push(call);
+            async {
+                tokio::time::sleep(Duration::from_secs(16)).await;
+                Ok(())
+            }
+        });
+        let consumer = t.group(&JOBS, "workers").await?.shutdown_timeout(WAIT);
+        anyhow::Ok(consumer.handler_timeout(WAIT).on_raw(&JOBS, handler).start().await?)
+    };
+    let first = start().await?;
+    t.publish(&JOBS, &[Message::new("slow")]).await?;
+    started.count(1).await?;
+    let second = start().await?;
+    done.count(1).await?;
+    t.finish(second).await?;
+    t.finish(first).await?;
+    ensure!(started.texts() == ["slow"], "it was cancelled and repeated");
+    Ok(())
 }
