@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use ferrybus::adapter::{GroupRecords, async_trait};
-use ferrybus::{Consumer, Error, IntegrationEvent, Json, RunningConsumer, Unhandled};
+use ferrybus::{Bus, Consumer, Error, IntegrationEvent, Json, RunningConsumer, Unhandled};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::prelude::*;
 use crate::fixture::Unsupported;
@@ -16,7 +17,10 @@ cases!("deploys":
     a_rolling_deploy_that_adds_a_version_loses_nothing,
     after_a_rollback_a_new_type_is_dead_lettered,
     after_a_rollback_a_new_type_is_dead_lettered_in_order,
+    what_a_rollback_dead_lettered_is_replayed_after_the_next_deploy,
     a_retired_type_is_skipped,
+    an_instance_starts_only_once_its_types_are_recorded,
+    an_outage_of_the_records_does_not_stop_handled_types,
     without_records_an_unknown_type_is_dead_lettered_unless_skip_was_chosen,
     records_are_shared_by_a_group_and_deleted_with_it,
 );
@@ -139,6 +143,25 @@ async fn after_a_rollback_a_new_type_is_dead_lettered_in_order(t: Fixture) -> Re
     Ok(())
 }
 
+async fn what_a_rollback_dead_lettered_is_replayed_after_the_next_deploy(t: Fixture) -> Result<()> {
+    let (probe, timeout) = (t.probe(), millis(3000));
+    roll_back::<true>(&t, &probe).await?;
+    let _old = join(&t, old_release::<true>(&t, &probe).await?.unhandled_timeout(timeout)).await?;
+    let refund = |key| event::<true, REFUND>(&format!("k{key}:0"));
+    t.publish(&ORDERS, &(0..8).map(refund).collect::<Result<Vec<_>>>()?).await?;
+    t.dead_letters(&ORDERS, GROUP, 8).await?;
+    // Nobody is known to handle the type now, so this one does not wait.
+    t.publish(&ORDERS, &[refund(8)?]).await?;
+    let letters = t.dead_letters(&ORDERS, GROUP, 9).await?;
+    let last = letters.iter().find(|it| it.message().key().is_some_and(|key| key == "k8"));
+    ensure!(last.is_some_and(|it| it.failure().reason().contains("have gone")), "{letters:?}");
+
+    let new = old_release::<true>(&t, &probe).await?.on(note::<true, REFUND>);
+    let _new = join(&t, new).await?;
+    ensure_eq!(t.bus.dead_letters("orders", GROUP).replay(&Filter::all()).await?, 9);
+    probe.distinct(9).await.map(drop)
+}
+
 async fn a_retired_type_is_skipped(t: Fixture) -> Result<()> {
     let probe = t.probe();
     roll_back::<true>(&t, &probe).await?;
@@ -154,29 +177,86 @@ async fn a_retired_type_is_skipped(t: Fixture) -> Result<()> {
     Ok(())
 }
 
-struct Forbidden;
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Full,
+    ReadOnly,
+    Forbidden,
+    Down,
+}
 
-impl Interceptor for Forbidden {
-    fn records(&self, _: Option<Box<dyn GroupRecords>>) -> Option<Box<dyn GroupRecords>> {
-        Some(Box::new(Self))
+struct Guard(watch::Receiver<Access>);
+
+struct Guarded(Option<Box<dyn GroupRecords>>, watch::Receiver<Access>);
+
+impl Interceptor for Guard {
+    fn records(&self, inner: Option<Box<dyn GroupRecords>>) -> Option<Box<dyn GroupRecords>> {
+        Some(Box::new(Guarded(inner, self.0.clone())))
+    }
+}
+
+impl Guarded {
+    fn enter(&self, is_write: bool) -> ferrybus::Result<&dyn GroupRecords> {
+        match (*self.1.borrow(), self.0.as_deref()) {
+            (Access::Down, _) => Err(Error::new(ErrorKind::Unavailable, "the records are down")),
+            (Access::Full, Some(inner)) => Ok(inner),
+            (Access::ReadOnly, Some(inner)) if !is_write => Ok(inner),
+            _ => Err(Error::new(ErrorKind::Denied, "not for this user")),
+        }
     }
 }
 
 #[async_trait]
-impl GroupRecords for Forbidden {
+impl GroupRecords for Guarded {
     async fn read(&self) -> ferrybus::Result<BTreeMap<String, String>> {
-        Err(Error::new(ErrorKind::Denied, "not for this user"))
+        self.enter(false)?.read().await
     }
 
-    async fn write(&self, _: &BTreeMap<String, Option<String>>) -> ferrybus::Result<()> {
-        self.read().await.map(drop)
+    async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> ferrybus::Result<()> {
+        self.enter(true)?.write(changes).await
     }
+}
+
+async fn guarded(t: &Fixture, access: Access) -> Result<(Bus, watch::Sender<Access>)> {
+    let (change, access) = watch::channel(access);
+    Ok((t.intercepted(Arc::new(Guard(access))).await?, change))
+}
+
+async fn an_instance_starts_only_once_its_types_are_recorded(t: Fixture) -> Result<()> {
+    let (probe, (bus, access)) = (t.probe(), guarded(&t, Access::ReadOnly).await?);
+    let _old = join(&t, old_release::<true>(&t, &probe).await?).await?;
+    let start = || bus.consumer(GROUP).state(probe.clone()).on(note::<true, REFUND>).start();
+    let refusal = start().await.err().context("it started, and others would drop its messages")?;
+    ensure_eq!(refusal.kind(), ErrorKind::Denied);
+
+    access.send(Access::Down)?;
+    let recovering = async {
+        sleep(millis(1500)).await;
+        access.send(Access::Full)
+    };
+    let (new, _) = tokio::join!(start(), recovering);
+    new?.stop().await?;
+    ensure!(t.bus.retire_type(&ORDERS, GROUP, "refund").await?, "it started with no record");
+    Ok(())
+}
+
+async fn an_outage_of_the_records_does_not_stop_handled_types(t: Fixture) -> Result<()> {
+    let (probe, (bus, access)) = (t.probe(), guarded(&t, Access::Full).await?);
+    drop(old_release::<true>(&t, &probe).await?);
+    let consumer = bus.with_timeout(t.target.patience / 4).consumer(GROUP).state(probe.clone());
+    let _running = join(&t, consumer.on(note::<true, CHARGE>)).await?;
+    access.send(Access::Down)?;
+    t.publish(&ORDERS, &[event::<true, AUDIT>("k:0")?, event::<true, CHARGE>("k:1")?]).await?;
+    probe.text("k:1").await?;
+    let letters = t.dead_letters(&ORDERS, GROUP, 1).await?;
+    ensure!(letters[0].failure().reason().contains("the records are down"), "{letters:?}");
+    Ok(())
 }
 
 async fn without_records_an_unknown_type_is_dead_lettered_unless_skip_was_chosen(
     t: Fixture,
 ) -> Result<()> {
-    let (bus, probe) = (t.intercepted(Arc::new(Forbidden)).await?, t.probe());
+    let ((bus, _), probe) = (guarded(&t, Access::Forbidden).await?, t.probe());
     let consumer = |group| bus.consumer(group).state(probe.clone()).on(note::<true, CHARGE>);
     drop((t.group(&ORDERS, GROUP).await?, t.group(&ORDERS, "skipping").await?));
     let _default = consumer(GROUP).start().await?;
@@ -203,7 +283,10 @@ async fn records_are_shared_by_a_group_and_deleted_with_it(t: Fixture) -> Result
         anyhow::Ok(Vec::from_iter(records.iter().map(|(name, value)| format!("{name}={value}"))))
     };
     let set = |name: &str, value: &str| (name.to_owned(), Some(value.to_owned()));
-    writer.write(&[set("type-a", "1"), set("type-b", "1"), set("type-c", "1")].into()).await?;
+    // Where each change is a message, they outgrow one page of a listing.
+    for _ in 0..70 {
+        writer.write(&[set("type-a", "1"), set("type-b", "1"), set("type-c", "1")].into()).await?;
+    }
     writer.write(&[set("type-a", "2"), ("type-b".to_owned(), None)].into()).await?;
     ensure_eq!(read(GROUP).await?, ["type-a=2", "type-c=1"]);
     ensure_eq!(read("other").await?.len(), 0);

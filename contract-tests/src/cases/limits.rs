@@ -14,6 +14,7 @@ cases!("limits":
     with_provisioning_off_nothing_is_created,
     a_dry_run_lists_what_is_missing_and_creates_nothing,
     provisioning_at_once_from_several_places_is_safe,
+    deleting_leaves_aliased_resources_alone,
     a_setting_that_cannot_work_is_refused_at_the_start,
     an_unknown_url_option_is_refused,
 );
@@ -187,5 +188,26 @@ async fn a_setting_that_cannot_work_is_refused_at_the_start(t: Fixture) -> Resul
 async fn an_unknown_url_option_is_refused(t: Fixture) -> Result<()> {
     let error = t.connect("no_such_option=1").await.err().context("it was accepted")?;
     ensure!(error.to_string().contains("no_such_option"), "{error}");
+    Ok(())
+}
+
+async fn deleting_leaves_aliased_resources_alone(t: Fixture) -> Result<()> {
+    let (theirs, probe) = (Topic::unordered("theirs").with_partitions(1), t.probe());
+    let refusing = probe.deciding(|_| Err(HandlerError::permanent("refused")));
+    let owners = t.group(&theirs, "owners").await?.on_raw(&theirs, refusing);
+    t.publish(&theirs, &[Message::new("before")]).await?;
+    owners.run_until(t.dead_letters(&theirs, "owners", 1)).await?;
+
+    let name = format!("{}--theirs", t.namespace());
+    let dead = |role| format!("&alias=jobs--{GROUP}--{role}:{name}--owners--{role}");
+    let aliases = format!("alias=jobs:{name}{}{}", dead("dead"), dead("kinesis-dead"));
+    let ours = t.connect(&aliases).await?;
+    ours.provision(&JOBS, GROUP).await?;
+    ours.delete_group(&JOBS, GROUP).await?;
+    ours.delete_topic(&JOBS).await?;
+
+    let owners = t.connect("provision=false").await?;
+    owners.publish_message(&theirs, Message::new("after")).await?;
+    ensure_eq!(owners.dead_letters("theirs", "owners").list().await?.len(), 1);
     Ok(())
 }

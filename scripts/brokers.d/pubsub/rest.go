@@ -23,7 +23,7 @@ func restRoutes(s strict) http.Handler {
 	routes := http.NewServeMux()
 	routes.Handle("PUT "+topic, forward("name", s.CreateTopic))
 	routes.Handle("GET "+topic, forward("topic", s.GetTopic))
-	routes.Handle("PATCH "+topic, forward("", s.UpdateTopic))
+	routes.Handle("PATCH "+topic, forward("topic", s.UpdateTopic))
 	routes.Handle("DELETE "+topic, forward("topic", s.DeleteTopic))
 	routes.Handle("GET "+topic+"/subscriptions", forward("topic", s.ListTopicSubscriptions))
 	routes.Handle("GET /v1/projects/{project}/subscriptions", forward("project", s.ListSubscriptions))
@@ -36,7 +36,8 @@ func restRoutes(s strict) http.Handler {
 	return routes
 }
 
-// forward reads a request from the body, with the resource's name from the path in `field`, if one is named.
+// forward reads a request from the body, with the resource's name from the path in `field`.
+// If that field holds a whole resource, the name goes into it.
 func forward[T any, Q interface {
 	*T
 	proto.Message
@@ -54,9 +55,12 @@ func forward[T any, Q interface {
 		if id, _, _ := strings.Cut(r.PathValue("id"), ":"); id != "" {
 			name += "/" + strings.Split(r.URL.Path, "/")[4] + "/" + id
 		}
-		if fields := request.ProtoReflect(); field != "" {
-			fields.Set(fields.Descriptor().Fields().ByName(field), protoreflect.ValueOfString(name))
+		fields := request.ProtoReflect()
+		target := fields.Descriptor().Fields().ByName(field)
+		if target.Message() != nil {
+			fields, target = fields.Mutable(target).Message(), target.Message().Fields().ByName("name")
 		}
+		fields.Set(target, protoreflect.ValueOfString(name))
 		result, err := call(r.Context(), request)
 		if err != nil {
 			return nil, err

@@ -142,6 +142,9 @@ async fn a_replay_never_returns_to_the_dead_letter_queue(t: Fixture) -> Result<(
         let mut entry = FieldTable::default();
         entry.insert("queue".into(), AMQPValue::LongString(queue.as_str().into()));
         entry.insert("reason".into(), AMQPValue::LongString("rejected".into()));
+        entry.insert("exchange".into(), AMQPValue::LongString("".into()));
+        entry.insert("count".into(), AMQPValue::LongLongInt(1));
+        entry.insert("time".into(), AMQPValue::Timestamp(1_700_000_000));
         AMQPValue::FieldTable(entry)
     };
     for (body, queues) in [("back", &[&dead, &work][..]), ("nowhere", &[&dead])] {

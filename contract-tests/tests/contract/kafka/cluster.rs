@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message};
 use ferrybus_contract_tests::brokers::TestBroker;
-use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
+use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Sighting};
 use futures_util::future::{join_all, try_join_all};
 use rdkafka::admin::{NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};
@@ -159,9 +159,17 @@ async fn a_repeat_of_a_send_that_timed_out_makes_no_second_copy(t: Fixture) -> R
         ensure!(send(Duration::from_millis(1500)).await.iter().all(Result::is_err));
     }
     run_nodes(&t, 3).await?;
+    // Only its type tells this one from the first row.
+    let other = rows[0].clone().with_type("other");
+    bus.publish_message(&JOBS, other).await?;
     send(2 * WAIT).await.into_iter().try_for_each(|result| result.map(drop))?;
     let running = bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?;
-    probe.distinct(2).await?;
+    probe.count(3).await?;
     t.finish(running).await?;
-    probe.check_once_each(&rows)
+    let describe = |call: &Sighting| (call.text.clone(), call.message.event_type().is_some());
+    let mut seen = Vec::from_iter(probe.seen().iter().map(describe));
+    seen.sort();
+    let expected = [("first", false), ("first", true), ("second", false)];
+    ensure!(seen == expected.map(|(text, is_typed)| (text.to_owned(), is_typed)), "{seen:?}");
+    Ok(())
 }

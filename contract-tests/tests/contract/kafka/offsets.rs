@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use ferrybus::{HandlerError, Message, RetryPolicy, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS};
 use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
+use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
 
@@ -168,7 +169,20 @@ async fn deleting_a_group_deletes_its_offsets(t: Fixture) -> Result<()> {
     t.publish(&LOG, &messages).await?;
     let refusing = probe.deciding(|_| Err(HandlerError::permanent("refused")));
     consumer.on_raw(&LOG, refusing).run_until(t.dead_letters(&LOG, "workers", 5)).await?;
-    t.bus().delete_group(&LOG, "workers").await?;
+    // It stands for a member that was killed, and whose session has yet to end.
+    let member: StreamConsumer = client(&t)?.set("enable.auto.commit", "false").create()?;
+    member.subscribe(&[&name(&t)])?;
+    let has_joined = async || {
+        let _ = tokio::time::timeout(Duration::from_millis(100), member.recv()).await;
+        Ok((member.assignment()?.count() > 0).then_some(()))
+    };
+    t.eventually("the member to join", has_joined).await?;
+    let leaving = async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        drop(member);
+    };
+    let log = LOG;
+    tokio::join!(t.bus().delete_group(&log, "workers"), leaving).0?;
     ensure!(committed(&t, &name(&t))?.0 == Offset::Invalid);
     drain(&t, "", &messages).await?;
     ensure!(t.dead_letters(&LOG, "workers", 0).await?.is_empty());

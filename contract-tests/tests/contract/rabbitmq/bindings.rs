@@ -35,18 +35,24 @@ async fn a_consumer_never_widens_the_bindings_that_were_provisioned(t: Fixture) 
 async fn recreate_exchange(t: &Fixture, options: &str) -> Result<()> {
     drop(t.group(&JOBS, "workers").await?);
     let (bus, probe) = (t.connect(options).await?, t.probe());
-    let running = bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?;
+    let start = || bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start();
+    let mut running = start().await?;
     t.within("the consumer to join", running.ready()).await?;
     let name = format!("{}--jobs", t.namespace());
     channel(t).await?.exchange_delete(name.into(), Default::default()).await?;
     drop(t.group(&JOBS, "other").await?);
     if !options.is_empty() {
         t.complaint(&bus, "ferrybus provision").await?;
+        // A restart must not hide it.
+        running.stop().await?;
+        running = start().await?;
+        t.complaint(&bus, "ferrybus provision").await?;
         t.bus().provision(&JOBS, "workers").await?;
     }
     t.complaint(&bus, "the group missed").await?;
     t.publish(&JOBS, &[Message::new("later")]).await?;
-    probe.text("later").await.map(drop)
+    probe.text("later").await?;
+    Ok(running.stop().await?)
 }
 
 async fn a_group_binds_again_when_its_exchange_is_recreated(t: Fixture) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferrybus::{ErrorKind, HandlerError, Message, Topic};
+use ferrybus::{Bus, ErrorKind, HandlerError, Message, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS, Probe};
 use futures_util::future::join_all;
 
 use super::sharing::jobs;
-use super::{channel, ready_count};
+use super::{channel, ready_count, send};
 use crate::control::control;
 
 crate::native_cases!(
@@ -16,6 +16,8 @@ crate::native_cases!(
     a_delivery_limit_policy_deletes_and_reorders_nothing,
     a_length_policy_refuses_the_publish_and_others_get_one_copy,
     a_consumer_outlasts_a_connection_limit,
+    a_listing_that_could_not_renew_is_refused,
+    a_consumer_with_no_right_to_the_exchange_widens_no_binding,
     ; alone:
     a_consumer_drains_its_queue_during_a_memory_alarm,
 );
@@ -53,6 +55,9 @@ async fn outlast_a_delivery_limit(t: &Fixture, topic: &Topic, probe: &Probe) -> 
     running.stop().await?;
     let messages = (0..50).flat_map(|n| ["a", "b", "c", "d"].map(|key| numbered(key, n)));
     t.publish(topic, &Vec::from_iter(messages)).await?;
+    // A wide instance has them all counted once.
+    let wide = consumer().await?.concurrency(256).max_messages(1).start().await?;
+    t.within("one message", wide.stopped()).await?;
     for round in 0..25 {
         let running = consumer().await?.max_messages(1).start().await?;
         t.within("one message", running.stopped()).await?;
@@ -69,13 +74,13 @@ async fn outlast_a_delivery_limit(t: &Fixture, topic: &Topic, probe: &Probe) -> 
 }
 
 async fn a_delivery_limit_policy_deletes_nothing(t: Fixture) -> Result<()> {
-    with_policy(&t, "", r#"{"delivery-limit":3}"#, outlast_a_delivery_limit(&t, &JOBS, &t.probe()))
+    with_policy(&t, "", r#"{"delivery-limit":2}"#, outlast_a_delivery_limit(&t, &JOBS, &t.probe()))
         .await
 }
 
 async fn a_delivery_limit_policy_deletes_and_reorders_nothing(t: Fixture) -> Result<()> {
     let (topic, probe) = (Topic::ordered("orders").with_partitions(2), t.probe());
-    with_policy(&t, "", r#"{"delivery-limit":3}"#, outlast_a_delivery_limit(&t, &topic, &probe))
+    with_policy(&t, "", r#"{"delivery-limit":2}"#, outlast_a_delivery_limit(&t, &topic, &probe))
         .await?;
     probe.check_key_order()
 }
@@ -106,12 +111,38 @@ async fn a_length_policy_refuses_the_publish_and_others_get_one_copy(t: Fixture)
     .await
 }
 
+/// Connects as a new user, who is named like the namespace and may write to these names.
+async fn user_writing_to(t: &Fixture, pattern: &str) -> Result<Bus> {
+    let user = t.namespace();
+    rabbitmqctl(&["add_user", user, "guest"]).await?;
+    rabbitmqctl(&["set_permissions", user, ".*", pattern, ".*"]).await?;
+    Ok(ferrybus::connect(&t.url("").replace("guest:", &format!("{user}:"))).await?)
+}
+
+async fn a_listing_that_could_not_renew_is_refused(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, "workers").await?);
+    let listed = user_writing_to(&t, "^$").await?.dead_letters("jobs", "workers").list().await;
+    ensure!(listed.as_ref().is_err_and(|it| it.kind() == ErrorKind::Denied), "{listed:?}");
+    rabbitmqctl(&["delete_user", t.namespace()]).await
+}
+
+async fn a_consumer_with_no_right_to_the_exchange_widens_no_binding(t: Fixture) -> Result<()> {
+    t.adopt(&JOBS, "workers");
+    t.connect("binding=jobs:eu.*").await?.provision(&JOBS, "workers").await?;
+    let (bus, probe) = (user_writing_to(&t, "--workers--|^amq.default$").await?, t.probe());
+    t.finish(bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?).await?;
+    let (channel, name) = (channel(&t).await?, format!("{}--jobs", t.namespace()));
+    for key in ["eu.placed", "us.placed"] {
+        send(&channel, &name, key, key, Default::default()).await?;
+    }
+    ensure!(ready_count(&channel, &format!("{name}--workers--main")).await? == 1);
+    rabbitmqctl(&["delete_user", t.namespace()]).await
+}
+
 async fn a_consumer_outlasts_a_connection_limit(t: Fixture) -> Result<()> {
     let (user, probe) = (t.namespace(), t.probe());
     drop(t.group(&JOBS, "workers").await?);
-    rabbitmqctl(&["add_user", user, "guest"]).await?;
-    rabbitmqctl(&["set_permissions", user, ".*", ".*", ".*"]).await?;
-    let bus = ferrybus::connect(&t.url("").replace("guest:", &format!("{user}:"))).await?;
+    let bus = user_writing_to(&t, ".*").await?;
     let running = bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?;
     t.within("the consumer to join", running.ready()).await?;
     rabbitmqctl(&["set_user_limits", user, r#"{"max-connections":0}"#]).await?;

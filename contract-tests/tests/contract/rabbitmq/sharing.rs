@@ -4,7 +4,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferrybus::{HandlerError, Message, Topic};
+use ferrybus::{ErrorKind, HandlerError, Message, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS};
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
@@ -41,6 +41,9 @@ async fn clean_stops_never_reach_the_delivery_limit_of_someone_elses_queue(
         t.within("one message", running.stopped()).await?;
         running.stop().await?;
     }
+    // Some of them are in the group's own queues by now.
+    let deleted = bus.delete_group(&JOBS, "workers").await;
+    ensure!(deleted.is_err_and(|error| error.kind() == ErrorKind::Conflict));
     let running = consumer().start().await?;
     probe.distinct(500).await?;
     running.stop().await?;

@@ -174,20 +174,25 @@ impl Admin {
         ))
     }
 
-    pub async fn topic_id(&self, name: &str) -> Result<TopicId> {
+    /// It is 0 where the broker does not tell.
+    pub async fn id_in_cluster(&self, name: &str) -> Result<u64> {
         let (client, name) = (self.0.clone(), name.to_owned());
         blocking(move || {
-            let client = client.inner();
-            let topic = match retrying(REQUEST_TIMEOUT, || {
-                native::topic_id(client, &name, REQUEST_TIMEOUT / 2)
-            }) {
-                Err(cause) if code_of(&cause) == Some(Code::UnsupportedFeature) => 0,
-                id => id.map_err(|cause| {
-                    failed(cause).context(format_args!("cannot look up `{name}`"))
-                })?,
-            };
-            // The answer has put the cluster's id in the client's cache.
-            let cluster = client.fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default();
+            let ask = || native::topic_id(client.inner(), &name, REQUEST_TIMEOUT / 2);
+            match retrying(REQUEST_TIMEOUT, ask) {
+                Err(cause) if code_of(&cause) == Some(Code::UnsupportedFeature) => Ok(0),
+                id => id.map_err(|it| failed(it).context(format_args!("cannot look up `{name}`"))),
+            }
+        })
+        .await
+    }
+
+    /// rdkafka leaks a few bytes on each call, so it is not for polling.
+    pub async fn topic_id(&self, name: &str) -> Result<TopicId> {
+        let (client, topic) = (self.0.clone(), self.id_in_cluster(name).await?);
+        blocking(move || {
+            // Any answer has put the cluster's id in the client's cache, if the cluster has one.
+            let cluster = client.inner().fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default();
             Ok(TopicId { cluster: stable_hash(cluster.as_bytes()), topic })
         })
         .await

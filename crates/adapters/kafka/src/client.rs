@@ -73,6 +73,10 @@ pub(crate) fn is_unreadable(cause: &KafkaError) -> bool {
         || matches!(cause, KafkaError::MessageConsumptionFatal(_))
 }
 
+pub(crate) fn is_refused_login(cause: &KafkaError) -> bool {
+    matches!(code_of(cause), Some(Code::Authentication | Code::SaslAuthenticationFailed))
+}
+
 pub(crate) fn code_of(cause: &KafkaError) -> Option<Code> {
     if let KafkaError::AdminOp(code) = cause { Some(*code) } else { cause.rdkafka_error_code() }
 }

@@ -129,7 +129,7 @@ pub(crate) struct Config {
     pub replication: Option<NonZeroU16>,
     pub start: Start,
     pub max_message_bytes: usize,
-    session_timeout: Duration,
+    pub session_timeout: Duration,
     native: BTreeMap<String, String>,
 }
 

@@ -12,7 +12,8 @@ use rdkafka::{Message as _, Offset, TopicPartitionList};
 
 use crate::Kafka;
 use crate::client::{
-    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, failed, is_unreadable, retrying,
+    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, failed, is_refused_login,
+    is_unreadable, retrying,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -67,6 +68,10 @@ impl Outsider {
                     unread.start = unread.start.max(position.unwrap_or(0));
                 }
                 Some(Err(cause)) if is_unreadable(&cause) => return Err(failed(cause)),
+                // The event may be hours old, from a login that was cut short and then repeated.
+                Some(Err(cause)) if is_refused_login(&cause) => {
+                    trouble = Error::new(ErrorKind::Unavailable, cause.to_string());
+                }
                 // Any broker that is down causes such events, and librdkafka goes on with the others.
                 Some(Err(cause)) => match failed(cause) {
                     error if error.is_temporary() => trouble = error,

@@ -5,6 +5,7 @@
 //! for the first copy and makes no second one.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -50,8 +51,14 @@ fn id_hash(message: &Message) -> u64 {
     stable_hash(message.id().unwrap_or_default().as_bytes())
 }
 
+/// It leaves out the headers that each publish of one message sets anew.
 fn content_hash(message: &Message) -> u64 {
-    stable_hash(message.key().into_iter().flatten().chain(message.body()))
+    let is_lasting =
+        |(name, _): &(&str, _)| !["ce_time", "traceparent", "tracestate"].contains(name);
+    let mut hasher = DefaultHasher::new();
+    (message.key(), message.payload()).hash(&mut hasher);
+    message.headers().iter().filter(is_lasting).for_each(|header| header.hash(&mut hasher));
+    hasher.finish()
 }
 
 impl Overdue {

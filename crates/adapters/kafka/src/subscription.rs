@@ -13,6 +13,7 @@ use futures_util::future::{BoxFuture, Shared, join_all};
 use rdkafka::Message as _;
 use tokio::task::JoinSet;
 
+use crate::checkpoint::TopicId;
 use crate::client::lock;
 use crate::group::{Assignment, Feed, Group, Membership};
 use crate::partition::Partition;
@@ -63,7 +64,8 @@ async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
     loop {
         tokio::time::sleep(WATCH_EVERY).await;
         for (name, feed) in &group.membership.feeds {
-            if kafka.admin.topic_id(name).await.is_ok_and(|id| id.replaces(feed.id)) {
+            let is_new = |topic| TopicId { topic, ..feed.id }.replaces(feed.id);
+            if kafka.admin.id_in_cluster(name).await.is_ok_and(is_new) {
                 let text = format!("`{name}` was deleted and created again");
                 return group.fail(Error::new(ErrorKind::Unavailable, text));
             }

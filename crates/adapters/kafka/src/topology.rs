@@ -1,12 +1,15 @@
 //! The Kafka topics behind a topic and its groups.
 
+use std::time::Duration;
+
 use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
 use ferrybus_core::{ErrorKind, FailureRecord, Result, Topic};
 use ferrybus_support::{found, permitted, unless};
+use tokio::time::{Instant, sleep};
 
 use crate::Kafka;
 use crate::admin::{Settings, Spec};
-use crate::client::blocking;
+use crate::client::{FAILOVER, blocking};
 use crate::config::BATCH_BYTES;
 use crate::reader::Outsider;
 use crate::records::Records;
@@ -14,6 +17,7 @@ use crate::start::Start;
 
 /// What a retry or a dead letter adds to its message, with room to spare.
 pub(crate) const TRAILER_BYTES: usize = 4 * FailureRecord::MAX_BYTES;
+const MARGIN: Duration = Duration::from_secs(2);
 const FOR_EVER: i64 = -1;
 const WEEK_MS: i64 = 7 * 24 * 3_600_000;
 /// Kafka compacts only closed segments. Some services allow no shorter time than this.
@@ -272,8 +276,14 @@ pub(crate) async fn delete_group(kafka: &Kafka, topic: &Topic, group: &str) -> R
     let id = kafka.config.names.plain(group);
     if !kafka.config.names.is_alias(&id) {
         let partitions = kafka.admin.partition_list(&[&source]).await?;
-        if !kafka.admin.delete_offsets(id, partitions).await? {
-            tracing::warn!(%topic, group, "the group is still running, so Kafka keeps its offsets");
+        // A member that was killed counts as running until its session ends.
+        let deadline = Instant::now() + (kafka.config.session_timeout + MARGIN).min(FAILOVER);
+        while !kafka.admin.delete_offsets(id.clone(), partitions.clone()).await? {
+            if Instant::now() >= deadline {
+                tracing::warn!(%topic, group, "the group is still running, so Kafka keeps its offsets");
+                break;
+            }
+            sleep(MARGIN / 10).await;
         }
     }
     delete_own(kafka, [retry, replay, dead, claims, records]).await

@@ -43,13 +43,15 @@ fn a_healthy_run_on_rabbitmq_logs_no_error() {
 #[test]
 fn a_backlog_of_large_messages_on_rabbitmq_takes_little_memory() {
     let Some(shell) = on("amqp") else { return };
-    shell.run("provision t --group g").ok();
-    shell.feed("publish t", ("x".repeat(500_000) + "\n").repeat(600)).ok();
-    let script = "cat >/dev/null; sleep 1; grep VmHWM /proc/$PPID/status";
-    let peaks = shell.run(&format!("consume t --group g --max 3 --exec {script}")).ok();
-    let kilobytes: u32 = peaks.split_whitespace().nth_back(1).unwrap().parse().unwrap();
-    assert!(kilobytes < 200_000, "{peaks}");
-    shell.run("consume t --group g --idle-exit 1s --exec true").ok();
+    for topic in ["jobs", "orders --ordered"] {
+        shell.run(&format!("provision {topic} --group g")).ok();
+        shell.feed(&format!("publish {topic}"), ("x".repeat(500_000) + "\n").repeat(600)).ok();
+        let script = "cat >/dev/null; sleep 2; grep VmHWM /proc/$PPID/status";
+        let peaks = shell.run(&format!("consume {topic} --group g --max 2 --exec {script}")).ok();
+        let kilobytes: u32 = peaks.split_whitespace().nth_back(1).unwrap().parse().unwrap();
+        assert!(kilobytes < 200_000, "{peaks}");
+        shell.run(&format!("consume {topic} --group g --idle-exit 1s --exec true")).ok();
+    }
 }
 
 #[test]

@@ -86,3 +86,13 @@ async fn a_type_waits_fifteen_minutes_for_an_instance_that_handles_it() {
     assert_eq!(failure.kind(), FailureKind::Unhandled);
     assert!(failure.reason().contains("within 15m"), "{failure:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_running_instance_restores_its_records() {
+    let bus = ferrybus::connect("memory://").await.unwrap();
+    let _running = bus.consumer("g").on(async |_: Cancelled, _| Ok(())).start().await.unwrap();
+    for _ in 0..2 {
+        assert!(bus.retire_type(&JOBS, "g", "job.cancelled").await.unwrap());
+        tokio::time::sleep(Duration::from_secs(31)).await;
+    }
+}

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::GroupRecords;
 use ferrybus_core::{Error, ErrorKind, Result};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 use super::Unhandled;
@@ -17,8 +19,10 @@ use crate::bus::no_records;
 use crate::handled_types::{HandledTypes, Status, TRUSTED_FOR, TypeKey, changes};
 use crate::support::{Pause, lock, within};
 
-/// How often an instance that could not record its types tries again.
-const ANNOUNCE_AGAIN: Duration = Duration::from_secs(10);
+/// How often a running instance checks that its types are recorded. Someone may have deleted the
+/// records, or taken the instance for gone.
+const ANNOUNCE_AGAIN: Duration = Duration::from_secs(30);
+const ANNOUNCING: &str = "record the types that it handles";
 /// Only overlapping writers make another round necessary.
 const MOST_ROUNDS: usize = 6;
 
@@ -72,9 +76,27 @@ impl TopicRecords {
     }
 }
 
-/// Records the types that this instance handles. It consumes even if that fails, because the others
-/// would otherwise drop more of its messages and not fewer.
-pub(super) async fn announce(engine: &Engine) {
+/// A consumer does not start while other instances would drop its messages. One that has run goes on,
+/// and so does one whose program chose to skip without records.
+pub(super) async fn announce_before_consuming(engine: &Engine) -> Result<()> {
+    let is_optional =
+        engine.status.has_been_ready() || engine.settings.unhandled == Some(Unhandled::Skip);
+    let (deadline, mut pause) = (Instant::now() + engine.bus.timeout, Pause::default());
+    loop {
+        match announce(engine).await {
+            Err(_) if is_optional => return Ok(()),
+            Err(error) if error.is_temporary() && Instant::now() < deadline => pause.wait().await,
+            Err(error) => {
+                let group = &engine.group;
+                return Err(error.context(format_args!("group `{group}` cannot {ANNOUNCING}")));
+            }
+            Ok(()) => return Ok(()),
+        }
+    }
+}
+
+/// Records the types that this instance handles. It is no error if the group has no use of records at all.
+async fn announce(engine: &Engine) -> Result<()> {
     let announcing = engine.records.iter().zip(&engine.routes.topics);
     let problems = announcing.map(async |(records, topic)| {
         let mut are_in_use = false;
@@ -94,57 +116,75 @@ pub(super) async fn announce(engine: &Engine) {
         None
     });
     let problem = join_all(problems).await.into_iter().flatten().next();
-    engine.status.report("record the types that it handles", problem.as_ref());
+    engine.status.report(ANNOUNCING, problem.as_ref());
+    problem.map_or(Ok(()), Err)
 }
 
 /// Runs for the life of a subscription.
 pub(super) async fn follow(engine: &Engine) {
+    let missing = || {
+        let is_missing = |error: &Error| error.kind() == ErrorKind::NotFound;
+        let records = engine.records.iter();
+        records.filter(|it| lock(&it.unrecorded).as_ref().is_some_and(is_missing)).count()
+    };
     let announcing = async {
-        while engine.records.iter().any(|it| it.store.is_some() && lock(&it.unrecorded).is_some()) {
+        loop {
             sleep(ANNOUNCE_AGAIN).await;
-            announce(engine).await;
+            let before = missing();
+            // Health shows a failure.
+            let _ = announce(engine).await;
+            if missing() > before && engine.provision().await.is_ok() {
+                let _ = announce(engine).await;
+            }
         }
     };
     tokio::join!(announcing, give_verdicts(engine));
 }
 
 async fn give_verdicts(engine: &Engine) {
+    let (mut reads, mut writes) = (FuturesUnordered::new(), FuturesUnordered::new());
     loop {
-        engine.until(Need::Verdicts).await;
+        tokio::select! {
+            () = engine.until(Need::Verdicts) => {}
+            Some(()) = reads.next() => {}
+            // If it fails, the next message of the type waits in vain, and tries again.
+            Some(_) = writes.next() => {}
+        }
         let (mut abandoned, stale) = engine.update(|board| {
             board.decide_unhandled(Instant::now());
-            (std::mem::take(&mut board.deferrals.abandoned), board.deferrals.to_read())
+            (std::mem::take(&mut board.deferrals.abandoned), board.deferrals.begin_reads())
         });
         abandoned.sort();
         abandoned.dedup();
-        for (topic, key) in abandoned {
-            // If this fails, the next message of the type waits in vain, and tries again.
-            let _ = engine.records[topic].write([key], Status::Abandoned).await;
-        }
-        for topic in stale {
-            let snapshot = read(engine, &engine.records[topic]).await;
-            engine.update(|board| board.deferrals.learn(topic, snapshot));
-        }
+        let abandon =
+            |(topic, key): (usize, _)| engine.records[topic].write([key], Status::Abandoned);
+        writes.extend(abandoned.into_iter().map(abandon));
+        reads.extend(stale.into_iter().map(|topic| read(engine, topic)));
         tokio::task::yield_now().await;
     }
 }
 
-/// An outage is waited out for as long as a missing instance would be.
-async fn read(engine: &Engine, records: &TopicRecords) -> Snapshot {
-    let (deadline, mut pause) =
-        (Instant::now() + engine.settings.unhandled_timeout, Pause::default());
-    loop {
+/// Goes on through an outage, which holds messages up for no longer than any call to the broker may.
+async fn read(engine: &Engine, topic: usize) {
+    let (records, mut pause) = (&engine.records[topic], Pause::default());
+    let snapshot = loop {
         let (asked_at, result) = (Instant::now(), records.read().await);
-        let outage = result.as_ref().err().filter(|error| error.is_temporary());
-        engine.status.report("read its records", outage);
-        if outage.is_some() && asked_at < deadline {
-            pause.wait().await;
-            continue;
-        }
+        engine
+            .status
+            .report("read its records", result.as_ref().err().filter(|it| it.is_temporary()));
         let unrecorded = lock(&records.unrecorded).clone().filter(|error| !error.is_temporary());
-        return match result {
-            Ok(types) => Snapshot { types, doubt: unrecorded, asked_at },
-            Err(error) => Snapshot { types: HandledTypes::default(), doubt: Some(error), asked_at },
-        };
-    }
+        match result {
+            Ok(types) => break Snapshot { types, doubt: unrecorded, asked_at },
+            Err(error) if error.is_temporary() => {
+                engine.update(|board| {
+                    board.deferrals.read_failed(topic, error, records.timeout, Instant::now())
+                });
+                pause.wait().await;
+            }
+            Err(error) => {
+                break Snapshot { types: HandledTypes::default(), doubt: Some(error), asked_at };
+            }
+        }
+    };
+    engine.update(|board| board.deferrals.learn(topic, snapshot));
 }

@@ -24,9 +24,8 @@ use crate::support::{Pause, within};
 const WIND_DOWN_STEP: Duration = Duration::from_secs(4);
 /// A subscription that lasted this long was no failed attempt to reconnect.
 const SETTLED: Duration = Duration::from_secs(10);
-/// How long an instance leaves its group, so that others get the messages that it cannot handle. That
-/// outlasts a rebalance, and up to as much again is added so that instances do not return together.
-const ABSENCE: Duration = Duration::from_secs(4);
+/// Instances that have left their group return within this long of each other, and not all at once.
+const RETURN_SPREAD: Duration = Duration::from_secs(4);
 
 pub(super) struct Session {
     engine: Arc<Engine>,
@@ -39,7 +38,9 @@ enum Ending {
     /// A message has been held for nearly as long as the broker allows.
     Renew,
     /// Messages that only other instances handle cannot reach those while this one is subscribed.
-    HandOver,
+    HandOver {
+        until: Instant,
+    },
     Failed(Error),
 }
 
@@ -72,8 +73,8 @@ pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result
         match ending {
             Ending::Stop => break Ok(()),
             Ending::Renew => {}
-            Ending::HandOver => {
-                let absence = ABSENCE.mul_f64(1.0 + fastrand::f64());
+            Ending::HandOver { until } => {
+                let absence = until - Instant::now() + RETURN_SPREAD.mul_f64(fastrand::f64());
                 tracing::warn!(
                     group = engine.group,
                     ?absence,
@@ -108,7 +109,7 @@ impl Session {
             return Err(Error::new(ErrorKind::Closed, "the bus is closed"));
         }
         engine.provision().await?;
-        records::announce(engine).await;
+        records::announce_before_consuming(engine).await?;
         let (fail, failures) = mpsc::channel(1);
         let listener = Arc::downgrade(engine);
         let monitor = Monitor::new(move |signal| {
@@ -179,9 +180,12 @@ impl Session {
             error = &mut broken => Ending::Failed(error),
             error = fetch(&engine, &*subscription) => Ending::Failed(error),
             () = hold_runs_out(&engine) => Ending::Renew,
-            () = engine.until(Need::HandOver) => Ending::HandOver,
+            () = engine.until(Need::HandOver) => {
+                let until = engine.update(|board| board.deferrals.away_until());
+                Ending::HandOver { until: until.unwrap_or_else(Instant::now) }
+            }
         };
-        let will_return = matches!(ending, Ending::Renew | Ending::HandOver);
+        let will_return = matches!(ending, Ending::Renew | Ending::HandOver { .. });
         engine.update(|board| board.drain());
         if let Ending::Failed(error) = &ending {
             engine.status.report(RECEIVING, Some(error));

@@ -164,7 +164,7 @@ impl Artemis {
 
     /// By default Artemis takes a message away after ten deliveries, and makes what a link names.
     async fn configure(&self, address: &str) -> Result<()> {
-        let settings = json!({
+        let mut settings = json!({
             "maxDeliveryAttempts": -1,
             "redeliveryDelay": 0,
             "autoCreateAddresses": false,
@@ -172,6 +172,9 @@ impl Artemis {
             "autoDeleteAddresses": false,
             "autoDeleteQueues": false,
         });
+        if self.names.group_of(address, "records").is_some() {
+            settings["managementBrowsePageSize"] = PAGE_ROWS.into();
+        }
         self.order("addAddressSettings", json!([address, settings.to_string()])).await.map(drop)
     }
 }
@@ -273,12 +276,22 @@ impl Admin for Artemis {
     }
 
     async fn browse(&self, _: &Arc<Peer>, queue: &Entity, property: &str) -> Result<Vec<String>> {
-        let resource = format!("queue.{}", self.resource(queue).name());
+        let name = self.resource(queue).name().to_owned();
+        let resource = format!("queue.{name}");
+        let count = self.order_of(&resource, "countMessages", json!([""])).await?;
         let text = self.order_of(&resource, "listMessagesAsJSON", json!([""])).await?;
         let rows: Vec<Value> =
             serde_json::from_str(text.as_str().unwrap_or_default()).map_err(unreadable)?;
-        let column = format!("applicationProperties.{property}");
-        Ok(rows.iter().filter_map(|row| Some(row[&column].as_str()?.to_owned())).collect())
+        if (rows.len() as u64) < count.as_u64().unwrap_or(0) {
+            let text = format!(
+                "Artemis shows only a part of `{name}`; raise its `management-browse-page-size`"
+            );
+            return Err(Error::new(ErrorKind::Config, text));
+        }
+        // Some versions put a prefix before the name.
+        let prefixed = format!("applicationProperties.{property}");
+        let value = |row: &Value| Some(row.get(property).or(row.get(&prefixed))?.as_str()?.into());
+        Ok(rows.iter().filter_map(value).collect())
     }
 
     async fn queues(&self) -> Result<Vec<String>> {

@@ -96,6 +96,12 @@ impl Scan {
                 if scan.highest_count <= 1 || std::mem::replace(&mut has_renewed, true) {
                     return Ok(scan);
                 }
+                let before = scan.held;
+                if scan.renew_all().await.is_err() && scan.held == before {
+                    // Taking them again would only count them once more.
+                    scan.spool.rewind();
+                    return Ok(scan);
+                }
                 scan.give_back().await?;
                 deadline = Instant::now() + TURN_WAIT;
                 continue;

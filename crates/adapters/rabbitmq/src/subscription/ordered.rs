@@ -36,8 +36,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 struct Shard<'a> {
     feed: &'a mut Feed,
-    /// The group may lack it.
-    held: Option<String>,
+    held: String,
+    /// The group may lack the queue of held messages, and get it while this instance runs.
+    can_hold: bool,
     /// Deliveries of the queue itself that came while this was busy.
     backlog: VecDeque<Entry>,
     /// Whether counted deliveries are being moved to the held ones.
@@ -48,9 +49,14 @@ struct Shard<'a> {
 pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
     let (shared, source) = (feed.shared.clone(), feed.source.clone());
     let held = shared.queues[source.spec.topic].held[number].clone();
-    let held = (has_queue(&shared.link, &held).await? == Some(true)).then_some(held);
-    let mut shard =
-        Shard { feed, held, backlog: VecDeque::new(), is_moving: false, has_held: false };
+    let mut shard = Shard {
+        feed,
+        held,
+        can_hold: false,
+        backlog: VecDeque::new(),
+        is_moving: false,
+        has_held: false,
+    };
     let mut looks = interval_at(Instant::now() + LOOK_EVERY, LOOK_EVERY);
     looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut is_quiet, mut was_starved) = (false, false);
@@ -137,7 +143,11 @@ impl Shard<'_> {
     /// Called for the first delivery after a time in which another instance may have been active.
     async fn take_over(&mut self, first: &Entry) -> Result<()> {
         self.let_go_of_held().await?;
-        let Some(held) = &self.held else { return Ok(()) };
+        let (link, held) = (&self.feed.shared.link, &self.held);
+        self.can_hold = self.can_hold || has_queue(link, held).await? == Some(true);
+        if !self.can_hold {
+            return Ok(());
+        }
         self.has_held = loop {
             let queue = self.feed.channel.look(held).await?.ok_or_else(lost)?;
             // The instance before this one may be giving them back just now.
@@ -189,7 +199,7 @@ impl Shard<'_> {
             std::iter::from_fn(|| self.backlog.pop_front_if(|next| delivery_count(next) > 0));
         let mut counted = Vec::from_iter([first].into_iter().chain(more));
         let tokens = Vec::from_iter(counted.extract_if(.., |entry| is_token(entry)));
-        let held = self.held.as_deref().unwrap_or_default();
+        let held = &*self.held;
         let stored = renewal::copy(self.feed, &counted, |_| (held, None)).await;
         tokens
             .into_iter()
@@ -204,7 +214,7 @@ impl Shard<'_> {
 
     /// Passes the held messages on, and keeps the queue until they have finished.
     async fn read_held(&mut self, anchor: u64) -> Result<()> {
-        let held = self.held.clone().unwrap_or_default();
+        let held = self.held.clone();
         let mut entries = self.take_all(&held).await?;
         if !entries.is_empty() {
             self.send_token(&self.feed.source.spec.queue).await;

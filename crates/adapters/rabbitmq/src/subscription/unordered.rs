@@ -45,7 +45,10 @@ pub(super) async fn read(feed: &mut Feed) -> Result<Ending> {
             resize(feed, &mut window, is_review).await?;
         }
     }
-    // What has been counted once must not go back to be counted again.
+    // What has been counted once must not go back to be counted again, and renewing it must bring no more.
+    for consumer in std::mem::take(&mut feed.consumers) {
+        feed.channel.cancel(consumer).await?;
+    }
     feed.catch_up().await?;
     renew_counted(feed, None).await?;
     Ok(Ending::Closing)
@@ -82,7 +85,7 @@ async fn resize(feed: &mut Feed, window: &mut Window, is_review: bool) -> Result
         false => source.wanted.load(Ordering::Relaxed),
     };
     let load = Load {
-        wanted: wanted.max(source.lent.load(Ordering::Relaxed) + 1),
+        wanted: wanted.max(source.lent.load(Ordering::Relaxed)),
         unfinished: lock(&source.acks).unfinished(),
         average_bytes: source.average_bytes.load(Ordering::Relaxed),
     };

@@ -23,13 +23,15 @@ pub(super) struct Load {
 impl Window {
     pub fn new(request: &Subscribe) -> Self {
         let most = request.prefetch.min(u16::MAX.into());
-        let least = request.concurrency.clamp(1, most);
+        // Each worker has one running and one ready.
+        let least = request.concurrency.saturating_mul(2).clamp(1, most);
         Self { size: least.min(LARGEST_START), least, most, most_bytes: request.prefetch_bytes }
     }
 
     /// Returns whether the size has changed. Each change costs a new consumer, so they are few.
     pub fn adjust(&mut self, load: Load, may_shrink: bool) -> bool {
-        let by_count = load.wanted.next_power_of_two().clamp(self.least, self.most);
+        // What has finished still counts for a moment, which is no reason to grow.
+        let by_count = (load.wanted * 2 / 3).next_power_of_two().clamp(self.least, self.most);
         let target = by_count.min(self.most_bytes / (load.average_bytes + 1) + 1);
         let is_worth_growing =
             target > self.size && (target == by_count || 2 * target >= 3 * self.size);
@@ -58,8 +60,8 @@ mod tests {
             window.adjust(Load { wanted, unfinished, average_bytes }, true);
             window.size
         };
-        assert_eq!([after(20, 16, 100), after(900, 32, 100)], [32, 1024]);
-        assert_eq!([after(20, 1000, 100), after(20, 500, 100), after(20, 30, 100)], [1, 1, 32]);
+        assert_eq!([after(48, 16, 100), after(900, 32, 100)], [32, 1024]);
+        assert_eq!([after(20, 1000, 100), after(20, 500, 100), after(48, 30, 100)], [1, 1, 32]);
         assert_eq!(after(900, 32, 500_000), 68);
     }
 }

@@ -1,11 +1,12 @@
 //! Binding a group's queues, and noticing that the bindings have gone with their exchange.
 //!
 //! AMQP cannot list bindings. So the group has a marker, an empty exchange that is bound to the
-//! topic's and deletes itself when that binding goes.
+//! topic's and deletes itself when that binding goes. One of the group's records says that it had one.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ferrybus_core::adapter::{Monitor, Provision, Resource, Signal, errors};
+use ferrybus_core::adapter::{GroupRecords, Monitor, Provision, Resource, Signal, errors};
 use ferrybus_core::{Error, ErrorKind, Result, Topic};
 use ferrybus_support::{found, permitted};
 use lapin::ExchangeKind;
@@ -16,6 +17,7 @@ use super::{GroupQueues, provision_group, provision_topic};
 use crate::RabbitMq;
 use crate::connection::failed;
 
+const MARKED: &str = "bound";
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 pub(super) const GAP: &str = "its exchange was deleted, and the group missed whatever was published \
     between then and now; have the publishers send that again";
@@ -96,14 +98,32 @@ async fn bind_queues(
     Ok(())
 }
 
-/// Binds the queues, and then the marker. Returns whether the marker is new.
+/// Records that cannot be read tell of no marker.
+pub(super) async fn has_had_marker(rabbit: &RabbitMq, queues: &GroupQueues) -> Result<bool> {
+    let records = permitted(found(queues.records(rabbit).read().await))?.flatten();
+    Ok(records.is_some_and(|records| records.contains_key(MARKED)))
+}
+
+/// Whether the group had its marker before [`bind`], and has it now.
+pub(super) struct Marking {
+    pub before: bool,
+    pub now: bool,
+}
+
+impl Marking {
+    pub fn record(&self) -> BTreeMap<String, Option<String>> {
+        [(MARKED.to_owned(), self.now.then(|| "yes".to_owned()))].into()
+    }
+}
+
+/// Binds the queues, and then the marker.
 pub(super) async fn bind(
     rabbit: &RabbitMq,
     topic: &Topic,
     group: &str,
     queues: &GroupQueues,
     has_new_queues: bool,
-) -> Result<bool> {
+) -> Result<Marking> {
     let (exchange, marker) = (rabbit.names.plain(topic.name()), marker(rabbit, topic, group));
     let was_bound = has_exchange(rabbit, &marker).await? == Some(true);
     bind_queues(rabbit, topic, queues, has_new_queues || !was_bound).await?;
@@ -128,7 +148,7 @@ pub(super) async fn bind(
         let binding =
             channel.exchange_bind(exchange.as_str().into(), name(), "".into(), options, arguments);
         let bound = channel.ask(binding).await;
-        if bound.is_err() {
+        if bound.is_err() && !was_bound {
             // With no binding, it would outlive the exchange.
             rabbit
                 .link
@@ -141,7 +161,7 @@ pub(super) async fn bind(
         bound
     };
     // It takes the right to write to the exchange, which a consumer may lack.
-    Ok(permitted(marking.await)?.is_some() && !was_bound)
+    Ok(Marking { now: permitted(marking.await)?.is_some() || was_bound, before: was_bound })
 }
 
 /// Watches a running group's bindings to one topic.
@@ -156,7 +176,7 @@ impl Watch {
     /// Binds the group again if its exchange is deleted, or says in health that it may not.
     /// `place` is the topic's in the subscription.
     pub async fn run(self, place: usize, monitor: Monitor) {
-        let (mut has_marker, mut was_unbound) = (false, false);
+        let (mut has_marker, mut was_unbound) = (None, false);
         loop {
             // An outage is the subscription's to report.
             if let Ok(is_bound) = self.is_bound(&mut has_marker).await {
@@ -165,13 +185,17 @@ impl Watch {
                     Provision::Create if has_gap => self.repair().await.is_ok(),
                     _ => is_bound,
                 };
+                if has_gap {
+                    // A repair may lack the right to a new marker. With no repair, only one shows a binding.
+                    has_marker = Some(self.rabbit.provision != Provision::Create);
+                }
                 if !is_bound {
                     monitor.signal(Signal::Outage(self.unbound()));
                 } else if has_gap {
                     monitor.signal(Signal::MessagesLost {
                         topic: place,
                         count: None,
-                        cause: GAP.to_owned(),
+                        cause: self.gap(),
                     });
                     monitor.signal(Signal::Ready);
                 }
@@ -181,12 +205,15 @@ impl Watch {
         }
     }
 
-    async fn is_bound(&self, has_marker: &mut bool) -> Result<bool> {
+    async fn is_bound(&self, has_marker: &mut Option<bool>) -> Result<bool> {
         let Self { rabbit, topic, group, queues } = self;
-        let is_marked = has_exchange(rabbit, &marker(rabbit, topic, group)).await? == Some(true);
-        *has_marker |= is_marked;
-        if *has_marker {
-            return Ok(is_marked);
+        let has_had_one = match *has_marker {
+            Some(had) => had,
+            None => has_had_marker(rabbit, queues).await?,
+        };
+        let found = has_exchange(rabbit, &marker(rabbit, topic, group)).await?;
+        if *has_marker.insert(has_had_one || found == Some(true)) && found.is_some() {
+            return Ok(found == Some(true));
         }
         let exists = has_exchange(rabbit, &rabbit.names.plain(topic.name())).await? != Some(false);
         if exists && rabbit.provision == Provision::Create {
@@ -207,6 +234,13 @@ impl Watch {
         )
         .await?;
         provision_group(rabbit, topic, group, Provision::Create).await
+    }
+
+    fn gap(&self) -> String {
+        match self.queues.shards.iter().find(|queue| self.rabbit.names.is_alias(queue)) {
+            Some(queue) => format!("{GAP}, once the owner of queue `{queue}` has bound it again"),
+            None => GAP.to_owned(),
+        }
     }
 
     fn unbound(&self) -> Error {

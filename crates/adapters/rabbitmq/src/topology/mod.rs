@@ -19,7 +19,6 @@ pub(crate) use self::queues::{GroupQueues, has_queue};
 use crate::RabbitMq;
 use crate::connection::failed;
 use crate::dead_letters::catalogue;
-use crate::records::Records;
 
 /// A topic's exchanges, each with whether it is internal. The marker comes first, so that the topic
 /// is never seen without it.
@@ -72,8 +71,6 @@ pub(crate) async fn provision_group(
 ) -> Result<bool> {
     let layout = layout(rabbit, topic, Some(group)).await?;
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
-    // The stream is made after the marker of the bindings, so a group that has it has had that too.
-    let has_records = has_queue(&rabbit.link, &queues.records).await?;
     let absent = absent(rabbit, queues.required()).await?;
     // An aliased queue is never bound, so creating one would lose the group's messages.
     let is_theirs = |queue: &String| rabbit.names.is_alias(queue) && queues.shards.contains(queue);
@@ -94,24 +91,23 @@ pub(crate) async fn provision_group(
     let held = self::absent(rabbit, queues.held.iter()).await?;
     permitted(try_join_all(held.into_iter().map(|queue| queues.declare(rabbit, queue))).await)?;
     let has_new_queues = absent.iter().any(|queue| queues.shards.contains(queue));
-    let is_bound_anew = bindings::bind(rabbit, topic, group, &queues, has_new_queues).await?;
-    if has_records == Some(false) {
-        create_records(rabbit, &queues).await;
-    }
-    Ok(is_bound_anew && has_records == Some(true) && !has_new_queues)
-}
-
-/// The group works without them, as it must where streams are not allowed.
-async fn create_records(rabbit: &RabbitMq, queues: &GroupQueues) {
-    let creating = async {
-        queues.declare(rabbit, &queues.records).await?;
-        // A reader cannot tell an empty stream from a slow one.
-        let records = Records { link: rabbit.link.clone(), stream: queues.records.clone() };
-        permitted(records.write(&Default::default()).await)
+    let has_records = has_queue(&rabbit.link, &queues.records).await?;
+    let had_marker = bindings::has_had_marker(rabbit, &queues).await.unwrap_or(false);
+    let marking = bindings::bind(rabbit, topic, group, &queues, has_new_queues).await?;
+    let recording = async {
+        if has_records == Some(false) {
+            queues.declare(rabbit, &queues.records).await?;
+        } else if had_marker == marking.now {
+            return Ok(None);
+        }
+        // A new stream needs a first message anyway: a reader cannot tell an empty one from a slow one.
+        permitted(queues.records(rabbit).write(&marking.record()).await)
     };
-    if let Err(error) = creating.await {
+    // The group works without them, as it must where streams are not allowed.
+    if let Err(error) = recording.await {
         tracing::warn!(%error, stream = queues.records, "cannot prepare the group's records");
     }
+    Ok(had_marker && !marking.before && !has_new_queues)
 }
 
 /// As [`provision_group`], where no consumer is running that could report a gap.
@@ -187,6 +183,16 @@ pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) 
     let layout = find_layout(rabbit, topic, Some(group)).await?.unwrap_or(Layout::of(topic));
     let channel = rabbit.link.channel().await?;
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
+    // A stop moves prefetched messages there, which no handler has seen.
+    if let ([main], [first, ..]) = (&queues.shards[..], &queues.rungs[..])
+        && rabbit.names.is_alias(main)
+        && rabbit.link.channel().await?.look(first).await?.is_some_and(|it| it.message_count() > 0)
+    {
+        let text = format!(
+            "`{first}` still has messages from `{main}`; run a consumer until they are handled"
+        );
+        return Err(Error::new(ErrorKind::Conflict, text));
+    }
     for queue in queues.all().filter(|queue| !rabbit.names.is_alias(queue)) {
         channel.queue_delete(queue.as_str().into(), Default::default()).await.map_err(failed)?;
     }

@@ -9,6 +9,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use super::Layout;
 use crate::RabbitMq;
 use crate::link::Link;
+use crate::records::Records;
 
 const TRIAL_NOTE_LIFE_MS: i64 = 24 * 3_600_000;
 
@@ -55,6 +56,10 @@ impl GroupQueues {
             trials: name("trials"),
             records: name("records"),
         }
+    }
+
+    pub(super) fn records(&self, rabbit: &RabbitMq) -> Records {
+        Records { link: rabbit.link.clone(), stream: self.records.clone() }
     }
 
     /// The shards come last, so that a group gets no message before it has all its queues.

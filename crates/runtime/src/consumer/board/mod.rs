@@ -1,5 +1,6 @@
 //! Every unfinished message of one consumer, and what happens to it next. It does no I/O.
 
+mod hand_over;
 mod outgoing;
 mod terms;
 mod unhandled;
@@ -107,7 +108,7 @@ impl Board {
             sleeping: BTreeSet::new(),
             remembered: HashMap::default(),
             outgoing: Outgoing::new(settings.prefetch()),
-            deferrals: Deferrals::new(settings, broker.acknowledgement, routes.topics.len()),
+            deferrals: Deferrals::new(settings, broker.acknowledgement, routes.topics.len(), now),
             delays: broker.delays,
             running: 0,
             on_trial: false,
@@ -139,7 +140,7 @@ impl Board {
             Need::AllReported => self.outgoing.is_empty(),
             Need::QuotaReached => self.quota == 0 && self.running == 0,
             Need::Verdicts => self.deferrals.has_work(),
-            Need::HandOver => self.deferrals.wants_hand_over,
+            Need::HandOver => self.deferrals.away_until().is_some(),
         }
     }
 
@@ -406,6 +407,7 @@ impl Board {
         self.ready.retain(|slot| !leaving.contains(&slot));
         self.suspects.retain(|slot| !leaving.contains(slot));
         self.deferrals.undecided.retain(|slot| !leaving.contains(slot));
+        self.deferrals.awaiting_read.retain(|slot| !leaving.contains(slot));
         self.sleeping.retain(|(_, slot)| !leaving.contains(slot));
         self.remembered.retain(|_, earlier| earlier.due + MEMORY > self.now);
         for slot in leaving {

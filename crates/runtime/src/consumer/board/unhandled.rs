@@ -1,7 +1,7 @@
 //! What becomes of a message that this instance has no handler for. Another instance may have one,
 //! as during a rolling deploy, and the group's records say so.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_core::adapter::{Acknowledgement, fingerprint};
 use ferrybus_core::{Error, FailureKind, FailureRecord};
@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use super::Board;
+use super::hand_over::{HandOver, SHORTEST_STAY, STREAK_GAP};
 use crate::Unhandled;
 use crate::consumer::Slot;
 use crate::consumer::routes::{Destination, Unrouted};
@@ -19,11 +20,6 @@ use crate::handled_types::{ANY_TYPE, HandledTypes, Status, TRUSTED_FOR, TypeKey}
 const RECHECK: Duration = Duration::from_secs(1);
 /// The bounds of an unordered message's delay, which is half of what it has waited so far.
 const DELAYS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
-/// The bounds of how long an instance keeps such messages from the others. It is half of the time
-/// for which they have been coming, so that after a rollback the instance mostly works.
-const STAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
-/// After this long with no such message, the next one starts afresh.
-const STREAK_GAP: Duration = Duration::from_secs(120);
 
 /// What one read of a topic's records found.
 pub(in crate::consumer) struct Snapshot {
@@ -43,7 +39,25 @@ enum Verdict {
 #[derive(Default)]
 struct TopicState {
     snapshot: Option<Snapshot>,
-    wants_read: bool,
+    read: Read,
+    /// Since when a message has waited for the read.
+    needed_since: Option<Instant>,
+    /// Why messages no longer wait for it.
+    outage: Option<Error>,
+}
+
+#[derive(Default, PartialEq)]
+enum Read {
+    #[default]
+    Idle,
+    Wanted,
+    UnderWay,
+}
+
+/// When this instance first and last had a waiting ordered message.
+struct Sightings {
+    first: Instant,
+    last: Instant,
 }
 
 pub(in crate::consumer) struct Deferrals {
@@ -55,14 +69,13 @@ pub(in crate::consumer) struct Deferrals {
     topics: Vec<TopicState>,
     /// Messages that have their key's turn, and no verdict.
     pub(super) undecided: Vec<Slot>,
-    /// When each waiting ordered message first came, by its fingerprint. It outlasts a subscription.
-    first_seen: HashMap<u64, Instant>,
+    /// Those that need a read first.
+    pub(super) awaiting_read: Vec<Slot>,
+    /// By each message's fingerprint. It outlasts a subscription.
+    sightings: HashMap<u64, Sightings>,
     /// Records to mark as abandoned, each with its topic's place.
     pub abandoned: Vec<(usize, TypeKey)>,
-    /// When the present run of deferrals began, and when the latest was.
-    streak: Option<(Instant, Instant)>,
-    hand_over_at: Option<Instant>,
-    pub(super) wants_hand_over: bool,
+    hand_over: HandOver,
 }
 
 impl Deferrals {
@@ -70,6 +83,7 @@ impl Deferrals {
         settings: &Settings,
         acknowledgement: Acknowledgement,
         topics: usize,
+        now: Instant,
     ) -> Self {
         Self {
             policy: settings.unhandled,
@@ -78,32 +92,55 @@ impl Deferrals {
             any_type: TypeKey::new(ANY_TYPE, 0).name,
             topics: (0..topics).map(|_| TopicState::default()).collect(),
             undecided: Vec::new(),
-            first_seen: HashMap::default(),
+            awaiting_read: Vec::new(),
+            sightings: HashMap::default(),
             abandoned: Vec::new(),
-            streak: None,
-            hand_over_at: None,
-            wants_hand_over: false,
+            hand_over: HandOver::new(now, UNIX_EPOCH.elapsed().unwrap_or_default()),
         }
     }
 
     pub(super) fn has_work(&self) -> bool {
-        !self.undecided.is_empty() || self.topics.iter().any(|topic| topic.wants_read)
+        !self.undecided.is_empty() || self.topics.iter().any(|topic| topic.read == Read::Wanted)
     }
 
-    /// The topics whose records should be read now.
-    pub fn to_read(&self) -> Vec<usize> {
-        (0..self.topics.len()).filter(|topic| self.topics[*topic].wants_read).collect()
+    /// Once the instance should leave its group, the earliest time to return.
+    pub fn away_until(&self) -> Option<Instant> {
+        self.hand_over.until
+    }
+
+    /// Returns the topics whose records should be read now.
+    pub fn begin_reads(&mut self) -> Vec<usize> {
+        let wanted = self.topics.iter_mut().enumerate().filter(|(_, it)| it.read == Read::Wanted);
+        let begin = |(place, topic): (_, &mut TopicState)| {
+            topic.read = Read::UnderWay;
+            place
+        };
+        wanted.map(begin).collect()
     }
 
     pub fn learn(&mut self, topic: usize, snapshot: Snapshot) {
-        self.topics[topic] = TopicState { snapshot: Some(snapshot), wants_read: false };
+        self.topics[topic] = TopicState { snapshot: Some(snapshot), ..TopicState::default() };
+        self.undecided.append(&mut self.awaiting_read);
+    }
+
+    /// Notes a read that will be tried again. Messages wait for it no longer than `patience`.
+    pub fn read_failed(&mut self, topic: usize, error: Error, patience: Duration, now: Instant) {
+        let topic = &mut self.topics[topic];
+        if topic.needed_since.is_some_and(|since| now - since >= patience) {
+            topic.outage = Some(error);
+            self.undecided.append(&mut self.awaiting_read);
+        }
     }
 
     /// Forgets the subscription that has ended.
     pub(super) fn reset(&mut self, now: Instant) {
         self.undecided.clear();
-        self.first_seen.retain(|_, since| now - *since < self.timeout * 2);
-        (self.hand_over_at, self.wants_hand_over) = (None, false);
+        self.awaiting_read.clear();
+        for topic in &mut self.topics {
+            *topic = TopicState { snapshot: topic.snapshot.take(), ..TopicState::default() };
+        }
+        self.sightings.retain(|_, seen| now - seen.last < self.timeout.max(STREAK_GAP));
+        self.hand_over.reset();
     }
 
     /// Whether a message that arrives now can be acknowledged unseen.
@@ -119,14 +156,24 @@ impl Deferrals {
         arrived: Instant,
         now: Instant,
     ) -> Option<Verdict> {
-        let TopicState { snapshot, wants_read } = &mut self.topics[topic];
+        let TopicState { snapshot, read, needed_since, outage } = &mut self.topics[topic];
         // The next read starts early, so that a stream of skipped messages never waits for it.
-        *wants_read |= snapshot.as_ref().is_none_or(|it| now >= it.asked_at + TRUSTED_FOR / 2);
-        let Snapshot { types, doubt, .. } =
-            snapshot.as_ref().filter(|it| arrived < it.asked_at + TRUSTED_FOR)?;
-        let typed = message.name.into_iter().flat_map(|name| types.versions(name));
+        if *read == Read::Idle
+            && snapshot.as_ref().is_none_or(|it| now >= it.asked_at + TRUSTED_FOR / 2)
+        {
+            *read = Read::Wanted;
+        }
+        let trusted = snapshot.as_ref().filter(|it| arrived < it.asked_at + TRUSTED_FOR);
+        if trusted.is_none() && outage.is_none() {
+            needed_since.get_or_insert(now);
+            return None;
+        }
+        let doubt = trusted.map_or(&*outage, |it| &it.doubt);
+        // Even an old read tells which types are worth waiting for.
+        let versions = |name| snapshot.iter().flat_map(move |it| it.types.versions(name));
+        let typed = message.name.into_iter().flat_map(versions);
         let typed = typed.filter(|(key, _)| message.could_go_to(key.version));
-        let records = Vec::from_iter(typed.chain(types.versions(self.any_type)));
+        let records = Vec::from_iter(typed.chain(versions(self.any_type)));
         let reject = |more: &str| Verdict::Reject(message.kind(), format!("{message}{more}"));
         Some(match (self.policy, doubt) {
             _ if records.iter().any(|(_, status)| *status != Status::Abandoned) => {
@@ -142,13 +189,14 @@ impl Deferrals {
         })
     }
 
-    /// Notes a message that no other instance can get while this one is subscribed.
-    fn holding_up(&mut self, now: Instant) {
-        let streak = self.streak.filter(|(_, latest)| now - *latest < STREAK_GAP);
-        let began = streak.map_or(now, |(began, _)| began);
-        self.streak = Some((began, now));
-        let stay = ((now - began) / 2).clamp(STAYS[0], STAYS[1]);
-        self.wants_hand_over |= now >= *self.hand_over_at.get_or_insert(now + stay);
+    /// Notes a waiting ordered message, and returns how long it has waited.
+    fn sight(&mut self, mark: u64, arrived: Instant, now: Instant) -> Duration {
+        let seen = self.sightings.entry(mark).or_insert(Sightings { first: arrived, last: now });
+        // One that was away for so long has been settled elsewhere, and this is its replay.
+        if now - std::mem::replace(&mut seen.last, now) > self.timeout.max(STREAK_GAP) {
+            seen.first = arrived;
+        }
+        now - seen.first
     }
 }
 
@@ -156,14 +204,18 @@ impl Board {
     /// Acts on each message that has no handler, as far as the records that were read allow.
     pub fn decide_unhandled(&mut self, now: Instant) {
         self.now = self.now.max(now);
-        let mut waiting = Vec::new();
         // Each verdict may give the turn to the next message of its key.
         while let Some(slot) = self.deferrals.undecided.pop() {
             let held = &self.held[slot];
             let Destination::Unrouted(message) = &held.destination else { continue };
             let topic = held.received.origin.index;
-            match self.deferrals.verdict(topic, message, held.since, self.now) {
-                None => waiting.push(slot),
+            let verdict = self.deferrals.verdict(topic, message, held.since, self.now);
+            if matches!(verdict, Some(Verdict::Skip | Verdict::Reject(..))) {
+                // A replay of it must wait afresh.
+                self.deferrals.sightings.remove(&fingerprint(&held.received.original));
+            }
+            match verdict {
+                None => self.deferrals.awaiting_read.push(slot),
                 Some(Verdict::Skip) => {
                     let held = self.remove(slot);
                     held.received.origin.metrics.skipped.increment(1);
@@ -176,7 +228,6 @@ impl Board {
                 }
             }
         }
-        self.deferrals.undecided = waiting;
     }
 
     fn defer(&mut self, slot: Slot, reason: &str, records: Vec<TypeKey>) {
@@ -184,14 +235,14 @@ impl Board {
         let origin = held.received.origin.clone();
         let mark = origin.topic.is_ordered().then(|| fingerprint(&held.received.original));
         let waited = match mark {
-            Some(mark) => now - *deferrals.first_seen.entry(mark).or_insert(held.since),
+            Some(mark) => deferrals.sight(mark, held.since, now),
             None => held.failure.as_ref().map_or(Duration::ZERO, |record| record.deferred_for()),
         };
         if waited >= deferrals.timeout {
             if let Some(mark) = mark {
                 // If each later message waited as long, they would fill the window and stop every key.
                 deferrals.abandoned.extend(records.into_iter().map(|key| (origin.index, key)));
-                deferrals.first_seen.remove(&mark);
+                deferrals.sightings.remove(&mark);
             }
             let timeout = humantime::format_duration(deferrals.timeout);
             let reason = format!("{reason}, and no other instance took it within {timeout}");
@@ -201,11 +252,11 @@ impl Board {
             origin.metrics.deferred.increment(1);
         }
         if mark.is_some() {
-            deferrals.holding_up(now);
+            deferrals.hand_over.holding_up(now);
             held.due = Some(now + RECHECK);
             return self.requeue(slot);
-        } else if deferrals.has_partitioned_retries && waited >= STAYS[0] {
-            deferrals.holding_up(now);
+        } else if deferrals.has_partitioned_retries && waited >= SHORTEST_STAY {
+            deferrals.hand_over.holding_up(now);
         }
         let delay = (waited / 2).min(deferrals.timeout - waited).clamp(DELAYS[0], DELAYS[1]);
         held.failure
