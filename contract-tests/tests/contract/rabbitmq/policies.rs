@@ -129,7 +129,7 @@ async fn a_listing_that_could_not_renew_is_refused(t: Fixture) -> Result<()> {
 async fn a_consumer_with_no_right_to_the_exchange_widens_no_binding(t: Fixture) -> Result<()> {
     t.adopt(&JOBS, "workers");
     t.connect("binding=jobs:eu.*").await?.provision(&JOBS, "workers").await?;
-    let (bus, probe) = (user_writing_to(&t, "--workers--|^amq.default$").await?, t.probe());
+    let (bus, probe) = (user_writing_to(&t, "^amq.default$|--workers--").await?, t.probe());
     t.finish(bus.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?).await?;
     let (channel, name) = (channel(&t).await?, format!("{}--jobs", t.namespace()));
     for key in ["eu.placed", "us.placed"] {

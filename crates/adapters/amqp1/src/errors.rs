@@ -37,6 +37,10 @@ pub(crate) fn refused(cause: &definitions::Error) -> Error {
         ErrorCondition::Custom(name) if name.as_str() == "com.microsoft:timeout" => {
             ErrorKind::Timeout
         }
+        // Artemis rejects a message for a deleted queue with this code, and no telling condition.
+        _ if cause.description.as_ref().is_some_and(|it| it.starts_with("AMQ119002")) => {
+            ErrorKind::NotFound
+        }
         _ => ErrorKind::Unavailable,
     };
     let text = cause.description.clone().unwrap_or_else(|| format!("{:?}", cause.condition));

@@ -125,7 +125,15 @@ impl Adapter for Kafka {
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
-        topology::provision_topic(self, topic, mode).await
+        topology::provision_topic(self, topic, mode).await.map_err(|error| {
+            // A request that gets no connection does not say that the login was refused.
+            match self.producer.last_error().filter(|cause| cause.kind() == ErrorKind::Denied) {
+                Some(cause) if error.is_temporary() => {
+                    Error::new(error.kind(), format!("{error}; the latest refusal was: {cause}"))
+                }
+                _ => error,
+            }
+        })
     }
 
     async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {

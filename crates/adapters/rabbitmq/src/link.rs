@@ -19,6 +19,7 @@ use lapin::uri::AMQPUri;
 use lapin::{Confirmation, ConnectionProperties};
 
 use crate::connection::{Channel, Connection, failed, wrap};
+use crate::properties::Properties;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -264,13 +265,28 @@ impl Link {
     /// that lasts until the consumer has drained its queues.
     pub async fn enqueue_promptly(&self, batch: Vec<Publication<'_>>) -> Vec<Result<()>> {
         let count = batch.len();
-        let error = match self.shared(&self.publishing).await {
-            Ok(connection) => tokio::select! {
-                results = self.enqueue(batch) => return results,
-                alarm = connection.blocked() => alarm,
-            },
-            Err(error) => error,
+        self.unless_blocked(self.enqueue(batch)).await.unwrap_or_else(|it| vec![Err(it); count])
+    }
+
+    /// Fails if this user may not publish straight to queues, or if an alarm blocks that.
+    pub async fn check_enqueue(&self) -> Result<()> {
+        let asking = async {
+            let channel = self.confirming_channel().await?;
+            // No queue has an empty name, so the broker drops it.
+            let (options, properties) = (Default::default(), wrap(Properties::default().encode()));
+            let confirm = channel.basic_publish("".into(), "".into(), options, b"", properties);
+            confirm.await.map_err(failed)?.await.map_err(failed)?;
+            lock(&self.idle).push(channel);
+            Ok(())
         };
-        vec![Err(error); count]
+        self.unless_blocked(asking).await?
+    }
+
+    async fn unless_blocked<T>(&self, publishing: impl Future<Output = T>) -> Result<T> {
+        let connection = self.shared(&self.publishing).await?;
+        tokio::select! {
+            result = publishing => Ok(result),
+            alarm = connection.blocked() => Err(alarm),
+        }
     }
 }

@@ -23,8 +23,9 @@ use crate::support::{Pause, lock, within};
 /// records, or taken the instance for gone.
 const ANNOUNCE_AGAIN: Duration = Duration::from_secs(30);
 const ANNOUNCING: &str = "record the types that it handles";
-/// Only overlapping writers make another round necessary.
-const MOST_ROUNDS: usize = 6;
+/// Another round is needed if writers overlap, or if a write takes a while to be seen.
+const MOST_ROUNDS: u32 = 6;
+const SPREADING: Duration = Duration::from_millis(100);
 
 /// The records of one topic, and this instance's part in them.
 pub(super) struct TopicRecords {
@@ -57,7 +58,7 @@ impl TopicRecords {
         if self.own.is_empty() {
             return Ok(());
         }
-        for _ in 0..MOST_ROUNDS {
+        for round in 0..MOST_ROUNDS {
             let types = self.read().await?;
             let is_lacking = |key: &TypeKey| types.status(*key) != Some(Status::Handled);
             let lacking = Vec::from_iter(self.own.iter().copied().filter(is_lacking));
@@ -71,8 +72,9 @@ impl TopicRecords {
                 sleep(TRUSTED_FOR).await;
             }
             self.write(lacking, Status::Handled).await?;
+            sleep(round * SPREADING).await;
         }
-        Err(Error::new(ErrorKind::Unavailable, "what it writes there does not stay"))
+        Err(Error::new(ErrorKind::Other, "what it writes there does not stay"))
     }
 }
 

@@ -12,7 +12,6 @@ use ferrybus_core::adapter::{
     stable_hash,
 };
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureRecord, Result};
-use ferrybus_support::found;
 use lapin::types::ShortString;
 
 use crate::RabbitMq;
@@ -133,9 +132,7 @@ fn no_queue(name: &str) -> Error {
 #[async_trait]
 impl DeadLetterStore for Store {
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
-        // No queue has an empty name, so this only asks whether copies could be put back.
-        let nothing = Publication::to_queue("", b"", Ok(Properties::default().encode()));
-        found(self.link.enqueue_promptly(vec![nothing]).await.remove(0)).map_err(|error| {
+        self.link.check_enqueue().await.map_err(|error| {
             error.context("to read this queue without harm, copies must be put back in it")
         })?;
         Ok(Box::new(scan::Scan::begin(self).await?))

@@ -56,6 +56,12 @@ impl Acks {
         }
     }
 
+    /// Finishes one that the broker has been told of already.
+    pub fn forget(&mut self, tag: u64) {
+        self.finish(tag);
+        self.untold.remove(&tag);
+    }
+
     pub fn finish_token(&mut self, tag: u64) {
         match &mut self.pin {
             Some(pin) => pin.tokens.push(tag),

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::lock;
+use futures_util::future::try_join_all;
 use lapin::options::BasicRejectOptions;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
 
@@ -109,7 +110,7 @@ impl Shard<'_> {
             return Ok(false);
         }
         let queue = self.feed.channel.look(&spec.queue).await?.ok_or_else(lost)?;
-        Ok(queue.message_count() > 0 && queue.consumer_count() > 1)
+        Ok(queue.message_count() > 0)
     }
 
     async fn work_off_backlog(&mut self) -> Result<()> {
@@ -223,8 +224,13 @@ impl Shard<'_> {
         if entries.iter().any(|entry| delivery_count(entry) > 0)
             && renewal::copy(self.feed, &entries, |_| (&held, None)).await == entries.len()
         {
+            // Its consumers would otherwise get the copies too.
             self.let_go_of_held().await?;
-            entries.iter().for_each(|entry| self.feed.finish(entry));
+            // If only some of these take effect, those that come back must be the earliest.
+            let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
+            let acks = tags.clone().map(|tag| self.feed.channel.basic_ack(tag, Default::default()));
+            try_join_all(acks).await.map_err(failed)?;
+            tags.for_each(|tag| lock(&self.feed.source.acks).forget(tag));
             entries = self.take_all(&held).await?;
         }
         let tags = entries.iter().map(|entry| entry.envelope.tag).collect();
