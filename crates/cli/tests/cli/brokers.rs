@@ -45,7 +45,9 @@ fn a_backlog_of_large_messages_on_rabbitmq_takes_little_memory() {
     let Some(shell) = on("amqp") else { return };
     for topic in ["jobs", "orders --ordered"] {
         shell.run(&format!("provision {topic} --group g")).ok();
-        shell.feed(&format!("publish {topic}"), ("x".repeat(500_000) + "\n").repeat(600)).ok();
+        shell
+            .feed(&format!("publish {topic} --key k"), ("x".repeat(500_000) + "\n").repeat(600))
+            .ok();
         let script = "cat >/dev/null; sleep 2; grep VmHWM /proc/$PPID/status";
         let peaks = shell.run(&format!("consume {topic} --group g --max 2 --exec {script}")).ok();
         let kilobytes: u32 = peaks.split_whitespace().nth_back(1).unwrap().parse().unwrap();

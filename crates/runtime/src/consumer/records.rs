@@ -130,8 +130,11 @@ pub(super) async fn follow(engine: &Engine) {
         records.filter(|it| lock(&it.unrecorded).as_ref().is_some_and(is_missing)).count()
     };
     let announcing = async {
+        let (began, is_durable) = (Instant::now(), engine.bus.capabilities().durable);
         loop {
-            sleep(ANNOUNCE_AGAIN).await;
+            // A test on the in-memory broker may run a paused clock through years.
+            let ever_longer = if is_durable { Duration::ZERO } else { began.elapsed() / 8 };
+            sleep(ANNOUNCE_AGAIN.max(ever_longer)).await;
             let before = missing();
             // Health shows a failure.
             let _ = announce(engine).await;

@@ -165,6 +165,18 @@ impl Channel {
     }
 }
 
+impl Drop for Channel {
+    /// lapin would close it too, but logs an error if the connection closes at the same moment.
+    fn drop(&mut self) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && self.status().connected()
+        {
+            let channel = self.inner.clone();
+            runtime.spawn(async move { channel.close(200, "done".into()).await });
+        }
+    }
+}
+
 impl Deref for Channel {
     type Target = lapin::Channel;
 
