@@ -118,9 +118,14 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
             }
         }
     });
-    let Tally { sent, first_failure } = send(bus, &topic, messages).await;
+    let Tally { sent, last_line, first_failure } = send(bus, &topic, messages).await;
     let summary = format!("sent {} to `{topic}`", counted(sent, "message"));
     if let Some((line, error)) = first_failure {
+        if last_line > line {
+            bail!(
+                "line {line}: {error:#} ({summary}; lines up to {last_line} were on their way, and may have arrived)"
+            );
+        }
         bail!("line {line}: {error:#} ({summary})");
     }
     eprintln!("{summary}");
@@ -130,11 +135,13 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
 #[derive(Default)]
 struct Tally {
     sent: usize,
+    last_line: usize,
     first_failure: Option<(usize, anyhow::Error)>,
 }
 
 impl Tally {
     fn add(&mut self, line: usize, result: Result<(), impl Into<anyhow::Error>>) {
+        self.last_line = self.last_line.max(line);
         match result {
             Ok(()) => self.sent += 1,
             Err(_) if self.first_failure.as_ref().is_some_and(|(first, _)| *first < line) => {}

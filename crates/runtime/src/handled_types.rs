@@ -24,18 +24,19 @@ pub(crate) enum Status {
 }
 
 impl Status {
-    pub fn as_str(self) -> &'static str {
+    /// Each `handled` is unlike those before it, so that waits from before a redeploy do not count after it.
+    fn value(self) -> String {
         match self {
-            Self::New => "new",
-            Self::Handled => "handled",
-            Self::Abandoned => "abandoned",
+            Self::New => "new".to_owned(),
+            Self::Handled => format!("handled-{:08x}", fastrand::u32(..)),
+            Self::Abandoned => "abandoned".to_owned(),
         }
     }
 
     /// A value from a later release counts as handled, which drops nothing.
     fn parse(value: &str) -> Self {
         let mut others = [Self::New, Self::Abandoned].into_iter();
-        others.find(|status| status.as_str() == value).unwrap_or(Self::Handled)
+        others.find(|status| status.value() == value).unwrap_or(Self::Handled)
     }
 }
 
@@ -61,13 +62,15 @@ impl TypeKey {
     }
 }
 
+/// Each type with its status, and a hash of its value.
 #[derive(Debug, Default)]
-pub(crate) struct HandledTypes(BTreeMap<TypeKey, Status>);
+pub(crate) struct HandledTypes(BTreeMap<TypeKey, (Status, u64)>);
 
 impl HandledTypes {
     pub fn from_records(records: &BTreeMap<String, String>) -> Self {
-        let read =
-            |(name, value): (&String, &String)| Some((TypeKey::parse(name)?, Status::parse(value)));
+        let read = |(name, value): (&String, &String)| {
+            Some((TypeKey::parse(name)?, (Status::parse(value), stable_hash(value.as_bytes()))))
+        };
         Self(records.iter().filter_map(read).collect())
     }
 
@@ -76,13 +79,18 @@ impl HandledTypes {
     }
 
     pub fn status(&self, key: TypeKey) -> Option<Status> {
-        self.0.get(&key).copied()
+        self.0.get(&key).map(|(status, _)| *status)
+    }
+
+    /// A number that changes whenever one of these records is written anew.
+    pub fn generation(&self, keys: &[TypeKey]) -> u64 {
+        keys.iter().filter_map(|key| self.0.get(key)).fold(0, |sum, it| sum.wrapping_add(it.1))
     }
 
     /// Every recorded version of the type with this hashed name.
     pub fn versions(&self, name: u64) -> impl Iterator<Item = (TypeKey, Status)> {
         let all = TypeKey { name, version: 0 }..=TypeKey { name, version: u32::MAX };
-        self.0.range(all).map(|(key, status)| (*key, *status))
+        self.0.range(all).map(|(key, (status, _))| (*key, *status))
     }
 }
 
@@ -91,7 +99,7 @@ pub(crate) fn changes(
     keys: impl IntoIterator<Item = TypeKey>,
     status: Option<Status>,
 ) -> BTreeMap<String, Option<String>> {
-    let value = status.map(|status| status.as_str().to_owned());
+    let value = status.map(Status::value);
     keys.into_iter().map(|key| (key.record_name(), value.clone())).collect()
 }
 
@@ -103,7 +111,7 @@ mod tests {
     fn format_1_still_opens() {
         let stored = [
             ("type-491b422e3af0d9a5-1", "abandoned"),
-            ("type-491b422e3af0d9a5-2", "handled"),
+            ("type-491b422e3af0d9a5-2", "handled-0badcafe"),
             ("type-491b422e3af0d9a5-3", "new"),
             ("mark-source-0", "7"),
         ];

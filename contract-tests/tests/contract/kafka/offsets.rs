@@ -20,6 +20,7 @@ crate::native_cases!(
     records_deleted_before_they_were_read_are_counted,
     a_topic_recreated_under_a_running_group_is_read_whole,
     a_topic_recreated_under_a_stopped_group_is_read_whole,
+    someone_elses_deleted_topic_is_left_for_them_to_make_again,
     deleting_a_group_deletes_its_offsets,
 );
 
@@ -161,6 +162,26 @@ async fn a_topic_recreated_under_a_stopped_group_is_read_whole(t: Fixture) -> Re
     // The last commit of a member that had not noticed yet.
     commit(&t, &name(&t), 0, 300, &metadata)?;
     drain(&t, "", &messages).await
+}
+
+async fn someone_elses_deleted_topic_is_left_for_them_to_make_again(t: Fixture) -> Result<()> {
+    let (name, probe) = (format!("{}.theirs", t.namespace()), t.probe());
+    let make = async || {
+        create(&t, &client(&t)?, NewTopic::new(&name, 1, TopicReplication::Fixed(1))).await
+    };
+    make().await?;
+    t.adopt(&LOG, "workers");
+    let bus = t.connect(&format!("alias=jobs:{name}")).await?;
+    let running = bus.consumer("workers").on_raw(&LOG, probe.accepting()).start().await?;
+    t.within("the consumer to join", running.ready()).await?;
+    admin(&t)?.delete_topics(&[&name], &AdminOptions::new()).await?;
+    t.complaint(&bus, &format!("`{name}`, the alias")).await?;
+    make().await?;
+    let producer: FutureProducer = client(&t)?.create()?;
+    let record = FutureRecord::<(), _>::to(&name).payload("later");
+    producer.send(record, WAIT).await.map_err(|(error, _)| error)?;
+    probe.text("later").await?;
+    Ok(running.stop().await?)
 }
 
 async fn deleting_a_group_deletes_its_offsets(t: Fixture) -> Result<()> {

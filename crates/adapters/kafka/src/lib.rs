@@ -26,6 +26,7 @@ mod topology;
 mod waiting;
 mod wire;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -58,6 +59,8 @@ pub struct Kafka {
     /// For large copies. It is made when the first one comes.
     compressing: Arc<Mutex<Option<Arc<Producer>>>>,
     readers: Arc<Readers>,
+    /// The aliased topics that this client has found. If one is deleted, its owner makes it again.
+    theirs: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Kafka {
@@ -75,9 +78,10 @@ impl Kafka {
         // As librdkafka starts it, OpenSSL frees itself at exit, under threads that still use it.
         openssl_sys::init();
         let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES))?);
-        let (admin, compressing, readers) =
-            (Admin::new(&config.common())?, Arc::default(), Arc::default());
-        let kafka = Self { admin, producer, compressing, readers, config: Arc::new(config) };
+        let (admin, compressing, readers, theirs) =
+            (Admin::new(&config.common())?, Arc::default(), Arc::default(), Arc::default());
+        let kafka =
+            Self { admin, producer, compressing, readers, theirs, config: Arc::new(config) };
         tokio::select! {
             answer = kafka.ping() => answer?,
             refusal = kafka.refusal() => return Err(refusal),

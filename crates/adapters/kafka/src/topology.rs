@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
-use ferrybus_core::{ErrorKind, FailureRecord, Result, Topic};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Result, Topic};
 use ferrybus_support::{found, permitted, unless};
 use tokio::time::{Instant, sleep};
 
 use crate::Kafka;
 use crate::admin::{Settings, Spec};
-use crate::client::{FAILOVER, blocking};
+use crate::client::{FAILOVER, blocking, lock};
 use crate::config::BATCH_BYTES;
 use crate::reader::Outsider;
 use crate::records::Records;
@@ -141,16 +141,25 @@ pub(crate) async fn provision_topic(kafka: &Kafka, topic: &Topic, mode: Provisio
     let check_order = async || match exists(&marker(kafka, topic, !topic.is_ordered())).await {
         Ok(true) => Err(errors::order_mismatch(topic)),
         // Someone who may use only the topic itself cannot see a marker.
-        Err::<_, ferrybus_core::Error>(error) if error.kind() != ErrorKind::Denied => Err(error),
+        Err::<_, Error>(error) if error.kind() != ErrorKind::Denied => Err(error),
         _ => Ok(()),
     };
     check_order().await?;
     let source = source_spec(kafka, topic);
-    let missing = Vec::from_iter((!exists(&source.name).await?).then_some(source));
-    if mode != Provision::Create {
-        return if missing.is_empty() { Ok(()) } else { Err(errors::missing_topic(topic.name())) };
+    let is_alias = kafka.config.names.is_alias(&source.name);
+    if exists(&source.name).await? {
+        lock(&kafka.theirs).extend(is_alias.then_some(source.name));
+    } else if mode == Provision::Create && !lock(&kafka.theirs).contains(&source.name) {
+        create(kafka, &[source]).await?;
+    } else if is_alias {
+        let text = format!("`{}`, the alias of topic `{topic}`, does not exist", source.name);
+        return Err(Error::new(ErrorKind::NotFound, text));
+    } else {
+        return Err(errors::missing_topic(topic.name()));
     }
-    create(kafka, &missing).await?;
+    if mode != Provision::Create {
+        return Ok(());
+    }
     let marker = marker_spec(kafka, topic);
     if !exists(&marker.name).await? {
         create(kafka, &[marker]).await?;

@@ -255,10 +255,17 @@ impl Link {
 
     /// Publishes straight to queues, which must exist.
     pub async fn enqueue(&self, batch: Vec<Publication<'_>>) -> Vec<Result<()>> {
-        self.publish(batch, |queue| {
+        let queues = Vec::from_iter(batch.iter().map(|entry| entry.routing_key.clone()));
+        let missing = |queue: &str| {
             Err(Error::new(ErrorKind::NotFound, format!("queue `{queue}` does not exist")))
-        })
-        .await
+        };
+        let name_if_full = |(result, queue): (Result<()>, _)| match result {
+            Err(error) if error.kind() == ErrorKind::Overloaded => {
+                Err(Error::new(error.kind(), format!("queue `{queue}` is full or failing")))
+            }
+            result => result,
+        };
+        self.publish(batch, missing).await.into_iter().zip(queues).map(name_if_full).collect()
     }
 
     /// As `enqueue`, for what a consumer can do without. It gives up at once on an alarm, since

@@ -237,7 +237,8 @@ impl Watch {
     }
 
     fn gap(&self) -> String {
-        match self.queues.shards.iter().find(|queue| self.rabbit.names.is_alias(queue)) {
+        let has_keys = self.rabbit.routing.bindings(&self.topic).next().is_some();
+        match self.queues.shards.iter().find(|it| !has_keys && self.rabbit.names.is_alias(it)) {
             Some(queue) => format!("{GAP}, once the owner of queue `{queue}` has bound it again"),
             None => GAP.to_owned(),
         }
@@ -245,7 +246,10 @@ impl Watch {
 
     fn unbound(&self) -> Error {
         let exchange = self.rabbit.names.plain(self.topic.name());
-        let advice = "once it is back, `ferrybus provision` binds them again";
+        let advice = match self.rabbit.provision {
+            Provision::Create => "the group binds them again once it is back",
+            _ => "once it is back, `ferrybus provision` binds them again",
+        };
         let text = format!(
             "exchange `{exchange}` was deleted, with the bindings of the group's queues; {advice}"
         );

@@ -71,7 +71,7 @@ pub(in crate::consumer) struct Deferrals {
     pub(super) undecided: Vec<Slot>,
     /// Those that need a read first.
     pub(super) awaiting_read: Vec<Slot>,
-    /// By each message's fingerprint. It outlasts a subscription.
+    /// By each message's fingerprint and its records' generation. It outlasts a subscription.
     sightings: HashMap<u64, Sightings>,
     /// Records to mark as abandoned, each with its topic's place.
     pub abandoned: Vec<(usize, TypeKey)>,
@@ -209,12 +209,7 @@ impl Board {
             let held = &self.held[slot];
             let Destination::Unrouted(message) = &held.destination else { continue };
             let topic = held.received.origin.index;
-            let verdict = self.deferrals.verdict(topic, message, held.since, self.now);
-            if matches!(verdict, Some(Verdict::Skip | Verdict::Reject(..))) {
-                // A replay of it must wait afresh.
-                self.deferrals.sightings.remove(&fingerprint(&held.received.original));
-            }
-            match verdict {
+            match self.deferrals.verdict(topic, message, held.since, self.now) {
                 None => self.deferrals.awaiting_read.push(slot),
                 Some(Verdict::Skip) => {
                     let held = self.remove(slot);
@@ -233,7 +228,10 @@ impl Board {
     fn defer(&mut self, slot: Slot, reason: &str, records: Vec<TypeKey>) {
         let (held, deferrals, now) = (&mut self.held[slot], &mut self.deferrals, self.now);
         let origin = held.received.origin.clone();
-        let mark = origin.topic.is_ordered().then(|| fingerprint(&held.received.original));
+        let snapshot = deferrals.topics[origin.index].snapshot.as_ref();
+        let generation = snapshot.map_or(0, |it| it.types.generation(&records));
+        let mark =
+            origin.topic.is_ordered().then(|| fingerprint(&held.received.original) ^ generation);
         let waited = match mark {
             Some(mark) => deferrals.sight(mark, held.since, now),
             None => held.failure.as_ref().map_or(Duration::ZERO, |record| record.deferred_for()),
