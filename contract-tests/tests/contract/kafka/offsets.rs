@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ferrybus::{HandlerError, Message, RetryPolicy, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{Consumer, StreamConsumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
@@ -124,8 +125,13 @@ async fn records_deleted_before_they_were_read_are_counted(t: Fixture) -> Result
     let counts = t.bus().counts("jobs", "workers").await?;
     ensure!((counts.backlog, counts.lost) == (Some(100), 600), "{counts:?}");
 
+    // Kafka's own threads report the loss, so the recorder must be the global one.
+    let metrics = PrometheusBuilder::new().install_recorder()?;
     let running = t.bus().consumer("workers").on_raw(&LOG, probe.accepting()).start().await?;
     t.complaint(t.bus(), "lost 600 messages").await?;
+    let page = metrics.render();
+    let is_the_count = |line: &str| line.starts_with("ferrybus_lost{") && line.ends_with("} 600");
+    ensure!(page.lines().any(is_the_count) && page.contains("ferrybus_gaps{"), "{page}");
     t.finish(running).await?;
     probe.check_once_each(&messages[600..])?;
     let counts = t.bus().counts("jobs", "workers").await?;

@@ -2,7 +2,8 @@ use std::future::pending;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferrybus::{Context, FailureKind, HandlerResult, Message, Topic};
+use ferrybus::{Context, FailureKind, Filter, HandlerResult, IntegrationEvent, Message, Topic};
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::{Cancelled, JOBS, Queued, roll_back};
@@ -85,6 +86,38 @@ async fn a_type_waits_fifteen_minutes_for_an_instance_that_handles_it() {
     let failure = letters[0].failure();
     assert_eq!(failure.kind(), FailureKind::Unhandled);
     assert!(failure.reason().contains("within 15m"), "{failure:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_after_the_next_deploy_waits_afresh() {
+    const ORDERS: Topic = Topic::ordered("orders");
+    #[derive(Serialize, Deserialize, IntegrationEvent)]
+    #[event(name = "charged", topic = ORDERS, key = order)]
+    struct Charged {
+        order: u32,
+    }
+    #[derive(Serialize, Deserialize, IntegrationEvent)]
+    #[event(name = "refunded", topic = ORDERS, key = order)]
+    struct Refunded {
+        order: u32,
+    }
+
+    let bus = ferrybus::connect("memory://").await.unwrap();
+    let old = || bus.consumer("g").on(async |_: Charged, _| Ok(()));
+    let new = || old().on(async |_: Refunded, _| Ok(()));
+    new().start().await.unwrap().stop().await.unwrap();
+    // Each of them sees refunds that the other then dead-letters.
+    let _old = (old().start().await.unwrap(), old().start().await.unwrap());
+    for order in 0..32 {
+        bus.publish(&Refunded { order }).await.unwrap();
+    }
+    tokio::time::sleep(Duration::from_secs(17 * 60)).await;
+
+    let (dead, _new) = (bus.dead_letters("orders", "g"), new().start().await.unwrap());
+    assert_eq!(dead.replay(&Filter::all()).await.unwrap(), 32);
+    tokio::time::sleep(Duration::from_secs(3 * 60)).await;
+    let counts = bus.counts("orders", "g").await.unwrap();
+    assert_eq!((counts.backlog, counts.dead_letters), (Some(0), Some(0)));
 }
 
 #[tokio::test(start_paused = true)]
