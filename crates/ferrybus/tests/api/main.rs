@@ -20,9 +20,9 @@ struct Queued(u32);
 struct Cancelled(u32);
 
 /// Records that the group handles `Cancelled`, as a release that was rolled back did.
-async fn roll_back(bus: &ferrybus::Bus, group: &str) {
+async fn roll_back(bus: &ferrybus::Bus, group: &str) -> ferrybus::Result<()> {
     let consumer = bus.consumer(group).on(async |_: Cancelled, _| Ok(()));
-    consumer.start().await.unwrap().stop().await.unwrap();
+    consumer.start().await?.stop().await
 }
 
 #[test]

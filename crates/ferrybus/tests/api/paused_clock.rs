@@ -75,7 +75,7 @@ async fn the_longest_settings_do_not_overflow() {
 #[tokio::test(start_paused = true)]
 async fn a_type_waits_fifteen_minutes_for_an_instance_that_handles_it() {
     let bus = ferrybus::connect("memory://").await.unwrap();
-    roll_back(&bus, "g").await;
+    roll_back(&bus, "g").await.unwrap();
     let _running = bus.consumer("g").on(async |_: Queued, _| Ok(())).start().await.unwrap();
     bus.publish(&Cancelled(1)).await.unwrap();
     let dead = bus.dead_letters("jobs", "g");

@@ -73,7 +73,7 @@ async fn a_message_left_for_another_instance_is_counted() {
     let counters = PrometheusBuilder::new().build_recorder();
     let _recording = metrics::set_default_local_recorder(&counters);
     let bus = ferrybus::connect("memory://").await.unwrap();
-    roll_back(&bus, "old").await;
+    roll_back(&bus, "old").await.unwrap();
     let _running = bus.consumer("old").on(async |_: Queued, _| Ok(())).start().await.unwrap();
     bus.publish(&Cancelled(1)).await.unwrap();
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
