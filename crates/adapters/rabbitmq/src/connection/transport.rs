@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use async_rs::traits::Reactor;
-use async_rs::util::RuntimeParts;
+use async_rs::traits::{Executor, Reactor};
+use async_rs::util::{RuntimeParts, Task};
 use async_rs::{Runtime, Tokio};
 use futures_io::{AsyncRead, AsyncWrite};
-use futures_util::Stream;
+use futures_util::{FutureExt, Stream};
 use lapin::tcp::{AMQPUriTcpExt, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, ConnectionProperties};
@@ -31,7 +31,7 @@ pub(super) async fn connect(
     taps: Arc<Taps>,
 ) -> lapin::Result<lapin::Connection> {
     let tokio = Tokio::current();
-    let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), Adapted(tokio.clone())));
+    let runtime = Runtime::new(RuntimeParts::new(Eager(tokio.clone()), Adapted(tokio.clone())));
     let open = async move |node: AMQPUri, _| {
         let runtime = Runtime::new(tokio.clone());
         let socket = node.connect_with_config_async(tls.as_ref(), &runtime).await?;
@@ -205,5 +205,36 @@ impl Reactor for Adapted {
     ) -> impl Future<Output = io::Result<Transport>> + Send + 'static {
         let connecting = self.0.tcp_connect_addr(address);
         async { Ok(Transport::new(AsyncTcpStream::Plain(connecting.await?), Arc::default())) }
+    }
+}
+
+/// An executor that starts each task at once. lapin forgets a closed channel in a task, and if the
+/// connection closes before that has run, it forgets the channel twice and logs an error.
+#[derive(Clone, Debug)]
+struct Eager(Tokio);
+
+impl Executor for Eager {
+    type Task<T: Send + 'static> = <Tokio as Executor>::Task<T>;
+
+    fn block_on<T, F: Future<Output = T>>(&self, future: F) -> T {
+        self.0.block_on(future)
+    }
+
+    fn spawn<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        future: F,
+    ) -> Task<Self::Task<T>> {
+        let mut future = Box::pin(future);
+        match future.as_mut().now_or_never() {
+            Some(output) => self.0.spawn(std::future::ready(output)),
+            None => self.0.spawn(future),
+        }
+    }
+
+    fn spawn_blocking<T: Send + 'static, F: FnOnce() -> T + Send + 'static>(
+        &self,
+        work: F,
+    ) -> Task<Self::Task<T>> {
+        self.0.spawn_blocking(work)
     }
 }
