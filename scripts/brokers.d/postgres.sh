@@ -16,8 +16,9 @@ start_server() {
   ((EUID != 0)) || as_user=(unshare --map-user=65534 --map-group=65534)
   if [[ ! -e $run/data/PG_VERSION ]]; then
     echo postgres >"$run/password"
+    # A debug build hashes so slowly that, at the usual 4,096 rounds, many logins at once time out.
     ${as_user[@]+"${as_user[@]}"} initdb --pgdata "$run/data" --username postgres --pwfile "$run/password" \
-      --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync >>"$run/server.log"
+      --auth scram-sha-256 --set scram_iterations=64 --encoding UTF8 --no-locale --no-sync >>"$run/server.log"
   fi
   local secure=()
   if [[ -n $variant ]]; then
