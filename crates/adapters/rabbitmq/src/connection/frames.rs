@@ -30,6 +30,7 @@ const BEFORE_PROPERTIES: usize = 12;
 /// What [`wrap`] puts around properties: flags, a table's length, a name, a type and a length.
 const WRAPPING: usize = 2 + 4 + 2 + 1 + 4;
 
+const CONNECTION_CLOSE: [u8; 4] = [0, 10, 0, 50];
 const BLOCKED: [u8; 4] = [0, 10, 0, 60];
 const UNBLOCKED: [u8; 4] = [0, 10, 0, 61];
 const CHANNEL_CLOSE: [u8; 4] = [0, 20, 0, 40];
@@ -116,6 +117,8 @@ pub(super) struct Frames {
     arriving: HashMap<u16, Option<Arriving>>,
     /// The broker has closed these channels, and lapin has not been told.
     refused: HashSet<u16>,
+    /// Whether lapin has begun to close the connection.
+    is_closing: bool,
     /// Whether a frame has been kept from lapin since this was last cleared.
     pub has_withheld: bool,
 }
@@ -186,7 +189,13 @@ impl Arriving {
 
 impl Frames {
     pub fn new(taps: Arc<Taps>) -> Self {
-        Self { taps, arriving: HashMap::new(), refused: HashSet::new(), has_withheld: false }
+        Self {
+            taps,
+            arriving: HashMap::new(),
+            refused: HashSet::new(),
+            is_closing: false,
+            has_withheld: false,
+        }
     }
 
     /// Passes on the whole frames that the broker sent. Returns how many bytes those took.
@@ -231,7 +240,11 @@ impl Frames {
                 self.end(channel, Error::new(ErrorKind::Unavailable, "RabbitMQ stopped delivering"))
             }
             CHANNEL_CLOSE_OK => {
-                self.end(channel, Error::new(ErrorKind::Unavailable, "the channel was closed"))
+                self.end(channel, Error::new(ErrorKind::Unavailable, "the channel was closed"));
+                // This may come after the connection's own confirmation, and lapin would log an error.
+                if self.is_closing {
+                    return;
+                }
             }
             CHANNEL_CLOSE => {
                 let code = arguments.split_off(..2).map_or(0, unsigned) as u16;
@@ -281,6 +294,7 @@ impl Frames {
     pub fn outgoing(&mut self, input: &[u8], output: &mut Vec<u8>, answers: &mut Vec<u8>) -> usize {
         let mut rest = input;
         while let Some(Frame { kind, channel, payload, whole }) = next_frame(&mut rest, output) {
+            self.is_closing |= kind == METHOD && payload.starts_with(&CONNECTION_CLOSE);
             // Each side has then closed the channel, and waits for the other to confirm it.
             if kind == METHOD
                 && payload.starts_with(&CHANNEL_CLOSE)
@@ -340,5 +354,17 @@ mod tests {
             assert_eq!((envelope.tag, content.route().unwrap().key), (7, &b"\xff"[..]));
             assert_eq!((&content.body()[..], output[0], output.len()), (&b"abc"[..], HEARTBEAT, 8));
         }
+    }
+
+    #[test]
+    fn a_closing_connection_does_not_hear_that_its_channels_closed() {
+        let (mut closed, mut close, mut output) = (Vec::new(), Vec::new(), Vec::new());
+        put_frame(&mut closed, METHOD, 1, &[&CHANNEL_CLOSE_OK]);
+        put_frame(&mut close, METHOD, 0, &[&CONNECTION_CLOSE]);
+        let mut frames = Frames::new(Arc::default());
+        frames.incoming(&closed, &mut output);
+        frames.outgoing(&close, &mut output, &mut Vec::new());
+        frames.incoming(&closed, &mut output);
+        assert_eq!(output, [closed, close].concat());
     }
 }
