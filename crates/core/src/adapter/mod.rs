@@ -5,6 +5,7 @@
 //! a [temporary](crate::Error::is_temporary) error, and puts a deadline on it. So any future here
 //! may be dropped: that must leave the adapter usable, and lose no message.
 
+mod broker_name;
 mod capabilities;
 mod dead_letters;
 pub mod errors;
@@ -76,6 +77,12 @@ pub trait Adapter: Send + Sync + 'static {
     /// Whether publishers and consumers create what is missing: [`BrokerUrl::provision`].
     fn provision(&self) -> Provision {
         Provision::Create
+    }
+
+    /// What tells this broker from others: [`BrokerUrl::broker_name`]. An archive stores it with
+    /// each dead letter, and replays that to no other broker. With `None`, it cannot check.
+    fn broker_name(&self) -> Option<&str> {
+        None
     }
 
     /// Makes sure that the topic exists with this ordering. Idempotent, also between processes.

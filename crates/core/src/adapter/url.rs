@@ -3,6 +3,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::broker_name::default_broker_name;
 use super::errors::bad_url;
 use super::{Names, Provision};
 use crate::Result;
@@ -17,10 +18,12 @@ pub struct BrokerUrl {
     known: Vec<&'static str>,
     names: Names,
     provision: Provision,
+    broker_name: String,
 }
 
 impl BrokerUrl {
-    /// Reads a URL, with the options that every broker has: `namespace`, `provision` and `alias`.
+    /// Reads a URL, with the options that every broker has: `namespace`, `provision`, `alias` and
+    /// `broker_name`.
     pub fn parse(url: &str) -> Result<Self> {
         let (scheme, rest) = url
             .trim()
@@ -41,7 +44,9 @@ impl BrokerUrl {
             known: Vec::new(),
             names: Names::default(),
             provision: Provision::Create,
+            broker_name: String::new(),
         };
+        let default_name = default_broker_name(&url.scheme, &url.address, &url.options);
         if let Some(namespace) = url.take::<String>("namespace")? {
             url.names = Names::in_namespace(&namespace)?;
         }
@@ -51,6 +56,7 @@ impl BrokerUrl {
         if url.take("provision")? == Some(false) {
             url.provision = Provision::Verify;
         }
+        url.broker_name = url.take("broker_name")?.unwrap_or(default_name);
         Ok(url)
     }
 
@@ -93,6 +99,11 @@ impl BrokerUrl {
     /// The URL's `provision` option.
     pub fn provision(&self) -> Provision {
         self.provision
+    }
+
+    /// The URL's `broker_name` option, or else its address and namespace with no credentials.
+    pub fn broker_name(&self) -> &str {
+        &self.broker_name
     }
 
     /// Takes an option out of the URL.
@@ -186,6 +197,20 @@ mod tests {
         );
         assert_eq!(names.of_group("orders", "g", "dead"), "n--orders--g--dead");
         assert!(names.is_alias("arn:x") && !names.is_alias("n--jobs"));
+    }
+
+    #[test]
+    fn a_broker_has_one_name_and_no_secret_in_it() {
+        for (url, name) in [
+            ("kafkas://u:hunter2@B:1,a:1?sasl=plain", "kafka://a:1,b:1"),
+            ("amqp://u:hunter2@h/%2f?namespace=n", "amqp://h,namespace=n"),
+            ("amqp://h/shop", "amqp://h/shop"),
+            ("sqs://eu-west-1?account=1", "sqs://eu-west-1,account=1"),
+            ("servicebus://SharedAccessKey=hunter2;Endpoint=sb://shop/", "servicebus://shop"),
+            ("postgres://h/db?password=hunter2&broker_name=live", "live"),
+        ] {
+            assert_eq!(BrokerUrl::parse(url).unwrap().broker_name(), name);
+        }
     }
 
     #[test]

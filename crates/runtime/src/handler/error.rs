@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::{BoxError, FailureKind, RetryPolicy};
+use ferrybus_core::{BoxError, Error, FailureKind, RetryPolicy};
 
 /// What a handler gives back.
 pub type HandlerResult = Result<(), HandlerError>;
@@ -90,10 +90,7 @@ impl fmt::Display for HandlerError {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.cause.fmt(f)?;
-        std::iter::successors(self.cause.source(), |error| error.source())
-            .take(16)
-            .try_for_each(|error| write!(f, ": {error}"))
+        f.write_str(&Error::describe(&*self.cause))
     }
 }
 
