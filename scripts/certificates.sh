@@ -3,7 +3,7 @@
 tls=$cache/tls
 
 make_certificates() (
-  [[ -e $tls/.complete ]] && return
+  [[ -e $tls/.complete-with-stranger ]] && return
   need openssl openssl=3
   mkdir -p "$tls"
   cd "$tls" || return
@@ -12,12 +12,21 @@ make_certificates() (
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
       -subj "/CN=$1" -keyout "$1.key" -out "$1.pem" "${@:2}" 2>>openssl.log
   }
-  new ca
-  new stranger
-  for holder in server client; do
-    # It does not cover `localhost`, so that name tests the check of a host's name.
-    new $holder -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1
-  done
-  cat server.key server.pem >server-both.pem
-  touch .complete
+  # It does not cover `localhost`, so that name tests the check of a host's name.
+  issue() {
+    new "$2" -CA "$1.pem" -CAkey "$1.key" -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1
+  }
+  # Running servers may be using these, so they are never made again.
+  if [[ ! -e .complete ]]; then
+    new ca
+    new stranger
+    issue ca server
+    issue ca client
+    cat server.key server.pem >server-both.pem
+    touch .complete
+  fi
+  # The tests of rotation change to these.
+  issue stranger stranger-server
+  issue stranger stranger-client
+  touch .complete-with-stranger
 )

@@ -20,6 +20,7 @@ start_server() {
   local copies=1 voters=1@127.0.0.1:19093 host=127.0.0.1
   [[ -z $variant ]] || copies=3 voters=1@$host:19193,2@$host:19293,3@$host:19393
   local open=PLAINTEXT://$host:$port,SSL://$host:$((port + 4)),SASL_SSL://$host:$((port + 5))
+  open+=,SASL_PLAINTEXT://$host:$((port + 6))
   # Clients follow advertised addresses, so fault tests get a listener that advertises their proxy.
   cat >"$run/server.properties" <<CONFIG
 process.roles=broker,controller
@@ -29,7 +30,7 @@ listeners=$open,CONTROLLER://$host:$((port + 1)),PROXIED://$host:$((port + 2))
 advertised.listeners=$open,PROXIED://$host:$((port + 3))
 controller.listener.names=CONTROLLER
 inter.broker.listener.name=PLAINTEXT
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,SASL_PLAINTEXT:SASL_PLAINTEXT
 ssl.keystore.type=PEM
 ssl.keystore.location=$tls/server-both.pem
 ssl.truststore.type=PEM
@@ -39,6 +40,8 @@ sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512
 listener.name.sasl_ssl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_ada="p@ss/word";
 listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
 listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
+listener.name.sasl_plaintext.sasl.enabled.mechanisms=PLAIN
+listener.name.sasl_plaintext.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required user_ada="p@ss/word";
 log.dirs=$run/data
 log.index.size.max.bytes=262144
 auto.create.topics.enable=false

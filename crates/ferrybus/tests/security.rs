@@ -1,21 +1,17 @@
 //! TLS and logins, on the servers of `scripts/brokers`. This program has both of rustls's providers.
 
-use std::process::Command;
+#[path = "common/brokers.rs"]
+mod brokers;
+
 use std::time::Duration;
 
 use ferrybus::{Context, ErrorKind, HandlerError, Message, Topic};
 
-fn brokers(arguments: &[&str]) -> Option<String> {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/brokers");
-    let output = Command::new(script).args(arguments).output().expect("the script runs");
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-}
+use crate::brokers::{brokers, url_of};
 
 /// The folder of the certificates, if the server is running.
 fn certificates_of(server: &str) -> Option<String> {
-    let folder = brokers(&["status", server]).and_then(|_| brokers(&["certificates"]));
-    assert!(folder.is_some() || std::env::var_os("CI").is_none(), "{server} is not running");
-    folder
+    url_of(server).map(|_| brokers(&["certificates"]).expect("the certificates are made"))
 }
 
 /// Publishes, consumes and lists dead letters, which between them use every kind of connection.

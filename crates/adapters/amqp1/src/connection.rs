@@ -108,7 +108,7 @@ impl Peer {
                     } else {
                         ErrorKind::Unavailable
                     };
-                    Error::new(kind, format!("TLS: {cause}"))
+                    Error::new(kind, format!("TLS: {cause}")).with_source(cause)
                 })?)
             }
         };

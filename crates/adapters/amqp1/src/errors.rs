@@ -1,6 +1,5 @@
 //! The client's errors in our terms.
 
-use std::fmt::Display;
 use std::time::Duration;
 
 use fe2o3_amqp::connection::OpenError;
@@ -19,8 +18,13 @@ pub(crate) async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<
     tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(|_| Err(silence()))
 }
 
-pub(crate) fn broken(cause: impl Display) -> Error {
-    Error::new(ErrorKind::Unavailable, format!("AMQP: {cause}"))
+pub(crate) fn broken(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    unavailable(&cause.to_string()).with_source(cause)
+}
+
+/// For a failure that the client has no error for.
+pub(crate) fn unavailable(problem: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("AMQP: {problem}"))
 }
 
 pub(crate) fn refused(cause: &definitions::Error) -> Error {
@@ -44,15 +48,21 @@ pub(crate) fn refused(cause: &definitions::Error) -> Error {
         _ => ErrorKind::Unavailable,
     };
     let text = cause.description.clone().unwrap_or_else(|| format!("{:?}", cause.condition));
-    Error::new(kind, format!("the broker says: {text}"))
+    Error::new(kind, format!("the broker says: {text}")).with_source(cause.clone())
 }
 
 /// An error of the client, which may carry one of the broker.
-pub(crate) trait Cause: Display + Sized {
+pub(crate) trait Cause: std::error::Error + Send + Sync + Sized + 'static {
     fn remote(&self) -> Option<&definitions::Error>;
 
+    /// The kind and the text, if this type of error has its own for this case.
+    fn special_case(&self) -> Option<Error> {
+        None
+    }
+
     fn into_error(self) -> Error {
-        self.remote().map_or_else(|| broken(&self), refused)
+        let error = self.special_case().or_else(|| self.remote().map(refused));
+        error.unwrap_or_else(|| unavailable(&self.to_string())).with_source(self)
     }
 }
 
@@ -61,8 +71,8 @@ impl Cause for OpenError {
         if let Self::RemoteClosedWithError(cause) = self { Some(cause) } else { None }
     }
 
-    fn into_error(self) -> Error {
-        match &self {
+    fn special_case(&self) -> Option<Error> {
+        Some(match self {
             Self::SaslError { code: SaslCode::Auth, .. } | Self::NotImplemented(_) => {
                 Error::new(ErrorKind::Denied, "the user or the password is wrong")
             }
@@ -70,11 +80,11 @@ impl Cause for OpenError {
                 ErrorKind::Config,
                 "it does not speak AMQP 1.0 there; check the port, and whether it needs TLS",
             ),
-            _ if ferrybus_support::is_distrust(&self) => {
+            _ if ferrybus_support::is_distrust(self) => {
                 Error::new(ErrorKind::Denied, self.to_string())
             }
-            _ => self.remote().map_or_else(|| broken(&self), refused),
-        }
+            _ => return None,
+        })
     }
 }
 
@@ -119,10 +129,8 @@ impl Cause for SendError {
         }
     }
 
-    fn into_error(self) -> Error {
-        match self {
-            Self::MessageSizeExceeded(_) => Error::new(ErrorKind::TooLarge, self.to_string()),
-            _ => self.remote().map_or_else(|| broken(&self), refused),
-        }
+    fn special_case(&self) -> Option<Error> {
+        matches!(self, Self::MessageSizeExceeded(_))
+            .then(|| Error::new(ErrorKind::TooLarge, self.to_string()))
     }
 }

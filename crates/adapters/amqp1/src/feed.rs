@@ -48,7 +48,7 @@ pub(crate) struct Feed {
 pub(crate) fn lost(cause: Error) -> Error {
     match cause.kind() {
         ErrorKind::Format => cause,
-        _ => Error::new(ErrorKind::Conflict, cause.to_string()),
+        _ => cause.with_kind(ErrorKind::Conflict),
     }
 }
 

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::connection::Attached;
-use crate::errors::{Cause, broken, in_time};
+use crate::errors::{Cause, broken, in_time, unavailable};
 use crate::wire;
 
 /// Service Bus keeps a lock after its link has gone, so a closing link waits for transfers that
@@ -192,7 +192,7 @@ impl Pump {
         let failure = self.serve(commands).await.err();
         lock(&self.state)
             .failure
-            .get_or_insert(failure.unwrap_or_else(|| broken("the link is closed")));
+            .get_or_insert(failure.unwrap_or_else(|| unavailable("the link is closed")));
         self.arrived.notify_one();
         if let Err(error) = in_time(self.close()).await {
             tracing::debug!(%error, "a link did not close cleanly");
@@ -265,7 +265,8 @@ fn unreadable(cause: RecvError) -> Error {
         RecvError::MessageDecode(_) => Error::new(
             ErrorKind::Format,
             format!("a message is not valid AMQP, and stays in its queue: {cause}"),
-        ),
+        )
+        .with_source(cause),
         _ => cause.into_error(),
     }
 }

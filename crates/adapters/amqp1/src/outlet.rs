@@ -15,7 +15,7 @@ use tokio::task::unconstrained;
 use tokio::time::timeout;
 
 use crate::connection::{Attached, Peer};
-use crate::errors::{Cause, broken, in_time, refused};
+use crate::errors::{Cause, in_time, refused, unavailable};
 use crate::wire;
 
 const LOOK_FOR_CREDIT: Duration = Duration::from_millis(100);
@@ -33,7 +33,7 @@ pub(crate) fn outcome(answer: Result<Outcome, SendError>) -> Result<()> {
     match answer.map_err(Cause::into_error)? {
         Outcome::Accepted(_) => Ok(()),
         Outcome::Rejected(Rejected { error: Some(cause) }) => Err(refused(&cause)),
-        _ => Err(broken("the broker did not take the message")),
+        _ => Err(unavailable("the broker did not take the message")),
     }
 }
 

@@ -95,6 +95,7 @@ async fn configure(region: &str, service: &str, endpoint: Option<Uri>) -> Result
     }
     let config = loader.load().await;
     if let Some(provider) = config.credentials_provider() {
+        // It is not kept as the source, since its `Debug` can show a token service's raw response.
         let none = |cause| {
             Error::new(ErrorKind::Denied, format!("no AWS credentials: {}", with_causes(&cause)))
         };

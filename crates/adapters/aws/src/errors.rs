@@ -1,14 +1,14 @@
 //! The SDK's errors in our terms.
 
 use aws_sdk_sqs::config::http::HttpResponse;
-use aws_sdk_sqs::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_sqs::error::{BuildError, ErrorMetadata, ProvideErrorMetadata, SdkError};
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::{found, with_causes};
 
 /// Whether a question about something that does not exist shows that AWS knows the caller.
 pub fn answered<T, E>(answer: Result<T, SdkError<E, HttpResponse>>) -> Result<()>
 where
-    E: ProvideErrorMetadata + std::error::Error + 'static,
+    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
 {
     match answer {
         // Only a caller whose credentials are good is told that it has no permission.
@@ -20,16 +20,34 @@ where
 /// For a request.
 pub fn failed<E>(cause: SdkError<E, HttpResponse>) -> Error
 where
-    E: ProvideErrorMetadata + std::error::Error + 'static,
+    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
 {
     let is_our_fault = cause.raw_response().is_some_and(|reply| reply.status().is_client_error());
-    match (cause.code(), &cause) {
+    let error = match (cause.code(), &cause) {
         (Some(code), _) => refused(code, cause.message(), is_our_fault),
         (None, SdkError::ConstructionFailure(_)) => {
             Error::new(ErrorKind::Config, with_causes(&cause))
         }
         (None, _) => Error::new(ErrorKind::Unavailable, format!("AWS: {}", with_causes(&cause))),
+    };
+    if let Some(code) = cause.code().filter(|code| repeats_the_request(code)) {
+        return error.with_source(ErrorMetadata::builder().code(code).build());
     }
+    // The `SdkError` itself is not kept, since its `Debug` shows the raw response.
+    match cause.into_source() {
+        Ok(source) => error.with_source(source),
+        Err(_) => error,
+    }
+}
+
+/// For a request that lacks a required part.
+pub fn unbuilt(cause: BuildError) -> Error {
+    Error::new(ErrorKind::Other, cause.to_string()).with_source(cause)
+}
+
+/// Whether the message with this code has the request as it was signed, with the session token.
+fn repeats_the_request(code: &str) -> bool {
+    code.contains("Signature")
 }
 
 /// For a whole request, or one entry of a batch.
@@ -78,7 +96,7 @@ pub fn refused(code: &str, text: Option<&str>, is_our_fault: bool) -> Error {
     } else {
         ErrorKind::Unavailable
     };
-    // That one repeats the request as it was signed, with the session token.
-    let text = if has(&["Signature"]) { "the secret key or the clock is wrong" } else { text };
+    let text =
+        if repeats_the_request(code) { "the secret key or the clock is wrong" } else { text };
     Error::new(kind, format!("AWS: {code}: {text}"))
 }

@@ -9,7 +9,7 @@ mod wire;
 
 pub use aws_config::SdkConfig;
 pub use endpoint::Endpoint;
-pub use errors::{answered, failed, refused};
+pub use errors::{answered, failed, refused, unbuilt};
 pub use queue::{Form, LONGEST_DELAY, SqsQueue, numbered};
 pub use queues::{FIFO, LONGEST_RETENTION, Place, Queues};
 pub use wire::{BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE, requests, results};

@@ -13,12 +13,12 @@ use aws_sdk_sqs::types::{
     DeleteMessageBatchRequestEntry, Message, MessageAttributeValue, QueueAttributeName as Setting,
     SendMessageBatchRequestEntry,
 };
+use ferrybus_core::Result;
 use ferrybus_core::adapter::{async_trait, unix_millis};
-use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::{Fetched, Outlet, Parcel, Queue, gather, in_chunks, verbatim};
 
 use crate::wire::{self, BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE};
-use crate::{FIFO, failed, refused};
+use crate::{FIFO, failed, refused, unbuilt};
 
 /// The longest that SQS delays a message.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(900);
@@ -48,7 +48,7 @@ pub fn numbered<T, E>(
 ) -> Result<Option<Vec<E>>> {
     let entries = chunk.iter().enumerate().map(|(place, one)| build(place.to_string(), one));
     let built = entries.collect::<Result<_, _>>();
-    built.map(Some).map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))
+    built.map(Some).map_err(unbuilt)
 }
 
 fn results<'a>(

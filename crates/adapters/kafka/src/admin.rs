@@ -11,7 +11,7 @@ use rdkafka::admin::{
     AdminClient, AdminOptions, AlterConfig, ConfigEntry, ConfigSource, NewPartitions, NewTopic,
     ResourceSpecifier, TopicReplication, TopicResult,
 };
-use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, TopicPartitionList};
 
@@ -83,7 +83,8 @@ fn check(results: Vec<TopicResult>, doing: &str, harmless: &[Code]) -> Result<()
             let text = format!(
                 "cannot {doing} `{name}`: Kafka refuses a name that differs from another only in `.` and `_`"
             );
-            Err(Error::new(ErrorKind::Config, text))
+            Err(Error::new(ErrorKind::Config, text)
+                .with_source(KafkaError::AdminOp(Code::InvalidTopic)))
         }
         Some((name, code)) => Err(refused(code).context(format_args!("cannot {doing} `{name}`"))),
         None => Ok(()),
@@ -265,7 +266,8 @@ impl Admin {
             } else if replicas <= self.fewest_replicas().await? {
                 let text =
                     format!("cannot create topics with {replicas} replicas while brokers are down");
-                return Err(Error::new(ErrorKind::Unavailable, text));
+                let cause = KafkaError::AdminOp(Code::InvalidReplicationFactor);
+                return Err(Error::new(ErrorKind::Unavailable, text).with_source(cause));
             }
             replicas -= 1;
         }

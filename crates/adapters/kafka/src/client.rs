@@ -14,20 +14,21 @@ pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const FAILOVER: Duration = Duration::from_secs(20);
 
 pub(crate) fn failed(cause: KafkaError) -> Error {
-    match cause {
-        // The error also holds the value, which may be a password.
-        KafkaError::ClientConfig(_, _, property, _) => Error::new(
-            ErrorKind::Config,
-            format!("librdkafka does not know `{property}`, or refuses its value"),
-        ),
+    let error = match &cause {
+        // The description and the value are left out, since the value may be a password.
+        KafkaError::ClientConfig(result, _, property, _) => {
+            let text = format!("librdkafka does not know `{property}`, or refuses its value");
+            let cause =
+                KafkaError::ClientConfig(*result, String::new(), property.clone(), String::new());
+            return Error::new(ErrorKind::Config, text).with_source(cause);
+        }
         KafkaError::ClientCreation(why) => {
             Error::new(ErrorKind::Config, format!("librdkafka: {why}"))
         }
-        KafkaError::AdminOp(code) => refused(code),
-        cause => cause
-            .rdkafka_error_code()
+        cause => code_of(cause)
             .map_or_else(|| Error::new(ErrorKind::Unavailable, cause.to_string()), refused),
-    }
+    };
+    error.with_source(cause)
 }
 
 pub(crate) fn refused(code: Code) -> Error {
@@ -51,7 +52,7 @@ pub(crate) fn refused(code: Code) -> Error {
         | Code::PolicyViolation => ErrorKind::Config,
         _ => ErrorKind::Unavailable,
     };
-    Error::new(kind, format!("Kafka: {code}"))
+    Error::new(kind, format!("Kafka: {code}")).with_source(KafkaError::AdminOp(code))
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -63,7 +64,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
 ) -> Result<T> {
     tokio::task::spawn_blocking(call)
         .await
-        .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?
+        .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()).with_source(cause))?
 }
 
 /// Whether a record cannot be read, or the consumer has given up, so that polling on is of no use.
@@ -138,7 +139,8 @@ impl ClientContext for Logging {
         tracing::debug!(%error, "{reason}");
         // This one only sums up the errors before it.
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
-            *lock(&self.last_error) = Some(Error::new(failed(error).kind(), reason));
+            let kind = failed(error.clone()).kind();
+            *lock(&self.last_error) = Some(Error::new(kind, reason).with_source(error));
         }
     }
 }

@@ -129,6 +129,7 @@ impl Group {
             .spawn(move || serving.serve(consumer))
             .map_err(|cause| {
                 Error::new(ErrorKind::Unavailable, format!("cannot start a thread: {cause}"))
+                    .with_source(cause)
             })?;
         Ok(group)
     }
@@ -184,7 +185,7 @@ impl Group {
         let error = failed(cause);
         match error.kind() {
             // Subscribing again creates the topic, or says that it is missing.
-            ErrorKind::NotFound => self.fail(Error::new(ErrorKind::Unavailable, error.to_string())),
+            ErrorKind::NotFound => self.fail(error.with_kind(ErrorKind::Unavailable)),
             ErrorKind::Unavailable if !needs_restart => {
                 tracing::debug!(%error, "the consumer is recovering")
             }
@@ -263,7 +264,7 @@ impl Group {
             let pinned = feed.start.pin(&consumer, name, feed.id, records[feed.topic].as_ref());
             pinned.map(drop).map_err(|error| match error.kind() {
                 // Another rebalance has begun.
-                ErrorKind::Conflict => unreadable(),
+                ErrorKind::Conflict => unreadable().with_source(error),
                 _ => error.context("cannot set the group's start"),
             })?;
         }

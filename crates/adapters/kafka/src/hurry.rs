@@ -24,7 +24,9 @@ impl Hurry {
         std::thread::Builder::new()
             .name("ferrybus-hurry".into())
             .spawn(move || clients.into_iter().for_each(flush))
-            .map_err(|cause| Error::new(ErrorKind::Other, format!("no thread: {cause}")))?;
+            .map_err(|cause| {
+                Error::new(ErrorKind::Other, format!("no thread: {cause}")).with_source(cause)
+            })?;
         Ok(Self(requests))
     }
 

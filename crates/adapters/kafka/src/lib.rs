@@ -96,7 +96,7 @@ impl Kafka {
                 error.kind() == ErrorKind::Denied || error.to_string().contains("certificate")
             };
             if let Some(error) = self.producer.last_error().filter(is_final) {
-                return Error::new(ErrorKind::Denied, format!("cannot connect to Kafka: {error}"));
+                return error.context("cannot connect to Kafka").with_kind(ErrorKind::Denied);
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
@@ -132,9 +132,9 @@ impl Adapter for Kafka {
         topology::provision_topic(self, topic, mode).await.map_err(|error| {
             // A request that gets no connection does not say that the login was refused.
             match self.producer.last_error().filter(|cause| cause.kind() == ErrorKind::Denied) {
-                Some(cause) if error.is_temporary() => {
-                    Error::new(error.kind(), format!("{error}; the latest refusal was: {cause}"))
-                }
+                Some(cause) if error.is_temporary() => cause
+                    .context(format_args!("{error}; the latest refusal was"))
+                    .with_kind(error.kind()),
                 _ => error,
             }
         })

@@ -70,7 +70,8 @@ impl Outsider {
                 Some(Err(cause)) if is_unreadable(&cause) => return Err(failed(cause)),
                 // The event may be hours old, from a login that was cut short and then repeated.
                 Some(Err(cause)) if is_refused_login(&cause) => {
-                    trouble = Error::new(ErrorKind::Unavailable, cause.to_string());
+                    trouble =
+                        Error::new(ErrorKind::Unavailable, cause.to_string()).with_source(cause);
                 }
                 // Any broker that is down causes such events, and librdkafka goes on with the others.
                 Some(Err(cause)) => match failed(cause) {

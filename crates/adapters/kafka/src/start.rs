@@ -138,7 +138,7 @@ impl Start {
                     Some(Code::UnknownMemberId | Code::RebalanceInProgress)
                 ) =>
             {
-                Err(Error::new(ErrorKind::Conflict, "the group is running"))
+                Err(Error::new(ErrorKind::Conflict, "the group is running").with_source(cause))
             }
             Err(cause) => Err(failed(cause)),
         }

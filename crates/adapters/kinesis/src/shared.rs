@@ -84,7 +84,7 @@ impl Shared {
     pub fn fail(&self, error: Error) {
         let error = match error.kind() {
             // Subscribing again creates it, or says that it is missing.
-            ErrorKind::NotFound => Error::new(ErrorKind::Unavailable, error.to_string()),
+            ErrorKind::NotFound => error.with_kind(ErrorKind::Unavailable),
             _ => error,
         };
         self.request.monitor.signal(Signal::Failed(error));

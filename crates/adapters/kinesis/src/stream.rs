@@ -10,7 +10,7 @@ use aws_sdk_kinesis::types::{
     StreamStatus,
 };
 use aws_sdk_kinesis::{Client, Config};
-use ferrybus_aws::{failed, refused};
+use ferrybus_aws::{failed, refused, unbuilt};
 use ferrybus_core::adapter::{Sender, async_trait};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use ferrybus_support::{Outlet, Parcel, found, in_chunks, unless};
@@ -44,7 +44,7 @@ pub(crate) struct Shard {
 /// A stream that is being created or deleted is "in use".
 fn in_transition(error: Error) -> Error {
     match error.kind() {
-        ErrorKind::Conflict => Error::new(ErrorKind::Unavailable, error.to_string()),
+        ErrorKind::Conflict => error.with_kind(ErrorKind::Unavailable),
         _ => error,
     }
 }
@@ -52,7 +52,7 @@ fn in_transition(error: Error) -> Error {
 /// An account may describe 20 streams a second, and create five at once. A fleet that starts asks for more.
 async fn in_turn<T, E, F>(send: impl Fn() -> F) -> Result<T>
 where
-    E: ProvideErrorMetadata + std::error::Error + 'static,
+    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
     F: Future<Output = Result<T, SdkError<E>>>,
 {
     for _ in 0..TURNS {
@@ -185,8 +185,7 @@ impl Stream {
         for record in records {
             let entry = PutRecordsRequestEntry::builder().partition_key(&record.partition_key);
             let entry = entry.data(record.data.clone().into()).build();
-            request = request
-                .records(entry.map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?);
+            request = request.records(entry.map_err(unbuilt)?);
         }
         let results = request.send().await.map_err(failed)?.records;
         if results.len() != records.len() {

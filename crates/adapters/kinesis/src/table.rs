@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use aws_sdk_dynamodb::Client;
-use aws_sdk_dynamodb::error::BuildError;
 use aws_sdk_dynamodb::operation::delete_item::builders::DeleteItemFluentBuilder;
 use aws_sdk_dynamodb::operation::update_item::builders::UpdateItemFluentBuilder;
 use aws_sdk_dynamodb::types::AttributeValue::{self, Bool, N, S};
@@ -13,8 +12,8 @@ use aws_sdk_dynamodb::types::{
     AttributeDefinition, BillingMode, KeySchemaElement, KeyType, ReturnValue, ScalarAttributeType,
     TableStatus,
 };
-use ferrybus_aws::failed;
-use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_aws::{failed, unbuilt};
+use ferrybus_core::{ErrorKind, Result};
 use ferrybus_support::{found, unless};
 
 use crate::cursor::Checkpoint;
@@ -93,7 +92,6 @@ impl Table {
 
     /// Begins to create it, unless someone has.
     pub async fn create(&self) -> Result<()> {
-        let unbuilt = |cause: BuildError| Error::new(ErrorKind::Other, cause.to_string());
         let mut request = self.client.create_table().table_name(&self.name);
         for (name, role) in [(GROUP, KeyType::Hash), (ITEM, KeyType::Range)] {
             let part = KeySchemaElement::builder().attribute_name(name).key_type(role);

@@ -1,5 +1,6 @@
 //! The clients, their credentials, and their errors in our terms.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
@@ -72,7 +73,7 @@ impl Clients {
                     .with_attempt_timeout(ADMIN_TIMEOUT)
                     .build()
                     .await
-                    .map_err(|cause| unusable(&cause))?
+                    .map_err(unusable)?
             };
         }
         Ok(Self {
@@ -95,7 +96,7 @@ impl Clients {
     pub async fn has_subscription(&self, topic: &str) -> Result<bool> {
         let page =
             self.topics.list_topic_subscriptions().set_topic(topic).set_page_size(1).send().await;
-        Ok(!page.map_err(|cause| failed(&cause))?.subscriptions.is_empty())
+        Ok(!page.map_err(failed)?.subscriptions.is_empty())
     }
 }
 
@@ -103,19 +104,33 @@ pub(crate) fn silence() -> Error {
     Error::new(ErrorKind::Timeout, format!("Pub/Sub: no answer within {REQUEST_TIMEOUT:?}"))
 }
 
-pub(crate) fn unusable(cause: &dyn std::error::Error) -> Error {
-    Error::new(ErrorKind::Config, format!("Pub/Sub: {}", with_causes(cause)))
+pub(crate) fn unusable(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::new(ErrorKind::Config, format!("Pub/Sub: {}", with_causes(&cause))).with_source(cause)
 }
 
+/// The cause is not kept as the source, since its `Debug` can show a token service's raw response.
 pub(crate) fn no_credentials(cause: &dyn std::error::Error) -> Error {
     Error::new(ErrorKind::Denied, format!("no Google credentials: {}", with_causes(cause)))
 }
 
-pub(crate) fn failed(cause: &google_cloud_pubsub::Error) -> Error {
-    match cause.status() {
-        Some(status) => refused(status.code, &status.message),
-        None if cause.is_binding() => unusable(cause),
-        None => Error::new(ErrorKind::Unavailable, format!("Pub/Sub: {}", with_causes(cause))),
+/// The messages of one publish share their error.
+pub(crate) fn failed(cause: impl Into<Arc<google_cloud_pubsub::Error>>) -> Error {
+    let cause = cause.into();
+    if let Some(status) = cause.status() {
+        // This copy has none of the response's headers.
+        let source = google_cloud_pubsub::Error::service(status.clone());
+        return refused(status.code, &status.message).with_source(source);
+    }
+    let kind = if cause.is_binding() { ErrorKind::Config } else { ErrorKind::Unavailable };
+    let error = Error::new(kind, format!("Pub/Sub: {}", with_causes(&cause)));
+    // A raw response may repeat a token.
+    let has_response = cause.is_authentication()
+        || cause.http_payload().is_some()
+        || cause.http_headers().is_some_and(|headers| !headers.is_empty());
+    match Arc::try_unwrap(cause) {
+        _ if has_response => error,
+        Ok(cause) => error.with_source(cause),
+        Err(shared) => error.with_source(shared),
     }
 }
 

@@ -106,7 +106,7 @@ async fn only_subscription(pubsub: &PubSub, name: &str) -> Result<String> {
         .topics
         .list_topic_subscriptions()
         .set_topic(pubsub.their_path("topics", name));
-    let listed = found(request.send().await.map_err(|cause| failed(&cause)))?;
+    let listed = found(request.send().await.map_err(failed))?;
     let (kind, text) = match listed.as_ref().map(|page| &page.subscriptions[..]) {
         Some([only]) => return Ok(only.clone()),
         None => (ErrorKind::NotFound, format!("Pub/Sub has no subscription or topic {name:?}")),

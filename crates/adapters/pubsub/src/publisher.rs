@@ -70,7 +70,7 @@ impl Publisher {
             .with_endpoint(&self.endpoint)
             .with_credentials(self.credentials.clone())
             .with_retry_policy(NeverRetry.with_time_limit(REQUEST_TIMEOUT));
-        let client = building.build().await.map_err(|cause| unusable(&cause))?;
+        let client = building.build().await.map_err(unusable)?;
         Ok(lock(&self.connected).get_or_insert(client).clone())
     }
 
@@ -127,11 +127,12 @@ impl Publisher {
         let results = join_all(sending).await;
         doubt.since.take_if(|_| results.iter().all(Result::is_ok));
         let convert = |cause| match cause {
-            PublishError::Rpc(cause) => failed(&cause),
+            PublishError::Rpc(cause) => failed(cause),
             PublishError::OrderingKeyPaused => {
                 Error::new(ErrorKind::EarlierSendFailed, "an earlier message of its key failed")
+                    .with_source(cause)
             }
-            cause => Error::new(ErrorKind::Unavailable, cause.to_string()),
+            cause => Error::new(ErrorKind::Unavailable, cause.to_string()).with_source(cause),
         };
         results.into_iter().map(|sent| sent.map(drop).map_err(convert)).collect()
     }

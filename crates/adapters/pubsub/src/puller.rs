@@ -95,20 +95,28 @@ pub(crate) struct Puller {
     channel: Mutex<Arc<Channel>>,
 }
 
+/// The response's metadata is left out, since it may repeat a token.
+fn with_status(error: Error, mut status: Status) -> Error {
+    status.metadata_mut().clear();
+    error.with_source(status)
+}
+
 fn failed(status: Status) -> Error {
-    match std::error::Error::source(&status) {
+    let error = match std::error::Error::source(&status) {
         Some(cause) => {
             Error::new(ErrorKind::Unavailable, format!("Pub/Sub: {}", with_causes(cause)))
         }
         None => refused((status.code() as i32).into(), status.message()),
-    }
+    };
+    with_status(error, status)
 }
 
 /// Only an exactly-once subscription says that an id has lapsed, and it uses this code.
 fn failed_on_ids(status: Status) -> Error {
     match status.code() {
         Code::InvalidArgument => {
-            Error::new(ErrorKind::Conflict, format!("Pub/Sub: {}", status.message()))
+            let text = format!("Pub/Sub: {}", status.message());
+            with_status(Error::new(ErrorKind::Conflict, text), status)
         }
         _ => failed(status),
     }
@@ -121,7 +129,7 @@ impl Puller {
             Endpoint::from(uri).connect_timeout(REQUEST_TIMEOUT).http2_adaptive_window(true);
         if is_secure {
             let roots = ClientTlsConfig::new().with_native_roots();
-            endpoint = endpoint.tls_config(roots).map_err(|cause| unusable(&cause))?;
+            endpoint = endpoint.tls_config(roots).map_err(unusable)?;
         }
         Ok(Self { channel: Arc::new(endpoint.connect_lazy()).into(), endpoint, credentials })
     }
@@ -143,10 +151,7 @@ impl Puller {
                 }
                 Ok(CacheableResource::NotModified) => {}
                 Err(cause) if cause.is_transient() => {
-                    return Err(Error::new(
-                        ErrorKind::Unavailable,
-                        no_credentials(&cause).to_string(),
-                    ));
+                    return Err(no_credentials(&cause).with_kind(ErrorKind::Unavailable));
                 }
                 Err(cause) => return Err(no_credentials(&cause)),
             }

@@ -24,7 +24,7 @@ impl Records {
     async fn labels(&self) -> Result<HashMap<String, String>> {
         let topic = self.pubsub.clients.topics.get_topic().set_topic(&self.path).send().await;
         let missing = || errors::missing_records(&resource("topic", &self.path));
-        Ok(found(topic.map_err(|cause| failed(&cause)))?.ok_or_else(missing)?.labels)
+        Ok(found(topic.map_err(failed))?.ok_or_else(missing)?.labels)
     }
 }
 
@@ -49,6 +49,6 @@ impl GroupRecords for Records {
         let request = request
             .set_topic(Topic::new().set_name(&self.path).set_labels(labels))
             .set_update_mask(FieldMask::default().set_paths(["labels"]));
-        request.send().await.map(drop).map_err(|cause| failed(&cause))
+        request.send().await.map(drop).map_err(failed)
     }
 }

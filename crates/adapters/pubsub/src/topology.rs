@@ -66,9 +66,7 @@ impl PubSub {
             .set_page_size(1000)
             .by_item();
         let mut groups = Vec::new();
-        while let Some(path) =
-            all.next().await.transpose().map_err(|cause| failed(&cause))?.map(|it| it.name)
-        {
+        while let Some(path) = all.next().await.transpose().map_err(failed)?.map(|it| it.name) {
             let name = resource("subscription", &path);
             let hashed = name.name().strip_prefix("n-").and_then(|rest| rest.split_once("---"));
             let spellings =
@@ -101,13 +99,13 @@ impl PubSub {
 
     pub(crate) async fn subscription(&self, path: &str) -> Result<Subscription> {
         let request = self.clients.subscriptions.get_subscription().set_subscription(path);
-        request.send().await.map_err(|cause| failed(&cause).context(resource("subscription", path)))
+        request.send().await.map_err(|cause| failed(cause).context(resource("subscription", path)))
     }
 
     /// Whether the topic is ordered, or `None` if someone else made it.
     pub(crate) async fn declared_order(&self, path: &str) -> Result<Option<bool>> {
         let topic = self.clients.topics.get_topic().set_topic(path).send().await;
-        let topic = topic.map_err(|cause| failed(&cause).context(resource("topic", path)))?;
+        let topic = topic.map_err(|cause| failed(cause).context(resource("topic", path)))?;
         Ok(topic.labels.get(ORDER_LABEL).map(|order| order == "per-key"))
     }
 
@@ -116,7 +114,7 @@ impl PubSub {
         let created =
             self.clients.topics.create_topic().set_name(path).set_labels([label]).send().await;
         let created =
-            created.map_err(|cause| failed(&cause).context(format_args!("cannot create {path}")));
+            created.map_err(|cause| failed(cause).context(format_args!("cannot create {path}")));
         unless(ErrorKind::Conflict, created).map(drop)
     }
 
@@ -140,7 +138,7 @@ impl PubSub {
             .set_filter(filter.unwrap_or_default());
         let created = request.send().await;
         let created = created.map_err(|cause| {
-            failed(&cause).context(format_args!("cannot create {}", pair.subscription))
+            failed(cause).context(format_args!("cannot create {}", pair.subscription))
         });
         unless(ErrorKind::Conflict, created).map(drop)
     }
@@ -152,7 +150,7 @@ impl PubSub {
         }
         let path = self.path("topics", name);
         let deleted = self.clients.topics.delete_topic().set_topic(path).send().await;
-        found(deleted.map_err(|cause| failed(&cause))).map(drop)
+        found(deleted.map_err(failed)).map(drop)
     }
 }
 
@@ -246,7 +244,7 @@ pub(crate) async fn delete_group(pubsub: &PubSub, topic: &Topic, group: &str) ->
         if !pubsub.names.is_alias(&name) {
             let request = pubsub.clients.subscriptions.delete_subscription();
             let deleted = request.set_subscription(pubsub.path("subscriptions", name)).send().await;
-            found(deleted.map_err(|cause| failed(&cause)))?;
+            found(deleted.map_err(failed))?;
         }
     }
     let remove = |role| pubsub.remove_topic(name(role));

@@ -102,8 +102,9 @@ impl Link {
         let tls = OwnedTLSConfig { identity: tls.identity.map(identity), cert_chain: tls.ca };
         let mut properties = ConnectionProperties::default();
         for (name, value) in client_properties {
-            let name = ShortString::try_new(name)
-                .map_err(|cause| Error::new(ErrorKind::Config, cause.to_string()))?;
+            let name = ShortString::try_new(name).map_err(|cause| {
+                Error::new(ErrorKind::Config, cause.to_string()).with_source(cause)
+            })?;
             properties = properties.with_client_property(name, value.into());
         }
         let (favourite, control, publishing, idle) = Default::default();

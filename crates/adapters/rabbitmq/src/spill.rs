@@ -97,6 +97,7 @@ impl Kept {
                         ErrorKind::Unavailable,
                         format!("cannot read a temporary file: {cause}"),
                     )
+                    .with_source(cause)
                 })?
             }
         };

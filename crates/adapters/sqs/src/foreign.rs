@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aws_sdk_sqs::primitives::Blob;
 use aws_sdk_sqs::types::{MessageAttributeValue, QueueAttributeName as Setting};
-use ferrybus_aws::{FIFO, Form, SqsQueue, TEXT_TYPE, failed};
+use ferrybus_aws::{FIFO, Form, SqsQueue, TEXT_TYPE, failed, unbuilt};
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
 use ferrybus_support::{Fetched, Queue, Scan, in_chunks, in_waves, permitted};
@@ -85,6 +85,7 @@ impl Redriven {
         let types: BTreeMap<String, String> =
             serde_json::from_str(letter.native(SYSTEM).unwrap_or("{}")).map_err(|cause| {
                 Error::new(ErrorKind::Format, format!("the attribute types are damaged: {cause}"))
+                    .with_source(cause)
             })?;
         let mut request = self
             .sqs
@@ -102,9 +103,7 @@ impl Redriven {
                 true => attribute.binary_value(Blob::new(value)),
                 false => attribute.string_value(text(value)?),
             };
-            let attribute = attribute
-                .build()
-                .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()))?;
+            let attribute = attribute.build().map_err(unbuilt)?;
             request = request.message_attributes(name, attribute);
         }
         if let Some(key) = message.key() {

@@ -307,7 +307,7 @@ impl Shared {
     }
 
     fn lose(&self, cause: &Error) -> Error {
-        let error = Error::new(ErrorKind::Unavailable, format!("a lease ran out: {cause}"));
+        let error = cause.clone().context("a lease ran out").with_kind(ErrorKind::Unavailable);
         self.lease.lose();
         self.request.monitor.signal(Signal::Failed(error.clone()));
         error
@@ -397,7 +397,9 @@ impl Subscription for Instance {
 
     async fn extend(&self, _unfinished: &[Receipt]) -> Result<()> {
         let renewal = self.shared.requests.spawn(self.shared.clone().renew());
-        renewal.await.map_err(|cause| Error::new(ErrorKind::Unavailable, cause.to_string()))?
+        renewal.await.map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, cause.to_string()).with_source(cause)
+        })?
     }
 
     async fn begin_trial(&self, _: Receipt, topic: usize, message: &Message) -> Result<u32> {

@@ -38,8 +38,9 @@ impl Entry {
     }
 }
 
-fn failed(cause: impl std::fmt::Display) -> Error {
+fn failed(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::new(ErrorKind::Other, format!("cannot keep dead letters in a temporary file: {cause}"))
+        .with_source(cause)
 }
 
 impl<L> Spool<L> {

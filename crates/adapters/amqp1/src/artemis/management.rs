@@ -41,6 +41,7 @@ fn failed(text: &str) -> Error {
 
 fn unreadable(cause: serde_json::Error) -> Error {
     Error::new(ErrorKind::Other, format!("Artemis gave an unknown answer: {cause}"))
+        .with_source(cause)
 }
 
 fn number(row: &Value, name: &str) -> u64 {

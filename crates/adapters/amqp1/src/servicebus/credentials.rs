@@ -34,7 +34,8 @@ pub(crate) struct Credentials {
 
 fn key(name: &str, key: &str) -> Result<Secret> {
     // The key's text signs as it is, although it looks like base64.
-    let signer = Hmac::new_from_slice(key.as_bytes()).map_err(bad_url)?;
+    let signer =
+        Hmac::new_from_slice(key.as_bytes()).map_err(|cause| bad_url(cause).with_source(cause))?;
     Ok(Secret::Key { name: name.to_owned(), signer: Box::new(signer) })
 }
 

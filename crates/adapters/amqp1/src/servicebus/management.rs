@@ -41,6 +41,7 @@ fn field<'a>(node: Node<'a, '_>, name: &str) -> Option<&'a str> {
 fn descriptions<T>(xml: &str, read: impl Fn(Node, &str) -> T) -> Result<Vec<T>> {
     let document = Document::parse(xml.trim_start_matches('\u{feff}')).map_err(|cause| {
         Error::new(ErrorKind::Other, format!("the management API did not answer in XML: {cause}"))
+            .with_source(cause)
     })?;
     let entries = document.descendants().filter(|node| node.has_tag_name("entry"));
     let described = |entry: Node| {
@@ -82,7 +83,8 @@ impl ServiceBus {
             .timeout(Duration::from_secs(20))
             .redirect(reqwest::redirect::Policy::none());
         let builder = if credentials.is_emulator { builder.no_proxy() } else { builder };
-        let client = builder.build().map_err(|cause| bad_url(with_causes(&cause)))?;
+        let client =
+            builder.build().map_err(|cause| bad_url(with_causes(&cause)).with_source(cause))?;
         Ok(Self { client, base, credentials, names, terms, max_message_bytes })
     }
 
@@ -121,8 +123,9 @@ impl ServiceBus {
             .header("content-type", "application/atom+xml;type=entry;charset=utf-8")
             .body(body)
             .send();
-        let unreachable =
-            |cause: reqwest::Error| Error::new(ErrorKind::Unavailable, with_causes(&cause));
+        let unreachable = |cause: reqwest::Error| {
+            Error::new(ErrorKind::Unavailable, with_causes(&cause)).with_source(cause)
+        };
         let response = sending.await.map_err(unreachable)?;
         let (code, text) =
             (response.status().as_u16(), response.text().await.map_err(unreachable)?);

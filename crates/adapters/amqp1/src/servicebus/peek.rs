@@ -10,7 +10,7 @@ use ferrybus_support::Fetched;
 use serde_amqp::read::SliceReader;
 
 use crate::connection::Peer;
-use crate::errors::broken;
+use crate::errors::{broken, unavailable};
 use crate::rpc::Rpc;
 use crate::wire;
 
@@ -39,12 +39,12 @@ pub(super) async fn all(peer: &Arc<Peer>, address: &str) -> Result<Vec<Fetched>>
         };
         for one in page {
             let Some(Value::Binary(bytes)) = entry(one, "message") else {
-                return Err(broken("a peeked message has no content"));
+                return Err(unavailable("a peeked message has no content"));
             };
             let reader = SliceReader::new(bytes);
             let message = Body::<Value>::decode_message_from_reader(reader).map_err(broken)?;
             let number = wire::sequence_number(&message).filter(|number| *number >= next);
-            next = number.ok_or_else(|| broken("a peeked message is out of sequence"))? + 1;
+            next = number.ok_or_else(|| unavailable("a peeked message is out of sequence"))? + 1;
             messages.push(wire::decode(message, String::new()));
         }
     }

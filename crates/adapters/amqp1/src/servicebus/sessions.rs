@@ -11,7 +11,7 @@ use ferrybus_core::{ErrorKind, Result};
 use tokio::time::{sleep, timeout_at};
 
 use crate::connection::{Attached, Peer};
-use crate::errors::broken;
+use crate::errors::{broken, unavailable};
 use crate::feed::Feed;
 use crate::inlet::Inlet;
 
@@ -43,7 +43,9 @@ async fn next_session(peer: &Peer, address: &str) -> Result<(String, Attached<Re
         Some(Value::Described(described)) => Some(&described.value),
         answer => answer,
     };
-    let Some(Value::String(session)) = answer else { return Err(broken("it named no session")) };
+    let Some(Value::String(session)) = answer else {
+        return Err(unavailable("it named no session"));
+    };
     Ok((session.clone(), receiver))
 }
 

@@ -21,12 +21,12 @@ pub(crate) use self::frames::{Content, Envelope, Layout, wrap};
 pub(crate) fn failed(cause: lapin::Error) -> Error {
     let kind = match cause.kind() {
         lapin::ErrorKind::ProtocolError(refusal) => {
-            return refused(refusal.get_id(), refusal.get_message().as_str());
+            return refused(refusal.get_id(), refusal.get_message().as_str()).with_source(cause);
         }
         _ if is_distrust(&cause) => ErrorKind::Denied,
         _ => ErrorKind::Unavailable,
     };
-    Error::new(kind, format!("RabbitMQ: {cause}"))
+    Error::new(kind, format!("RabbitMQ: {cause}")).with_source(cause)
 }
 
 fn refused(code: u16, text: &str) -> Error {
@@ -106,6 +106,7 @@ impl Connection {
             return match cause.kind() {
                 lapin::ErrorKind::ParsingError(_) => {
                     Error::new(ErrorKind::Format, format!("a frame cannot be read: {cause}"))
+                        .with_source(cause)
                 }
                 // It may be about one channel, whose feed hears of it.
                 lapin::ErrorKind::ProtocolError(_) => continue,

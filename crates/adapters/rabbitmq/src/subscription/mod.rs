@@ -61,7 +61,8 @@ impl Shared {
     fn halt(&self, what: &str, cause: &Error) {
         let advice = "remove that message, and restart the consumer";
         let text = format!("it has stopped reading {what}: {cause}; {advice}");
-        self.request.monitor.signal(Signal::Outage(Error::new(ErrorKind::Format, text)));
+        let error = Error::new(ErrorKind::Format, text).with_source(cause.clone());
+        self.request.monitor.signal(Signal::Outage(error));
     }
 }
 
@@ -231,7 +232,10 @@ async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
             () = shared.closing.cancelled() => break None,
             error = &mut failure => break Some(error),
             Some(ended) = tasks.join_next() => {
-                let died = |cause| Err(Error::new(ErrorKind::Unavailable, format!("a feed died: {cause}")));
+                let died = |cause| {
+                    let text = format!("a feed died: {cause}");
+                    Err(Error::new(ErrorKind::Unavailable, text).with_source(cause))
+                };
                 if let Err(error) = ended.unwrap_or_else(died) {
                     // The connection knows more about why it failed, if it did.
                     break Some(timeout(Duration::from_millis(20), &mut failure).await.unwrap_or(error));
@@ -247,7 +251,7 @@ async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
             ErrorKind::Format => shared.halt("its queues", &error),
             // Whatever the cause, subscribing again fixes it or gives the real error.
             _ => {
-                let error = Error::new(ErrorKind::Unavailable, error.to_string());
+                let error = error.with_kind(ErrorKind::Unavailable);
                 shared.request.monitor.signal(Signal::Failed(error));
             }
         }
