@@ -7,7 +7,8 @@ use std::error::Error as StdError;
 use std::io;
 
 use axum::http::StatusCode;
-use ferrybus::{Error, ErrorKind, Kafka};
+use ferrybus::adapter::{Adapter, BrokerUrl};
+use ferrybus::{Amqp1, Error, ErrorKind, Kafka, Kinesis, PubSub, RabbitMq, Sqs};
 use tokio::net::TcpListener;
 
 use crate::brokers::url_of;
@@ -87,4 +88,26 @@ async fn the_source_of_an_aws_refusal_leaves_out_the_raw_response() {
             assert!(format!("{:?}", sources(&error)[0]).contains(code), "{error}");
         }
     }
+}
+
+#[tokio::test]
+async fn each_adapter_has_the_name_that_its_url_gives() -> ferrybus::Result<()> {
+    for server in ["kafka", "rabbitmq", "amqp1", "sqs", "kinesis", "pubsub"] {
+        let Some(url) = url_of(server) else { continue };
+        let separator = if url.contains('?') { '&' } else { '?' };
+        for option in ["namespace=shop", "broker_name=live"] {
+            let url = format!("{url}{separator}{option}");
+            let adapter: Box<dyn Adapter> = match server {
+                "kafka" => Box::new(Kafka::builder(&url).set("client.id", "a").connect().await?),
+                "rabbitmq" => Box::new(RabbitMq::builder(&url).connect().await?),
+                "amqp1" => Box::new(Amqp1::connect(&url).await?),
+                "sqs" => Box::new(Sqs::connect(&url).await?),
+                "kinesis" => Box::new(Kinesis::connect(&url).await?),
+                _ => Box::new(PubSub::connect(&url).await?),
+            };
+            assert_eq!(adapter.broker_name(), Some(BrokerUrl::parse(&url)?.broker_name()));
+            adapter.close().await;
+        }
+    }
+    Ok(())
 }

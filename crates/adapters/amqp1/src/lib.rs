@@ -44,6 +44,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(7 * 24 * 3600);
 pub struct Amqp1 {
     peer: Arc<Peer>,
     admin: Arc<dyn Admin>,
+    broker_name: Arc<str>,
     names: Names,
     provision: Provision,
     terms: Terms,
@@ -60,7 +61,14 @@ impl Amqp1 {
         };
         url.finish()?;
         peer.connection().await?;
-        Ok(Self { peer, admin, names: url.names(), provision: url.provision(), terms })
+        Ok(Self {
+            peer,
+            admin,
+            broker_name: url.broker_name().into(),
+            names: url.names(),
+            provision: url.provision(),
+            terms,
+        })
     }
 
     fn outlet(&self, entity: &Entity, is_ordered: bool) -> Out {
@@ -127,6 +135,10 @@ impl Adapter for Amqp1 {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

@@ -86,6 +86,7 @@ impl KafkaBuilder {
         url.finish()?;
         let config = Config {
             servers: servers(url.address())?,
+            broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
             replication,
@@ -124,6 +125,7 @@ fn servers(address: &str) -> Result<String> {
 
 pub(crate) struct Config {
     pub servers: String,
+    pub broker_name: String,
     pub names: Names,
     pub provision: Provision,
     pub replication: Option<NonZeroU16>,

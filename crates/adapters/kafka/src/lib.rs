@@ -128,6 +128,10 @@ impl Adapter for Kafka {
         self.config.provision
     }
 
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.config.broker_name)
+    }
+
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
         topology::provision_topic(self, topic, mode).await.map_err(|error| {
             // A request that gets no connection does not say that the login was refused.

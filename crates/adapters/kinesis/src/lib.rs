@@ -44,6 +44,7 @@ pub struct Kinesis {
     streams: aws_sdk_kinesis::Client,
     tables: aws_sdk_dynamodb::Client,
     queues: Queues,
+    broker_name: Arc<str>,
     names: Names,
     provision: Provision,
     terms: Terms,
@@ -65,6 +66,7 @@ impl Kinesis {
                 tables: aws_sdk_dynamodb::Client::new(&config),
                 queues: Queues::new(&config, names.clone(), None),
                 poll: poll.unwrap_or(DEFAULT_POLL),
+                broker_name: url.broker_name().into(),
                 names,
                 provision,
                 terms,
@@ -97,6 +99,10 @@ impl Adapter for Kinesis {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

@@ -42,6 +42,7 @@ const MAX_MESSAGE_BYTES: usize = 7_000_000;
 #[derive(Clone)]
 pub struct PubSub {
     clients: Arc<Clients>,
+    broker_name: Arc<str>,
     names: Names,
     provision: Provision,
     terms: Terms,
@@ -53,7 +54,13 @@ impl PubSub {
         let mut url = BrokerUrl::parse_for(&["pubsub"], url)?;
         let terms = Terms::take(&mut url, LONGEST_DEADLINE)?;
         let clients = Arc::new(Clients::connect(&mut url).await?);
-        Ok(Self { clients, names: url.names(), provision: url.provision(), terms })
+        Ok(Self {
+            clients,
+            broker_name: url.broker_name().into(),
+            names: url.names(),
+            provision: url.provision(),
+            terms,
+        })
     }
 
     async fn queue(&self, topic: String, subscription: String) -> Result<PubSubQueue> {
@@ -109,6 +116,10 @@ impl Adapter for PubSub {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

@@ -42,6 +42,7 @@ const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
 #[derive(Clone)]
 pub struct RabbitMq {
     link: Arc<Link>,
+    broker_name: Arc<str>,
     names: Names,
     routing: Arc<Routing>,
     provision: Provision,
@@ -99,6 +100,7 @@ impl RabbitMqBuilder {
         url.finish()?;
         let rabbit = RabbitMq {
             link: Arc::new(Link::new(&url, heartbeat, tls, self.client_properties)?),
+            broker_name: url.broker_name().into(),
             names: url.names(),
             routing,
             provision: url.provision(),
@@ -137,6 +139,10 @@ impl Adapter for RabbitMq {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

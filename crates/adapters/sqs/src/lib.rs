@@ -36,6 +36,7 @@ const MOST_MESSAGE_BYTES: usize = 740 << 10;
 #[derive(Clone)]
 pub struct Sqs {
     clients: Clients,
+    broker_name: Arc<str>,
     names: Names,
     provision: Provision,
     terms: Terms,
@@ -59,7 +60,16 @@ impl Sqs {
         let unwrap_sns = url.take("unwrap_sns")?.unwrap_or(false);
         let clients = Clients::connect(&mut url, fanout).await?;
         let (names, provision) = (url.names(), url.provision());
-        Ok(Self { clients, names, provision, terms, max_message_bytes, fanout, unwrap_sns })
+        Ok(Self {
+            clients,
+            broker_name: url.broker_name().into(),
+            names,
+            provision,
+            terms,
+            max_message_bytes,
+            fanout,
+            unwrap_sns,
+        })
     }
 
     fn queue(&self, url: String, is_main: bool) -> Arc<dyn Queue> {
@@ -107,6 +117,10 @@ impl Adapter for Sqs {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
