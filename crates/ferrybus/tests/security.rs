@@ -5,7 +5,7 @@ mod brokers;
 
 use std::time::Duration;
 
-use ferrybus::{Context, ErrorKind, HandlerError, Message, Topic};
+use ferrybus::{Context, ErrorKind, HandlerError, Kafka, Message, Topic};
 
 use crate::brokers::{brokers, url_of};
 
@@ -61,6 +61,35 @@ async fn kafka_takes_each_sasl_mechanism() {
         };
         works(&url("p%40ss%2Fword")).await;
         is_refused(&url("hunter2"), "authentication").await;
+    }
+}
+
+#[tokio::test]
+async fn kafka_sends_a_password_in_the_clear_to_loopback() {
+    let Some(_) = url_of("kafka") else { return };
+    works("kafka://ada:p%40ss%2Fword@127.0.0.1:19098?sasl=plain").await;
+}
+
+#[tokio::test]
+async fn kafka_refuses_to_send_a_password_in_the_clear_to_another_host() {
+    let raw_login = Kafka::builder("kafka://kafka.invalid:9092")
+        .set("security.protocol", "SASL_PLAINTEXT")
+        .set("sasl.mechanisms", "PLAIN")
+        .set("sasl.username", "ada")
+        .set("sasl.password", "hunter2");
+    let local = Kafka::builder("kafka://ada:hunter2@127.0.0.1:1?sasl=plain");
+    for builder in [
+        Kafka::builder("kafka://ada:hunter2@kafka.invalid:9092?sasl=plain"),
+        Kafka::builder("kafka://ada:hunter2@127.0.0.1:1,kafka.invalid:9092?sasl=plain"),
+        raw_login,
+        local.clone().set("bootstrap.servers", "kafka.invalid:9092"),
+        local.set("metadata.broker.list", "kafka.invalid:9092"),
+    ] {
+        let error = builder.connect().await.unwrap_err();
+        let text = error.to_string();
+        assert_eq!(error.kind(), ErrorKind::Config, "{text}");
+        assert!(text.contains("kafkas://") && text.contains("allow_plaintext_password"), "{text}");
+        assert!(!text.contains("hunter2"), "{text}");
     }
 }
 

@@ -8,8 +8,8 @@ use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
-use crate::Kafka;
 use crate::start::Start;
+use crate::{Kafka, security};
 
 /// The most that the producer puts in one record batch. It is under a broker's default limit.
 pub(crate) const BATCH_BYTES: usize = 1_000_000;
@@ -61,6 +61,10 @@ impl KafkaBuilder {
 
     /// Connects, and fails within a few seconds if no broker answers.
     pub async fn connect(self) -> Result<Kafka> {
+        Kafka::open(self.into_config()?).await
+    }
+
+    fn into_config(self) -> Result<Config> {
         let mut url = BrokerUrl::parse_for(&["kafka", "kafkas"], &self.url)?;
         let fixed = FIXED_FOR_PRODUCERS.iter().chain(&FIXED_FOR_CONSUMERS).map(|setting| setting.0);
         if let Some(property) =
@@ -79,13 +83,19 @@ impl KafkaBuilder {
         }
         let session_timeout = url
             .take_duration("session_timeout", Duration::from_secs(3)..=Duration::from_secs(1800))?;
-        let security = crate::security::properties(&mut url)?;
+        let security = security::properties(&mut url)?;
         let security = security.into_iter().map(|(property, value)| (property.to_owned(), value));
         let (replication, start) =
             (url.take("replication")?, url.take("start")?.unwrap_or_default());
+        let native = self.native.into_iter().chain(security).collect();
+        let allows_plaintext_password = url.take("allow_plaintext_password")?.unwrap_or(false);
         url.finish()?;
-        let config = Config {
-            servers: servers(url.address())?,
+        let servers = servers(url.address())?;
+        if !allows_plaintext_password {
+            security::check_password_is_protected(&servers, &native)?;
+        }
+        Ok(Config {
+            servers,
             broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
@@ -93,9 +103,8 @@ impl KafkaBuilder {
             start,
             max_message_bytes,
             session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
-            native: self.native.into_iter().chain(security).collect(),
-        };
-        Kafka::open(config).await
+            native,
+        })
     }
 }
 
@@ -208,5 +217,36 @@ impl Config {
             ("fetch.queue.backoff.ms", "5"),
         ];
         self.client(&defaults, &FIXED_FOR_CONSUMERS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn protocol(url: &str) -> Result<String> {
+        let config = KafkaBuilder::new(url).into_config()?.common();
+        Ok(config.get("security.protocol").unwrap_or_default().to_owned())
+    }
+
+    #[test]
+    fn a_password_goes_in_the_clear_only_to_loopback_or_by_choice() {
+        for rest in [
+            "127.0.0.1:1,LOCALHOST:2,[::1]:3,[::1],127.0.0.2?sasl=plain",
+            "kafka.invalid:1?sasl=plain&allow_plaintext_password=true",
+            "kafka.invalid:1?sasl=scram-sha-256",
+        ] {
+            assert_eq!(protocol(&format!("kafka://a:b@{rest}")).unwrap(), "sasl_plaintext");
+        }
+        assert_eq!(protocol("kafkas://a:b@kafka.invalid:1?sasl=plain").unwrap(), "sasl_ssl");
+        for rest in [
+            "127.0.0.1:1,kafka.invalid:1?sasl=PLAIN",
+            "localhost.invalid:1?sasl=plain",
+            "::1:9092?sasl=plain",
+            "kafka.invalid:1?sasl=plain&allow_plaintext_password=false",
+        ] {
+            let error = protocol(&format!("kafka://a:b@{rest}")).unwrap_err();
+            assert!(error.to_string().contains("in the clear"), "{rest}: {error}");
+        }
     }
 }

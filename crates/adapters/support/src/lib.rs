@@ -41,8 +41,14 @@ pub fn is_endpoint(uri: &http::Uri) -> bool {
 
 /// Whether it is on this machine, where no cloud credentials are looked for.
 pub fn is_loopback(uri: &http::Uri) -> bool {
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    is_loopback_host(uri.host().unwrap_or_default())
+}
+
+/// Whether this name or address is of this machine. No name is looked up.
+pub fn is_loopback_host(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// An error's text and its causes', since an HTTP client's own says little.
