@@ -2,7 +2,9 @@
 
 #[path = "common/brokers.rs"]
 mod brokers;
+mod rotation;
 
+use std::process::Command;
 use std::time::Duration;
 
 use ferrybus::{Context, ErrorKind, HandlerError, Kafka, Message, Topic};
@@ -106,6 +108,28 @@ async fn rabbitmq_takes_a_private_ca_and_a_client_certificate() {
     is_refused(&url("guest@127.0.0.1", "stranger", "client"), "certificate").await;
     is_refused(&url("guest@localhost", "ca", "client"), "certificate").await;
     is_refused(&url("guest@127.0.0.1", "ca", "stranger"), "alert").await;
+}
+
+/// It runs itself again, in a process whose system trusts the test CA.
+#[tokio::test]
+async fn a_private_ca_replaces_the_systems() {
+    let (Some(tls), Some(_)) = (certificates_of("rabbitmq"), url_of("amqp1")) else { return };
+    let system = format!("{tls}/ca.pem");
+    if std::env::var("SSL_CERT_FILE").as_ref() != Ok(&system) {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args(["--exact", "a_private_ca_replaces_the_systems"]).env("SSL_CERT_FILE", system);
+        let output = child.env_remove("SSL_CERT_DIR").output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        return assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    }
+    for server in
+        ["amqps://guest:guest@127.0.0.1:15674", "amqp1s://artemis:artemis@127.0.0.1:15771"]
+    {
+        let url = format!("{server}?tls_cert={tls}/client.pem&tls_key={tls}/client.key");
+        ferrybus::connect(&url).await.unwrap().close().await;
+        is_refused(&format!("{url}&tls_ca={tls}/stranger.pem"), "certificate").await;
+    }
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none(), "a provider was installed");
 }
 
 #[tokio::test]

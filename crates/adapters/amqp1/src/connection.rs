@@ -11,7 +11,7 @@ use fe2o3_amqp::types::definitions::{Fields, ReceiverSettleMode, SenderSettleMod
 use fe2o3_amqp::types::messaging::Source;
 use fe2o3_amqp::{Receiver, Sender, Session};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::is_distrust;
+use ferrybus_support::{TlsClient, is_certificate_error};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
@@ -33,7 +33,7 @@ pub(crate) enum Login {
 pub(crate) struct Peer {
     pub host: String,
     port: u16,
-    tls: Option<TlsConnector>,
+    tls: Option<TlsClient>,
     login: Login,
     /// After this much silence, the connection counts as lost.
     silence: Duration,
@@ -68,7 +68,7 @@ impl Peer {
     pub fn new(
         host: String,
         port: u16,
-        tls: Option<TlsConnector>,
+        tls: Option<TlsClient>,
         login: Login,
         silence: Duration,
     ) -> Arc<Self> {
@@ -96,14 +96,21 @@ impl Peer {
     }
 
     async fn open(&self) -> Result<Arc<Connection>> {
+        match &self.tls {
+            Some(tls) => tls.connect(|config| self.open_with(Some(config.into()))).await,
+            None => self.open_with(None).await,
+        }
+    }
+
+    async fn open_with(&self, tls: Option<TlsConnector>) -> Result<Arc<Connection>> {
         let tcp = TcpStream::connect((&*self.host, self.port)).await.map_err(broken)?;
         tcp.set_nodelay(true).map_err(broken)?;
-        let stream = match &self.tls {
+        let stream = match tls {
             None => Either::Left(tcp),
             Some(tls) => {
                 let name = ServerName::try_from(self.host.clone()).map_err(broken)?;
                 Either::Right(tls.connect(name, tcp).await.map_err(|cause| {
-                    let kind = if is_distrust(&cause) {
+                    let kind = if is_certificate_error(&cause) {
                         ErrorKind::Denied
                     } else {
                         ErrorKind::Unavailable

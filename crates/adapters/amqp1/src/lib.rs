@@ -15,7 +15,6 @@ mod outlet;
 mod records;
 mod rpc;
 mod servicebus;
-mod tls;
 mod topology;
 mod wire;
 

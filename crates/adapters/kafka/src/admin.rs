@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrybus_core::adapter::{Resource, stable_hash};
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::try_join_all;
 use rdkafka::admin::{
-    AdminClient, AdminOptions, AlterConfig, ConfigEntry, ConfigSource, NewPartitions, NewTopic,
+    AdminOptions, AlterConfig, ConfigEntry, ConfigSource, NewPartitions, NewTopic,
     ResourceSpecifier, TopicReplication, TopicResult,
 };
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::metadata::Metadata;
 use rdkafka::{ClientConfig, TopicPartitionList};
 
+use crate::admin_client::{Client, ReplaceableAdmin};
+use crate::certificates::Certificates;
 use crate::checkpoint::TopicId;
-use crate::client::{
-    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, code_of, failed, refused, retrying,
-    wants_another_broker,
-};
+use crate::client::{FAILOVER, REQUEST_TIMEOUT, blocking, code_of, failed, refused};
 use crate::native;
 
 /// Metadata comes for one topic or for all, and all can be a lot.
@@ -52,25 +51,12 @@ impl Settings {
 }
 
 #[derive(Clone)]
-pub(crate) struct Admin(Arc<Detached<AdminClient<Logging>>>);
+pub(crate) struct Admin(Arc<ReplaceableAdmin>);
 
 fn options() -> AdminOptions {
     AdminOptions::new()
         .request_timeout(Some(4 * REQUEST_TIMEOUT))
         .operation_timeout(Some(3 * REQUEST_TIMEOUT))
-}
-
-/// Repeats a request while another broker might answer it.
-async fn persistently<T, F: Future<Output = KafkaResult<T>>>(request: impl Fn() -> F) -> Result<T> {
-    let deadline = Instant::now() + FAILOVER;
-    loop {
-        match request().await {
-            Err(cause) if wants_another_broker(&cause) && Instant::now() < deadline => {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-            result => return result.map_err(failed),
-        }
-    }
 }
 
 fn check(results: Vec<TopicResult>, doing: &str, harmless: &[Code]) -> Result<()> {
@@ -92,15 +78,16 @@ fn check(results: Vec<TopicResult>, doing: &str, harmless: &[Code]) -> Result<()
 }
 
 impl Admin {
-    pub fn new(config: &ClientConfig) -> Result<Self> {
-        Ok(Self(Detached::new(config.create_with_context(Logging::default()).map_err(failed)?)))
+    pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Self> {
+        Ok(Self(Arc::new(ReplaceableAdmin::new(config, certificates)?)))
     }
 
     async fn metadata(&self, topic: Option<&str>) -> Result<Metadata> {
-        let (client, topic) = (self.0.clone(), topic.map(str::to_owned));
+        let (admin, topic) = (self.0.clone(), topic.map(str::to_owned));
         blocking(move || {
-            let ask = || client.inner().fetch_metadata(topic.as_deref(), REQUEST_TIMEOUT);
-            retrying(REQUEST_TIMEOUT / 2, ask).map_err(failed)
+            let ask =
+                |client: &Client| client.inner().fetch_metadata(topic.as_deref(), REQUEST_TIMEOUT);
+            admin.retrying(REQUEST_TIMEOUT / 2, ask).map_err(failed)
         })
         .await
     }
@@ -142,7 +129,8 @@ impl Admin {
     pub async fn settings(&self, name: &str) -> Result<Settings> {
         let (topic, options) =
             ([ResourceSpecifier::Topic(name)], options().request_timeout(Some(REQUEST_TIMEOUT)));
-        let described = persistently(|| self.0.describe_configs(&topic, &options)).await?;
+        let described =
+            self.0.persistently(|client| client.describe_configs(&topic, &options)).await?;
         Ok(Settings(described.into_iter().flatten().flat_map(|topic| topic.entries).collect()))
     }
 
@@ -161,7 +149,7 @@ impl Admin {
         let topic = AlterConfig::new(ResourceSpecifier::Topic(name));
         let (topic, options) =
             ([all.iter().fold(topic, |topic, (key, value)| topic.set(key, value))], options());
-        persistently(|| self.0.alter_configs(&topic, &options)).await?;
+        self.0.persistently(|client| client.alter_configs(&topic, &options)).await?;
         // rdkafka drops a refusal of one topic, so only the result tells. Brokers hear of it after the controller.
         for _ in 0..20 {
             if self.settings(name).await?.get::<String>(setting).as_deref() == Some(value) {
@@ -177,20 +165,29 @@ impl Admin {
 
     /// It is 0 where the broker does not tell.
     pub async fn id_in_cluster(&self, name: &str) -> Result<u64> {
-        let (client, name) = (self.0.clone(), name.to_owned());
+        Ok(self.look_up_id(name).await?.0)
+    }
+
+    /// Also returns the client that got the answer.
+    async fn look_up_id(&self, name: &str) -> Result<(u64, Client)> {
+        let (admin, name) = (self.0.clone(), name.to_owned());
         blocking(move || {
-            let ask = || native::topic_id(client.inner(), &name, REQUEST_TIMEOUT / 2);
-            match retrying(REQUEST_TIMEOUT, ask) {
-                Err(cause) if code_of(&cause) == Some(Code::UnsupportedFeature) => Ok(0),
-                id => id.map_err(|it| failed(it).context(format_args!("cannot look up `{name}`"))),
-            }
+            let ask = |client: &Client| {
+                match native::topic_id(client.inner(), &name, REQUEST_TIMEOUT / 2) {
+                    Err(cause) if code_of(&cause) == Some(Code::UnsupportedFeature) => Ok(0),
+                    id => id,
+                }
+                .map(|id| (id, client.clone()))
+            };
+            let answer = admin.retrying(REQUEST_TIMEOUT, ask);
+            answer.map_err(|it| failed(it).context(format_args!("cannot look up `{name}`")))
         })
         .await
     }
 
     /// rdkafka leaks a few bytes on each call, so it is not for polling.
     pub async fn topic_id(&self, name: &str) -> Result<TopicId> {
-        let (client, topic) = (self.0.clone(), self.id_in_cluster(name).await?);
+        let (topic, client) = self.look_up_id(name).await?;
         blocking(move || {
             // Any answer has put the cluster's id in the client's cache, if the cluster has one.
             let cluster = client.inner().fetch_cluster_id(REQUEST_TIMEOUT).unwrap_or_default();
@@ -219,11 +216,12 @@ impl Admin {
         if partitions.count() == 0 {
             return Ok(true);
         }
-        let client = self.0.clone();
+        let admin = self.0.clone();
         blocking(move || {
-            let delete =
-                || native::delete_offsets(client.inner(), &group, &partitions, REQUEST_TIMEOUT);
-            retrying(FAILOVER, delete).map(|()| true).or_else(|cause| match code_of(&cause) {
+            let delete = |client: &Client| {
+                native::delete_offsets(client.inner(), &group, &partitions, REQUEST_TIMEOUT)
+            };
+            admin.retrying(FAILOVER, delete).map(|()| true).or_else(|cause| match code_of(&cause) {
                 Some(Code::GroupIdNotFound | Code::UnknownTopicOrPartition) => Ok(true),
                 Some(Code::GroupSubscribedToTopic | Code::NonEmptyGroup) => Ok(false),
                 _ => Err(failed(cause).context("cannot delete the group's offsets")),
@@ -257,7 +255,8 @@ impl Admin {
                 let topic = topic.set("min.insync.replicas", &in_sync);
                 spec.settings.iter().fold(topic, |topic, (key, value)| topic.set(key, value))
             }));
-            let results = persistently(|| self.0.create_topics(&topics, &options())).await?;
+            let results =
+                self.0.persistently(|client| client.create_topics(&topics, &options())).await?;
             let is_too_many =
                 |result: &TopicResult| matches!(result, Err((_, Code::InvalidReplicationFactor)));
             if replication.is_some() || !results.iter().any(is_too_many) {
@@ -279,7 +278,8 @@ impl Admin {
 
     pub async fn grow(&self, name: &str, partitions: usize) -> Result<()> {
         let more = [NewPartitions::new(name, partitions)];
-        let results = persistently(|| self.0.create_partitions(&more, &options())).await?;
+        let results =
+            self.0.persistently(|client| client.create_partitions(&more, &options())).await?;
         // That error means that someone else was quicker.
         check(results, "add partitions to", &[Code::InvalidPartitions])?;
         self.wait_until(name, |now| now >= Some(partitions)).await
@@ -290,7 +290,7 @@ impl Admin {
             return Ok(());
         }
         let list = Vec::from_iter(names.iter().map(String::as_str));
-        let results = persistently(|| self.0.delete_topics(&list, &options())).await?;
+        let results = self.0.persistently(|client| client.delete_topics(&list, &options())).await?;
         check(results, "delete", &[Code::UnknownTopicOrPartition])?;
         // Brokers hear of it after the controller. A running consumer may make a topic anew, so this is bounded.
         let vanishing =

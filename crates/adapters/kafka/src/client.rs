@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use rdkafka::ClientContext;
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, ClientContext};
+
+use crate::certificates::{Certificates, Loaded};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A cluster takes about 10 s to replace a leader that has died.
@@ -106,6 +108,21 @@ pub(crate) fn wants_another_broker(cause: &KafkaError) -> bool {
     )
 }
 
+/// A request that gets no connection only times out.
+fn may_be_connection_failure(cause: &KafkaError) -> bool {
+    use Code::*;
+    matches!(
+        code_of(cause),
+        Some(
+            SSL | Authentication
+                | BrokerTransportFailure
+                | AllBrokersDown
+                | OperationTimedOut
+                | TimedOutQueue
+        )
+    )
+}
+
 /// Repeats a blocking call for this long, while another broker might answer it.
 pub(crate) fn retrying<T>(patience: Duration, call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
     let deadline = Instant::now() + patience;
@@ -119,10 +136,36 @@ pub(crate) fn retrying<T>(patience: Duration, call: impl Fn() -> KafkaResult<T>)
     }
 }
 
+/// Makes a client with the latest certificates. `context` may wrap the context that every client has.
+pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    config: &ClientConfig,
+    certificates: &Arc<Certificates>,
+    context: impl FnOnce(Logging) -> C,
+) -> Result<T> {
+    let certificates = certificates.load();
+    let config = certificates.add_to(config);
+    let logging = Logging { last_error: Mutex::default(), certificates };
+    config.create_with_context(context(logging)).map_err(failed)
+}
+
 /// Sends librdkafka's log to `tracing`, and keeps its latest complaint.
-#[derive(Clone, Default)]
 pub(crate) struct Logging {
-    pub last_error: Arc<Mutex<Option<Error>>>,
+    pub last_error: Mutex<Option<Error>>,
+    pub certificates: Loaded,
+}
+
+impl Logging {
+    /// Whether the client is to be replaced after this failure, by one with newer certificates.
+    pub fn is_outdated_after(&self, cause: &KafkaError) -> bool {
+        self.note(cause);
+        self.certificates.is_outdated()
+    }
+
+    fn note(&self, cause: &KafkaError) {
+        if may_be_connection_failure(cause) {
+            self.certificates.note_connection_failure();
+        }
+    }
 }
 
 impl ClientContext for Logging {
@@ -137,6 +180,7 @@ impl ClientContext for Logging {
 
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!(%error, "{reason}");
+        self.note(&error);
         // This one only sums up the errors before it.
         if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
             let kind = failed(error.clone()).kind();

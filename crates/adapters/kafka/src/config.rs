@@ -1,13 +1,16 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroU16;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_support::TlsFiles;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
+use crate::certificates::Certificates;
 use crate::start::Start;
 use crate::{Kafka, security};
 
@@ -83,6 +86,7 @@ impl KafkaBuilder {
         }
         let session_timeout = url
             .take_duration("session_timeout", Duration::from_secs(3)..=Duration::from_secs(1800))?;
+        let files = TlsFiles::take(&mut url, "kafkas")?;
         let security = security::properties(&mut url)?;
         let security = security.into_iter().map(|(property, value)| (property.to_owned(), value));
         let (replication, start) =
@@ -103,6 +107,7 @@ impl KafkaBuilder {
             start,
             max_message_bytes,
             session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
+            certificates: Certificates::new(files, &native)?,
             native,
         })
     }
@@ -141,6 +146,7 @@ pub(crate) struct Config {
     pub start: Start,
     pub max_message_bytes: usize,
     pub session_timeout: Duration,
+    pub certificates: Arc<Certificates>,
     native: BTreeMap<String, String>,
 }
 

@@ -18,8 +18,9 @@ use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::Notify;
 
+use crate::certificates::Certificates;
 use crate::checkpoint::{self, Place, TopicId};
-use crate::client::{Logging, failed, is_unreadable, lock};
+use crate::client::{Logging, create, failed, is_unreadable, lock};
 use crate::partition::{Partition, Progress};
 use crate::records::{self, Records};
 use crate::start::{self, Start};
@@ -101,10 +102,14 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub fn join(config: &ClientConfig, membership: Membership) -> Result<Arc<Self>> {
-        let (logging, consumer, generations, assignment, settled, readable, leaving, left) =
+    pub fn join(
+        config: &ClientConfig,
+        certificates: &Arc<Certificates>,
+        membership: Membership,
+    ) -> Result<Arc<Self>> {
+        let (consumer, generations, assignment, settled, readable, leaving, left) =
             Default::default();
-        let group = Self {
+        let group = |logging| Self {
             membership,
             writes: Mutex::default(),
             logging,
@@ -116,8 +121,7 @@ impl Group {
             leaving,
             left,
         };
-        let consumer: Arc<BaseConsumer<Self>> =
-            Arc::new(config.create_with_context(group).map_err(failed)?);
+        let consumer: Arc<BaseConsumer<Self>> = Arc::new(create(config, certificates, group)?);
         let group = consumer.context().clone();
         group.consumer.get_or_init(|| Arc::downgrade(&consumer));
         consumer
@@ -154,6 +158,11 @@ impl Group {
                 None => {}
             }
             if committed.elapsed() >= COMMIT_INTERVAL {
+                // Subscribing again makes a client with the new files.
+                if self.logging.certificates.is_outdated() {
+                    let text = "a connection failed, and the certificate files have changed";
+                    self.fail(Error::new(ErrorKind::Unavailable, text));
+                }
                 let all = recommitted.elapsed() >= RECOMMIT_INTERVAL;
                 committed = Instant::now();
                 recommitted = if all { committed } else { recommitted };

@@ -8,7 +8,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::producer::Producer as _;
 
-use crate::producer::Client;
+use crate::producer_client::Client;
 
 /// A producer with no more unconfirmed records than this is quiet.
 const FEW: i32 = 256;

@@ -4,6 +4,8 @@
 //! the finished prefix of each partition. `docs/brokers.md` lists the options and the topics.
 
 mod admin;
+mod admin_client;
+mod certificates;
 mod checkpoint;
 mod client;
 mod config;
@@ -16,6 +18,7 @@ mod native;
 mod native_headers;
 mod partition;
 mod producer;
+mod producer_client;
 mod reader;
 mod records;
 mod security;
@@ -77,9 +80,13 @@ impl Kafka {
     async fn open(config: Config) -> Result<Self> {
         // As librdkafka starts it, OpenSSL frees itself at exit, under threads that still use it.
         openssl_sys::init();
-        let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES))?);
-        let (admin, compressing, readers, theirs) =
-            (Admin::new(&config.common())?, Arc::default(), Arc::default(), Arc::default());
+        let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES), &config.certificates)?);
+        let (admin, compressing, readers, theirs) = (
+            Admin::new(config.common(), &config.certificates)?,
+            Arc::default(),
+            Arc::default(),
+            Arc::default(),
+        );
         let kafka =
             Self { admin, producer, compressing, readers, theirs, config: Arc::new(config) };
         tokio::select! {

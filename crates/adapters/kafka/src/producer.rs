@@ -1,19 +1,17 @@
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use futures_util::future::BoxFuture;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::KafkaError;
-use rdkafka::producer::{
-    BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer,
-};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::ClientConfig;
+use rdkafka::producer::{BaseRecord, Producer as _};
 use tokio::sync::Notify;
 
-use crate::client::{Detached, Logging, failed, lock};
+use crate::certificates::Certificates;
+use crate::client::lock;
 use crate::hurry::Hurry;
+use crate::producer_client::ReplaceableProducer;
 use crate::wire::{self, Trailer};
 
 pub(crate) struct Record<'a> {
@@ -34,7 +32,9 @@ impl<'a> Record<'a> {
 }
 
 /// The delivery reports of one batch.
-pub(crate) struct Reports {
+struct Reports {
+    /// How many batches the producer was given before this one.
+    batch: u64,
     missing: AtomicUsize,
     has_come: Vec<AtomicBool>,
     failures: Mutex<HashMap<usize, Error>>,
@@ -53,12 +53,29 @@ impl Reports {
     }
 }
 
+/// Where one record's result goes.
+pub(crate) struct Report {
+    reports: Arc<Reports>,
+    index: usize,
+}
+
+impl Report {
+    /// It sorts records in the order in which they were queued.
+    pub fn place(&self) -> (u64, usize) {
+        (self.reports.batch, self.index)
+    }
+
+    pub fn finish(self, failure: Option<Error>) {
+        self.reports.add(self.index, failure);
+    }
+}
+
 /// A batch that the producer has queued, and will never give up.
 #[derive(Clone)]
 pub(crate) struct Sending {
     reports: Arc<Reports>,
     /// The producer may have been replaced meanwhile.
-    _client: Option<Client>,
+    _client: Option<Arc<ReplaceableProducer>>,
 }
 
 impl Sending {
@@ -85,56 +102,29 @@ impl Sending {
     }
 }
 
-pub(crate) struct Reporting(Logging);
-
-impl ClientContext for Reporting {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        self.0.log(level, facility, text);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.0.error(error, reason);
-    }
-}
-
-impl ProducerContext for Reporting {
-    type DeliveryOpaque = Box<(Arc<Reports>, usize)>;
-
-    fn delivery(&self, result: &DeliveryResult<'_>, opaque: Self::DeliveryOpaque) {
-        opaque.0.add(opaque.1, result.as_ref().err().map(|(cause, _)| failed(cause.clone())));
-    }
-}
-
-pub(crate) type Client = Arc<Detached<ThreadedProducer<Reporting>>>;
-
 pub(crate) struct Producer {
-    config: ClientConfig,
-    logging: Logging,
-    client: Mutex<Client>,
+    client: Mutex<Arc<ReplaceableProducer>>,
+    batches: AtomicU64,
     hurry: Hurry,
 }
 
-fn create(config: &ClientConfig, logging: &Logging) -> Result<Client> {
-    Ok(Detached::new(config.create_with_context(Reporting(logging.clone())).map_err(failed)?))
-}
-
 impl Producer {
-    pub fn new(config: ClientConfig) -> Result<Self> {
-        let logging = Logging::default();
-        let client = Mutex::new(create(&config, &logging)?);
-        Ok(Self { config, logging, client, hurry: Hurry::new()? })
+    pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Self> {
+        let client = Mutex::new(ReplaceableProducer::new(config, certificates)?);
+        Ok(Self { client, batches: AtomicU64::new(0), hurry: Hurry::new()? })
     }
 
     pub fn last_error(&self) -> Option<Error> {
-        lock(&self.logging.last_error).clone()
+        let client = lock(&self.client).current();
+        lock(&client.context().logging.last_error).clone()
     }
 
     /// An idempotent producer that has lost track of its sequence refuses all further work.
-    fn working_client(&self) -> Result<Client> {
+    fn working_client(&self) -> Result<Arc<ReplaceableProducer>> {
         let mut client = lock(&self.client);
-        if let Some((_, reason)) = client.client().fatal_error() {
+        if let Some((_, reason)) = client.current().client().fatal_error() {
             tracing::warn!(reason, "replacing the Kafka producer");
-            *client = create(&self.config, &self.logging)?;
+            *client = client.successor()?;
         }
         Ok(client.clone())
     }
@@ -151,6 +141,7 @@ impl Producer {
     pub fn queue<'a>(&self, records: impl ExactSizeIterator<Item = Record<'a>>) -> Sending {
         let count = records.len();
         let reports = Arc::new(Reports {
+            batch: self.batches.fetch_add(1, Ordering::Relaxed),
             missing: count.into(),
             has_come: (0..count).map(|_| AtomicBool::new(false)).collect(),
             failures: Mutex::default(),
@@ -178,9 +169,9 @@ impl Producer {
                         payload: message.payload().map(|payload| &payload[..]),
                         timestamp: None,
                         headers: Some(wire::write_headers(message, &trailer)),
-                        delivery_opaque: Box::new((reports.clone(), index)),
+                        delivery_opaque: Box::new(Report { reports: reports.clone(), index }),
                     };
-                    client.send(record).map_err(|(cause, _)| failed(cause))
+                    client.send(record)
                 }
             };
             if let Err(error) = queued {
@@ -189,7 +180,7 @@ impl Producer {
             }
         }
         if let Ok(client) = &client {
-            self.hurry.if_quiet(client);
+            self.hurry.if_quiet(&client.current());
         }
         Sending { reports, _client: client.ok() }
     }

@@ -1,5 +1,6 @@
 //! Reads a partition outside any group, and commits nothing.
 
+use std::convert::identity;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use rdkafka::{Message as _, Offset, TopicPartitionList};
 
 use crate::Kafka;
 use crate::client::{
-    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, failed, is_refused_login,
+    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, create, failed, is_refused_login,
     is_unreadable, retrying,
 };
 
@@ -27,7 +28,12 @@ impl Outsider {
     pub fn new(kafka: &Kafka, group: &str) -> Result<Self> {
         let mut config = kafka.config.consumer(group);
         config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10");
-        Ok(Self(Detached::new(config.create_with_context(Logging::default()).map_err(failed)?)))
+        Ok(Self(Detached::new(create(&config, &kafka.config.certificates, identity)?)))
+    }
+
+    /// Whether its owner is to replace it, with one that has newer certificates.
+    pub fn is_outdated(&self) -> bool {
+        self.0.context().certificates.is_outdated()
     }
 
     pub fn consumer(&self) -> &BaseConsumer<Logging> {
@@ -36,8 +42,12 @@ impl Outsider {
 
     /// What the partition holds now.
     pub fn offsets(&self, topic: &str, partition: i32) -> Result<Range<i64>> {
-        let ask = || self.0.fetch_watermarks(topic, partition, REQUEST_TIMEOUT);
-        retrying(FAILOVER, ask).map(|(start, end)| start..end).map_err(failed)
+        let ask = || match self.0.fetch_watermarks(topic, partition, REQUEST_TIMEOUT) {
+            // The inner error ends the repeats, which are of no use with these certificates.
+            Err(cause) if self.0.context().is_outdated_after(&cause) => Ok(Err(cause)),
+            answer => answer.map(Ok),
+        };
+        retrying(FAILOVER, ask).flatten().map(|(start, end)| start..end).map_err(failed)
     }
 
     pub fn turn_to(&self, topic: &str, partition: i32, offset: Offset) -> Result<()> {
@@ -80,7 +90,8 @@ impl Outsider {
                 },
                 None => {}
             }
-            if last_progress.elapsed() > FAILOVER {
+            let silence = last_progress.elapsed();
+            if silence > FAILOVER || silence >= POLL && self.is_outdated() {
                 return Err(trouble);
             }
         }
@@ -90,23 +101,33 @@ impl Outsider {
 
 /// Reads one topic from async code.
 pub(crate) struct Reader {
+    kafka: Kafka,
+    group: String,
     outsider: Outsider,
     topic: String,
+    partition: Option<i32>,
     pub unread: Range<i64>,
 }
 
 impl Reader {
     pub fn new(kafka: &Kafka, group: &str, topic: &str) -> Result<Self> {
-        Ok(Self { outsider: Outsider::new(kafka, group)?, topic: topic.to_owned(), unread: 0..0 })
+        Ok(Self {
+            kafka: kafka.clone(),
+            group: group.to_owned(),
+            outsider: Outsider::new(kafka, group)?,
+            topic: topic.to_owned(),
+            partition: None,
+            unread: 0..0,
+        })
     }
 
-    pub async fn offsets(&self, partition: i32) -> Result<Range<i64>> {
-        let (outsider, topic) = (self.outsider.clone(), self.topic.clone());
-        blocking(move || outsider.offsets(&topic, partition)).await
+    pub async fn offsets(&mut self, partition: i32) -> Result<Range<i64>> {
+        let topic = self.topic.clone();
+        self.call(move |outsider| outsider.offsets(&topic, partition)).await
     }
 
     pub fn turn_to(&mut self, partition: i32, offsets: Range<i64>) -> Result<()> {
-        self.unread = offsets;
+        (self.partition, self.unread) = (Some(partition), offsets);
         self.outsider.turn_to(&self.topic, partition, Offset::Beginning)
     }
 
@@ -116,10 +137,32 @@ impl Reader {
         max: usize,
         convert: fn(&BorrowedMessage<'_>) -> T,
     ) -> Result<Vec<T>> {
-        let (outsider, mut unread) = (self.outsider.clone(), self.unread.clone());
-        let reading = blocking(move || Ok((outsider.read(&mut unread, max, convert)?, unread)));
+        let mut unread = self.unread.clone();
+        let reading =
+            self.call(move |outsider| Ok((outsider.read(&mut unread, max, convert)?, unread)));
         let (records, unread) = reading.await?;
         self.unread = unread;
         Ok(records)
+    }
+
+    /// Makes a blocking call. An outdated client is replaced, and the new one goes on at `unread`.
+    async fn call<T: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&Outsider) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        loop {
+            if self.outsider.is_outdated() {
+                let outsider = Outsider::new(&self.kafka, &self.group)?;
+                if let Some(partition) = self.partition {
+                    outsider.turn_to(&self.topic, partition, Offset::Offset(self.unread.start))?;
+                }
+                self.outsider = outsider;
+            }
+            let (outsider, call) = (self.outsider.clone(), call.clone());
+            match blocking(move || call(&outsider)).await {
+                Err(error) if error.is_temporary() && self.outsider.is_outdated() => {}
+                result => return result,
+            }
+        }
     }
 }

@@ -79,22 +79,33 @@ impl Records {
 
     pub fn read_blocking(&self) -> Result<Values> {
         let mut reading = lock(&self.reading);
-        // A client that fails is not kept.
-        let outsider =
-            reading.outsider.take().map_or_else(|| Outsider::new(&self.kafka, &self.group), Ok)?;
+        loop {
+            // A client that fails is not kept.
+            let kept = reading.outsider.take().filter(|outsider| !outsider.is_outdated());
+            let outsider = kept.map_or_else(|| Outsider::new(&self.kafka, &self.group), Ok)?;
+            match self.read_with(&outsider, &mut reading) {
+                Ok(values) => {
+                    reading.outsider = Some(outsider);
+                    return Ok(values);
+                }
+                Err(error) if error.is_temporary() && outsider.is_outdated() => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn read_with(&self, outsider: &Outsider, reading: &mut Reading) -> Result<Values> {
         let offsets = outsider.offsets(&self.name, 0)?;
-        let values = match reading.latest.get(&self.name) {
+        match reading.latest.get(&self.name) {
             Some((seen, at, values)) if *seen == offsets && at.elapsed() < REUSED_FOR => {
-                values.clone()
+                Ok(values.clone())
             }
             _ => {
-                let values = self.read_range(&outsider, offsets.clone())?;
+                let values = self.read_range(outsider, offsets.clone())?;
                 reading.latest.insert(self.name.clone(), (offsets, Instant::now(), values.clone()));
-                values
+                Ok(values)
             }
-        };
-        reading.outsider = Some(outsider);
-        Ok(values)
+        }
     }
 
     fn read_range(&self, outsider: &Outsider, mut unread: Range<i64>) -> Result<Values> {

@@ -1,20 +1,16 @@
-//! TLS and SASL, from a URL to librdkafka's properties.
+//! The protocol and the SASL login, from a URL to librdkafka's properties.
 
 use std::collections::BTreeMap;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{TlsFiles, is_loopback_host};
+use ferrybus_support::is_loopback_host;
 use percent_encoding::percent_decode_str;
 
 const MECHANISMS: [&str; 3] = ["plain", "scram-sha-256", "scram-sha-512"];
 
 pub(crate) fn properties(url: &mut BrokerUrl) -> Result<Vec<(&'static str, String)>> {
-    let TlsFiles { ca, identity } = TlsFiles::take(url, "kafkas")?;
-    let mut properties = Vec::from_iter(ca.map(|ca| ("ssl.ca.pem", ca)));
-    if let Some((certificate, key)) = identity {
-        properties.extend([("ssl.certificate.pem", certificate), ("ssl.key.pem", key)]);
-    }
+    let mut properties = Vec::new();
     let mechanism = url.take::<String>("sasl")?.map(|name| name.to_lowercase());
     let login = url.address().rsplit_once('@').map(|(login, _)| login.split_once(':'));
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();

@@ -107,7 +107,9 @@ impl TopicSender {
         let limit = kafka.admin.max_message_bytes(&name).await?;
         // The broker applies a topic's limit to each batch, so a low one needs smaller batches.
         let producer = match limit.filter(|limit| *limit < BATCH_BYTES) {
-            Some(limit) => Arc::new(Producer::new(kafka.config.producer(limit))?),
+            Some(limit) => {
+                Arc::new(Producer::new(kafka.config.producer(limit), &kafka.config.certificates)?)
+            }
             None => kafka.producer.clone(),
         };
         Ok(Self { producer, name, limit, overdue: Mutex::default() })

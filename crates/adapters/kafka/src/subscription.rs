@@ -93,7 +93,8 @@ impl Instance {
         }
         let grace = request.shutdown_timeout.min(LONGEST_GRACE);
         let membership = Membership { feeds, records, grace, monitor: request.monitor };
-        let group = Group::join(&kafka.config.member(&request.group, grace), membership)?;
+        let config = kafka.config.member(&request.group, grace);
+        let group = Group::join(&config, &kafka.config.certificates, membership)?;
         let _watching = JoinSet::from_iter([watch_for_replacement(kafka.clone(), group.clone())]);
         Ok(Self { kafka, topics, group, copying: Mutex::default(), _watching })
     }

@@ -10,10 +10,9 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{TlsFiles, lock};
+use ferrybus_support::{TlsClient, TlsFiles, lock};
 use futures_util::future::join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::types::ShortString;
 use lapin::uri::AMQPUri;
 use lapin::{Confirmation, ConnectionProperties};
@@ -53,7 +52,7 @@ pub(crate) struct Link {
     nodes: Vec<AMQPUri>,
     /// The node to try first: the latest that answered, or the one after a failure.
     favourite: AtomicUsize,
-    tls: OwnedTLSConfig,
+    tls: Option<TlsClient>,
     properties: ConnectionProperties,
     control: Shared,
     publishing: Shared,
@@ -95,11 +94,7 @@ impl Link {
         }
         let node = |host| parse_node(&[&whole[..start], host, &whole[end..]].concat(), heartbeat);
         let nodes = whole[start..end].split(',').map(node).collect::<Result<_>>()?;
-        let identity = |(pem, key): (String, String)| OwnedIdentity::PKCS8 {
-            pem: pem.into(),
-            key: key.into(),
-        };
-        let tls = OwnedTLSConfig { identity: tls.identity.map(identity), cert_chain: tls.ca };
+        let tls = (url.scheme() == "amqps").then(|| TlsClient::new(tls));
         let mut properties = ConnectionProperties::default();
         for (name, value) in client_properties {
             let name = ShortString::try_new(name).map_err(|cause| {
@@ -136,7 +131,13 @@ impl Link {
     }
 
     async fn connect_to(&self, node: &AMQPUri) -> Result<Connection> {
-        let connecting = Connection::open(node.clone(), self.tls.clone(), self.properties.clone());
+        let open = |tls| Connection::open(node.clone(), tls, self.properties.clone());
+        let connecting = async {
+            match &self.tls {
+                Some(tls) => tls.connect(|config| open(Some(config.into()))).await,
+                None => open(None).await,
+            }
+        };
         let result = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
             Ok(result) => result,
             Err(_) => Err(Error::new(

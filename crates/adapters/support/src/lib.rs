@@ -15,6 +15,8 @@ mod spool;
 mod store;
 mod targeted;
 mod tls;
+#[cfg(feature = "rustls")]
+mod tls_client;
 mod trials;
 
 use std::net::IpAddr;
@@ -30,7 +32,9 @@ pub use scan::Scan;
 pub use spool::Spool;
 pub use store::GroupStore;
 pub use targeted::Targeted;
-pub use tls::{TlsFiles, is_distrust};
+pub use tls::{Pems, TlsFiles};
+#[cfg(feature = "rustls")]
+pub use tls_client::{TlsClient, is_certificate_error};
 
 /// Whether this is `http://HOST[:PORT]` or `https://HOST[:PORT]`, and so safe to show.
 pub fn is_endpoint(uri: &http::Uri) -> bool {

@@ -9,14 +9,13 @@ use std::sync::Arc;
 use fe2o3_amqp::sasl_profile::SaslProfile;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
-use ferrybus_support::{Terms, TlsFiles};
+use ferrybus_support::{Terms, TlsClient, TlsFiles};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
 use self::management::Artemis;
 use crate::admin::Admin;
 use crate::connection::{Login, Peer};
-use crate::tls;
 
 pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
     let (files, is_secure) = (TlsFiles::take(url, "amqp1s")?, url.scheme() == "amqp1s");
@@ -33,7 +32,7 @@ pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<
         },
     };
     let port = parsed.port().unwrap_or(if is_secure { 5671 } else { 5672 });
-    let tls = is_secure.then(|| tls::connector(&files)).transpose()?;
+    let tls = is_secure.then(|| TlsClient::new(files));
     let peer = Peer::new(host, port, tls, Login::Sasl(profile), terms.loan / 2);
     Ok((peer.clone(), Arc::new(Artemis::new(peer, url.names()))))
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use fe2o3_amqp::types::primitives::SimpleValue;
 use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Terms, TlsFiles, is_endpoint};
+use ferrybus_support::{Terms, TlsClient, TlsFiles, is_endpoint};
 use http::Uri;
 
 pub(crate) use self::credentials::Credentials;
@@ -23,7 +23,6 @@ pub(crate) use self::tokens::Tokens;
 use crate::admin::Admin;
 use crate::connection::{Login, Peer};
 use crate::rpc::Reply;
-use crate::tls;
 
 /// A scan borrows for three leases, and a lock lasts five minutes at most.
 const LONGEST_LEASE: Duration = Duration::from_secs(100);
@@ -53,7 +52,7 @@ pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<
         None => format!("https://{host}"),
     };
     let port = credentials.port.unwrap_or(if is_emulator { 5672 } else { 5671 });
-    let tls = (!is_emulator).then(|| tls::connector(&TlsFiles::default())).transpose()?;
+    let tls = (!is_emulator).then(|| TlsClient::new(TlsFiles::default()));
     let admin = ServiceBus::new(base, credentials.clone(), url.names(), terms, max_message_bytes)?;
     // Locks, and not the connection, hold the messages. Microsoft's clients allow this much silence.
     let peer = Peer::new(host, port, tls, Login::Tokens(credentials), Duration::from_secs(60));

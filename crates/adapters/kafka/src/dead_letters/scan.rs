@@ -29,7 +29,7 @@ pub(super) struct Scan {
 impl Scan {
     pub async fn begin(store: Store) -> Result<Self> {
         let Store { kafka, group, dead, claims, .. } = &store;
-        let (letters, mut waiting) = (Reader::new(kafka, group, dead)?, Vec::new());
+        let (mut letters, mut waiting) = (Reader::new(kafka, group, dead)?, Vec::new());
         for partition in 0..store.partitions as i32 {
             waiting.push((partition, letters.offsets(partition).await?));
         }

@@ -7,10 +7,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{found, is_distrust, lock};
+use ferrybus_support::{found, is_certificate_error, lock};
 use futures_util::StreamExt;
 use lapin::options::QueueDeclareOptions;
-use lapin::tcp::OwnedTLSConfig;
+use lapin::tcp::RustlsConnector;
 use lapin::types::FieldTable;
 use lapin::uri::AMQPUri;
 use lapin::{ConnectionProperties, Consumer, Event};
@@ -23,7 +23,7 @@ pub(crate) fn failed(cause: lapin::Error) -> Error {
         lapin::ErrorKind::ProtocolError(refusal) => {
             return refused(refusal.get_id(), refusal.get_message().as_str()).with_source(cause);
         }
-        _ if is_distrust(&cause) => ErrorKind::Denied,
+        _ if is_certificate_error(&cause) => ErrorKind::Denied,
         _ => ErrorKind::Unavailable,
     };
     Error::new(kind, format!("RabbitMQ: {cause}")).with_source(cause)
@@ -60,7 +60,7 @@ pub(crate) struct Channel {
 impl Connection {
     pub async fn open(
         node: AMQPUri,
-        tls: OwnedTLSConfig,
+        tls: Option<RustlsConnector>,
         properties: ConnectionProperties,
     ) -> Result<Self> {
         let taps = Arc::<Taps>::default();

@@ -12,7 +12,7 @@ use async_rs::util::{RuntimeParts, Task};
 use async_rs::{Runtime, Tokio};
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_util::{FutureExt, Stream};
-use lapin::tcp::{AMQPUriTcpExt, OwnedTLSConfig};
+use lapin::tcp::RustlsConnector;
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, ConnectionProperties};
 
@@ -26,7 +26,7 @@ type Socket = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
 pub(super) async fn connect(
     node: AMQPUri,
-    tls: OwnedTLSConfig,
+    tls: Option<RustlsConnector>,
     properties: ConnectionProperties,
     taps: Arc<Taps>,
 ) -> lapin::Result<lapin::Connection> {
@@ -34,7 +34,13 @@ pub(super) async fn connect(
     let runtime = Runtime::new(RuntimeParts::new(Eager(tokio.clone()), Adapted(tokio.clone())));
     let open = async move |node: AMQPUri, _| {
         let runtime = Runtime::new(tokio.clone());
-        let socket = node.connect_with_config_async(tls.as_ref(), &runtime).await?;
+        let (host, port) = (node.authority.host, node.authority.port);
+        let addresses = runtime.to_socket_addrs((host.clone(), port));
+        let mut socket = Socket::connect(&runtime, addresses).await?;
+        // lapin's own TLS would trust the system's CAs beside a private one.
+        if let Some(tls) = &tls {
+            socket = socket.into_rustls(tls, &host).await?;
+        }
         // The rewriting comes on top of any TLS, so to lapin the stream is plain.
         Ok(AsyncTcpStream::Plain(Transport::new(socket, taps.clone())))
     };

@@ -85,7 +85,13 @@ async fn schema_version(connection: &mut PgConnection, part: &str) -> Result<usi
 fn failed(cause: sqlx::Error) -> Error {
     let Some(refusal) = cause.as_database_error() else {
         let kind = match cause {
-            sqlx::Error::Io(_) if ferrybus_support::is_distrust(&cause) => ErrorKind::Denied,
+            sqlx::Error::Io(_)
+                if ["certificate", "unknownca"]
+                    .iter()
+                    .any(|word| cause.to_string().to_lowercase().contains(word)) =>
+            {
+                ErrorKind::Denied
+            }
             sqlx::Error::Io(_) | sqlx::Error::Protocol(_) => ErrorKind::Unavailable,
             sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => ErrorKind::Config,
             _ => ErrorKind::Other,
