@@ -109,6 +109,10 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
         self.0.foreign_dead_letters(name, replay_to).await
     }
 
+    fn broker_name(&self) -> Option<&str> {
+        self.0.broker_name()
+    }
+
     fn archive(&self) -> Option<&dyn Archive> {
         self.0.archive()
     }

@@ -61,6 +61,8 @@ impl TestBroker {
         match setting("launcher").as_deref() {
             // Microsoft's emulator exists only as an image.
             _ if name == "servicebus" => container::start(name),
+            // Its makers publish no image.
+            _ if name == "pgbouncer" => native::start(name),
             Some("docker") => container::start(name),
             None if container::has_engine() => container::start(name).or_else(|error| {
                 eprintln!("{name} runs natively, because its container did not start: {error:#}");

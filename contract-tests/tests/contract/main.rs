@@ -26,7 +26,7 @@ use ferrybus::{Amqp1, Kafka, Kinesis, Memory, PubSub, RabbitMq, Sql, Sqs};
 use ferrybus_contract_tests::brokers::TestBroker;
 use ferrybus_contract_tests::{Suite, Target, mutant_trials};
 
-const ALL: &str = "memory,sqlite,postgres,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1";
+const ALL: &str = "memory,sqlite,postgres,pgbouncer,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1";
 
 /// Names each function as a case for one broker alone.
 macro_rules! native_cases {
@@ -42,7 +42,7 @@ use native_cases;
 fn target(name: &str, url: &str) -> Result<Target> {
     let (target, hasty) = match name {
         "memory" => (Target::new(name, url, async |url| Memory::open(&url)), ""),
-        "sqlite" | "postgres" => {
+        "sqlite" | "postgres" | "pgbouncer" => {
             (Target::new(name, url, async |url| Sql::connect(&url).await), "lease=4s")
         }
         "kafka" => {
@@ -94,6 +94,7 @@ fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
         "amqp1" => servicebus::add_cases(artemis::add_cases(target)),
         "servicebus" => forgetful(target),
         "postgres" => postgres::add_cases(target),
+        "pgbouncer" => postgres::add_pooler_cases(target),
         "kafka" => kafka::add_all(target, broker.launcher == "native"),
         _ => rabbitmq::add_all(target, broker.launcher == "native"),
     };
@@ -124,7 +125,7 @@ fn main() -> Result<ExitCode> {
                 Ok(broker) => {
                     is_whole &= broker.launcher == "native";
                     servers.push(broker.clone());
-                    let archive = if name == "postgres" && broker.is_ours() {
+                    let archive = if matches!(name, "postgres" | "pgbouncer") && broker.is_ours() {
                         broker.url.clone()
                     } else {
                         archive.clone()

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::adapter::BrokerUrl;
 use ferrybus::{ErrorKind, Filter, Message, Topic};
-use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
+use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Target};
 use futures_util::future::try_join_all;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
@@ -18,6 +18,21 @@ crate::native_cases!(
     schema_1_still_opens_whole_and_a_newer_one_is_refused,
     a_wrong_password_is_named_and_not_shown,
 );
+
+/// Those that need no startup option, which PgBouncer would refuse.
+pub fn add_pooler_cases(target: Target) -> Target {
+    target
+        .case("twelve_instances_never_share_a_key", twelve_instances_never_share_a_key)
+        .case(
+            "a_role_that_may_only_use_the_tables_can_work",
+            a_role_that_may_only_use_the_tables_can_work,
+        )
+        .case(
+            "a_message_that_commits_late_is_not_skipped",
+            a_message_that_commits_late_is_not_skipped,
+        )
+        .case("a_wrong_password_is_named_and_not_shown", a_wrong_password_is_named_and_not_shown)
+}
 
 async fn run(t: &Fixture, sql: &str) -> Result<PgConnection> {
     let mut connection =
@@ -40,10 +55,12 @@ async fn twelve_instances_never_share_a_key(t: Fixture) -> Result<()> {
     );
     t.publish(&ORDERS, &messages).await?;
     let (probe, busy) = (t.probe(), Arc::new(Mutex::new(HashSet::new())));
+    let role = "CREATE ROLE NAME SUPERUSER LOGIN PASSWORD 'x';
+        ALTER ROLE NAME SET default_transaction_isolation = serializable";
+    run(&t, role).await?;
+    let url = as_user(&t, &format!("{}:x", t.namespace()), "max_connections=3");
     let instance = async |_| {
-        let bus = t
-            .connect("options=-c default_transaction_isolation=serializable&max_connections=3")
-            .await?;
+        let bus = ferrybus::connect(&url).await?;
         let (probe, busy) = (probe.clone(), busy.clone());
         let handler = move |message: Message, cx| {
             let (probe, busy) = (probe.clone(), busy.clone());

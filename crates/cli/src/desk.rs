@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use ferrybus::adapter::BrokerUrl;
 use ferrybus::{AuditFile, Bus, DeadLetters};
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 /// How many queues are read at a time.
 pub const QUEUES_AT_ONCE: usize = 4;
@@ -70,7 +71,7 @@ pub struct Desk {
 
 impl Desk {
     /// An archive can be read while its broker is down.
-    pub async fn open(broker: &str, options: Options, intent: Intent) -> Result<Self> {
+    pub async fn open(broker: Option<&str>, options: Options, intent: Intent) -> Result<Self> {
         let archive = match &options.archive {
             Some(url) if intent != Intent::Import && is_missing_file(url) => {
                 bail!("there is no archive at {url}")
@@ -78,13 +79,22 @@ impl Desk {
             Some(url) => Some(ferrybus::connect(url).await.context("cannot open the archive")?),
             None => None,
         };
+        let url = match broker {
+            _ if archive.is_none() || intent == Intent::Replay => {
+                broker.unwrap_or(crate::DEFAULT_BROKER).to_owned()
+            }
+            // The broker's name picks its dead letters out of the archive.
+            Some(url) => {
+                let url = BrokerUrl::parse(url)?;
+                format!(
+                    "memory://?broker_name={}",
+                    utf8_percent_encode(url.broker_name(), NON_ALPHANUMERIC)
+                )
+            }
+            None => "memory://".to_owned(),
+        };
         Ok(Self {
-            bus: ferrybus::connect(if archive.is_none() || intent == Intent::Replay {
-                broker
-            } else {
-                "memory://"
-            })
-            .await?,
+            bus: ferrybus::connect(&url).await?,
             archive,
             operator: options.operator.unwrap_or_else(login),
             audit: Arc::new(AuditFile::new(options.audit)),

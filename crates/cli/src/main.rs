@@ -25,17 +25,19 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use ferrybus::{Bus, Order, Topic};
+use ferrybus::{Bus, Error, Order, Topic};
 use tracing_subscriber::EnvFilter;
+
+const DEFAULT_BROKER: &str = "sqlite://ferrybus.db";
 
 /// Publish, consume, and manage dead letters, on any broker.
 #[derive(Parser)]
 #[command(name = "ferrybus", version)]
 struct Cli {
     /// The broker, such as sqlite://FILE, kafka://HOST:PORT, amqp://USER:PASSWORD@HOST or sqs://REGION
+    /// [default: sqlite://ferrybus.db]
     #[arg(long, global = true, value_name = "URL", env = "FERRYBUS_URL", hide_env_values = true)]
-    #[arg(default_value = "sqlite://ferrybus.db")]
-    broker: String,
+    broker: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -92,28 +94,27 @@ async fn with_bus(url: &str, work: impl AsyncFnOnce(&Bus) -> Result<()>) -> Resu
     result
 }
 
-async fn run(Cli { broker, command }: Cli) -> Result<()> {
+async fn run(Cli { broker: given, command }: Cli) -> Result<()> {
+    let broker = given.as_deref().unwrap_or(DEFAULT_BROKER);
     match command {
-        Command::Provision(options) if options.dry_run => {
-            provision::dry_run(&broker, options).await
-        }
+        Command::Provision(options) if options.dry_run => provision::dry_run(broker, options).await,
         Command::Provision(options) => {
-            with_bus(&broker, async |bus| provision::run(bus, options).await).await
+            with_bus(broker, async |bus| provision::run(bus, options).await).await
         }
         Command::Publish(options) => {
-            with_bus(&broker, async |bus| publish::run(bus, options).await).await
+            with_bus(broker, async |bus| publish::run(bus, options).await).await
         }
         Command::Consume(options) => {
-            with_bus(&broker, async |bus| consume::run(bus, options).await).await
+            with_bus(broker, async |bus| consume::run(bus, options).await).await
         }
         Command::Relay(options) => {
-            with_bus(&broker, async |bus| outbox::relay(bus, options).await).await
+            with_bus(broker, async |bus| outbox::relay(bus, options).await).await
         }
         Command::Status(options) => {
-            with_bus(&broker, async |bus| status::run(bus, options).await).await
+            with_bus(broker, async |bus| status::run(bus, options).await).await
         }
         Command::Retire(options) => {
-            with_bus(&broker, async |bus| retire::run(bus, options).await).await
+            with_bus(broker, async |bus| retire::run(bus, options).await).await
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -124,8 +125,8 @@ async fn run(Cli { broker, command }: Cli) -> Result<()> {
         Command::Saga(options) => saga::run(options).await,
         Command::Stream(options) => stream::run(options).await,
         Command::Migrate(options) => migrate::run(options).await,
-        Command::Dlq(options) => dlq::run(&broker, options).await,
-        Command::Console(options) => console::run(&broker, options).await,
+        Command::Dlq(options) => dlq::run(given.as_deref(), options).await,
+        Command::Console(options) => console::run(given.as_deref(), options).await,
     }
 }
 
@@ -150,7 +151,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {}", terminal::printable(format!("{error:#}").as_bytes()));
+            eprintln!("error: {}", terminal::printable(Error::describe(&*error).as_bytes()));
             ExitCode::FAILURE
         }
     }

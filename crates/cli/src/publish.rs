@@ -121,12 +121,13 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
     let Tally { sent, last_line, first_failure } = send(bus, &topic, messages).await;
     let summary = format!("sent {} to `{topic}`", counted(sent, "message"));
     if let Some((line, error)) = first_failure {
+        let error = ferrybus::Error::describe(&*error);
         if last_line > line {
             bail!(
-                "line {line}: {error:#} ({summary}; lines up to {last_line} were on their way, and may have arrived)"
+                "line {line}: {error} ({summary}; lines up to {last_line} were on their way, and may have arrived)"
             );
         }
-        bail!("line {line}: {error:#} ({summary})");
+        bail!("line {line}: {error} ({summary})");
     }
     eprintln!("{summary}");
     Ok(())

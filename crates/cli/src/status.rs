@@ -68,7 +68,12 @@ pub async fn run(bus: &Bus, Options { mut queues, json }: Options) -> Result<()>
                 row(label, &backlog, &dead.to_string()) + &lost.unwrap_or_default()
             }
             Err(error) => {
-                eprintln!("{}", printable(format!("{label}: {error:#}").as_bytes()));
+                eprintln!(
+                    "{}",
+                    printable(
+                        format!("{label}: {}", ferrybus::Error::describe(&*error)).as_bytes()
+                    )
+                );
                 failed += 1;
                 continue;
             }

@@ -89,19 +89,19 @@ pub use ferrybus_sqs::Sqs;
 
 #[cfg(feature = "eventstore")]
 #[doc(inline)]
-pub use ferrybus_eventstore as eventstore;
+pub use ferrybus_patterns::eventstore;
 #[cfg(feature = "idempotency")]
 #[doc(inline)]
-pub use ferrybus_idempotency as idempotency;
+pub use ferrybus_patterns::idempotency;
 #[cfg(feature = "inbox")]
 #[doc(inline)]
-pub use ferrybus_inbox as inbox;
+pub use ferrybus_patterns::inbox;
 #[cfg(feature = "outbox")]
 #[doc(inline)]
-pub use ferrybus_outbox as outbox;
+pub use ferrybus_patterns::outbox;
 #[cfg(feature = "saga")]
 #[doc(inline)]
-pub use ferrybus_saga as saga;
+pub use ferrybus_patterns::saga;
 #[cfg(feature = "schema")]
 #[doc(inline)]
 pub use ferrybus_schema as schema;
@@ -110,7 +110,14 @@ pub use ferrybus_schema as schema;
 pub use ferrybus_testkit as testkit;
 #[cfg(any(feature = "idempotency", feature = "inbox", feature = "outbox"))]
 #[doc(inline)]
-pub use {ferrybus_database as database, sqlx};
+pub use sqlx;
+
+/// The databases that the patterns run on, and their migrations.
+#[cfg(any(feature = "idempotency", feature = "inbox", feature = "outbox"))]
+pub mod database {
+    #[doc(inline)]
+    pub use ferrybus_database::{Database, Dialect, Schema, connect};
+}
 
 /// Each scheme, and the feature that it needs.
 const SCHEMES: [(&str, &str); 13] = [

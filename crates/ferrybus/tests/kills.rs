@@ -1,5 +1,5 @@
-//! Kills writers, relays and a consumer at random points, on PostgreSQL with Kafka and with RabbitMQ.
-//! It starts itself again for each of those roles.
+//! Kills writers, relays and a consumer at random points, on PostgreSQL with Kafka and with RabbitMQ,
+//! and through PgBouncer, which is then the way to the broker too. It starts itself again for each of those roles.
 
 mod common;
 
@@ -140,7 +140,11 @@ impl Run {
 }
 
 async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
-    let Some((database, broker)) = common::postgres().await.zip(common::server(scheme)) else {
+    let urls = match scheme {
+        "pgbouncer" => common::pgbouncer().await.zip(common::running(scheme)),
+        _ => common::postgres().await.zip(common::server(scheme)),
+    };
+    let Some((database, broker)) = urls else {
         assert!(std::env::var_os("CI").is_none(), "FERRYBUS_TEST_URLS lacks postgres or {scheme}");
         println!("SKIPPED {scheme}: FERRYBUS_TEST_URLS lacks it or postgres");
         return Ok(());
@@ -214,5 +218,10 @@ async fn main() -> Result<(), BoxError> {
         std::thread::spawn(|| std::process::exit(std::io::stdin().lines().count() as i32));
         return play(&role, database, broker).await;
     }
-    tokio::try_join!(test("kafka", "&session_timeout=6s"), test("amqp", "")).map(drop)
+    tokio::try_join!(
+        test("kafka", "&session_timeout=6s"),
+        test("amqp", ""),
+        test("pgbouncer", "&lease=2s")
+    )
+    .map(drop)
 }

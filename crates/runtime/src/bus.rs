@@ -49,6 +49,7 @@ pub(crate) struct Shared {
     pub capabilities: Capabilities,
     pub publisher: Publisher,
     pub consumers: Mutex<Vec<Weak<ConsumerStatus>>>,
+    pub reporters: Mutex<Vec<Weak<Mutex<Option<String>>>>>,
     /// Keeps one consumer's suspect from being blamed for another's crash.
     pub trial: tokio::sync::Mutex<()>,
 }
@@ -65,6 +66,7 @@ impl Bus {
             publisher: Publisher::new(adapter.clone()),
             adapter,
             consumers: Mutex::default(),
+            reporters: Mutex::default(),
             trial: tokio::sync::Mutex::default(),
         };
         Self { shared: Arc::new(shared), source: PROGRAM.clone(), timeout: Duration::from_secs(30) }
@@ -170,7 +172,7 @@ impl Bus {
         within(PING_TIMEOUT, self.shared.adapter.ping()).await
     }
 
-    /// [Pings](Self::ping) the broker, and looks at this bus's consumers.
+    /// [Pings](Self::ping) the broker, and looks at this bus's consumers and relays.
     pub async fn health(&self) -> Health {
         let unreachable = self.ping().await.err();
         let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
@@ -178,6 +180,8 @@ impl Bus {
         problems.extend(
             consumers.iter().filter_map(Weak::upgrade).flat_map(|status| status.problems()),
         );
+        let reporters = lock(&self.shared.reporters);
+        problems.extend(reporters.iter().filter_map(|problem| lock(&*problem.upgrade()?).clone()));
         Health { problems }
     }
 

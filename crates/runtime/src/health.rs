@@ -1,13 +1,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::Error;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::Bus;
 use crate::support::lock;
 
 /// How long health shows a loss: long enough for a probe to see it, and then the instance is ready again.
@@ -21,7 +22,7 @@ pub struct Health {
 
 impl Health {
     /// Whether the broker answers, and every running consumer is receiving and settling messages
-    /// and has found none lost in the last minute.
+    /// and has found none lost in the last minute, and no relay to this bus has a stuck row.
     pub fn is_healthy(&self) -> bool {
         self.problems.is_empty()
     }
@@ -39,6 +40,25 @@ impl fmt::Display for Health {
         } else {
             f.write_str(&self.problems.join("; "))
         }
+    }
+}
+
+/// A part of the program, such as a relay, whose problem shows in its bus's health until it is dropped.
+#[derive(Debug)]
+pub struct HealthReporter(Arc<Mutex<Option<String>>>);
+
+impl HealthReporter {
+    /// It starts with no problem.
+    pub fn new(bus: &Bus) -> Self {
+        let (problem, mut reporters) = (Arc::default(), lock(&bus.shared.reporters));
+        reporters.retain(|reporter| reporter.strong_count() > 0);
+        reporters.push(Arc::downgrade(&problem));
+        Self(problem)
+    }
+
+    /// Replaces its problem.
+    pub fn report(&self, problem: Option<String>) {
+        *lock(&self.0) = problem;
     }
 }
 

@@ -27,5 +27,7 @@ pub use publish::Publish;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bus::prepare;
+    pub use crate::dead_letters::edited_at;
     pub use crate::handler::caused_by_current;
+    pub use crate::health::HealthReporter;
 }

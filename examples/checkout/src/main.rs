@@ -140,7 +140,7 @@ async fn main() -> std::process::ExitCode {
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     log.with_ansi(std::io::stderr().is_terminal()).init();
     if let Err(error) = run(Options::parse()).await {
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", ferrybus::Error::describe(&*error));
         return std::process::ExitCode::FAILURE;
     }
     std::process::ExitCode::SUCCESS

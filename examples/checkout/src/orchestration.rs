@@ -109,6 +109,7 @@ mod tests {
         let checkout =
             Checkout { order_id: "1".into(), items: vec![], total: Decimal::ONE, refusal: None };
         SagaTest::new(&saga().unwrap(), checkout, (0, 0))
+            .database_only()
             .on(|(reserved, _), _: Reserve| *reserved += 1)
             .on(|(reserved, _), _: Release| *reserved -= 1)
             .on(|(_, charged), _: Charge| *charged += 1)

@@ -77,7 +77,11 @@ impl Shop {
         let services = match mode {
             Mode::Choreography => choreography::consumers(self),
             Mode::Orchestration => {
-                orchestration::consumers(self, &Participant::open(pool.clone()).await?)
+                // These services only write to the ledger, so a step that left no record did nothing.
+                orchestration::consumers(
+                    self,
+                    &Participant::open(pool.clone()).await?.database_only(),
+                )
             }
         };
         let notification = (self.service("notification"))

@@ -35,7 +35,7 @@ async fn place(
         anyhow::Ok(claim.commit(tx, answer.into_response()).await?.into_response())
     };
     placing.await.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", ferrybus::Error::describe(&*error));
         claim.release();
         StatusCode::SERVICE_UNAVAILABLE.into_response()
     })

@@ -3,7 +3,9 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
+use std::time::SystemTime;
 
+use ferrybus::sqlx::{self, AssertSqlSafe};
 use serde_json::{Value, json};
 
 const TOTALS_OF_5_ROUNDS: &str = r#"{"orders":40,"confirmed":10,"out_of_stock":10,"payment_declined":5,"dead_lettered":15,"charged":"10001.505"}"#;
@@ -242,4 +244,80 @@ fn orders_and_their_lines_come_in_pages() {
         rest["orders"][10],
         json!({"order_id": "999", "customer_id": "1", "status": "confirmed", "lines": 69, "charged": "69"})
     );
+}
+
+/// Returns a dump, and SQL to run after it, with which the kill seems to have happened today.
+/// Otherwise its sagas would be overdue, and its messages older than the inbox's memory.
+fn killed_today(mode: &str, dialect: &str) -> String {
+    let dump =
+        std::fs::read_to_string(format!("tests/fixtures/{mode}-{dialect}-1.sql")).expect("a dump");
+    let (day, now) = ("2026-12-30T", SystemTime::now());
+    let age = now.duration_since(humantime::parse_rfc3339("2026-12-30T00:00:00Z").expect("a time"));
+    let (age, today) =
+        (age.unwrap_or_default().as_millis(), humantime::format_rfc3339(now).to_string());
+    let hex = |text: &str| String::from_iter(text.bytes().map(|byte| format!("{byte:02x}")));
+    let (old, new) = (hex(day), hex(&today[..day.len()]));
+    let dump = dump.replace(&old, &new).replace(&old.to_uppercase(), &new);
+    let schema = if dialect == "postgres" { "public" } else { "main" };
+    let shift = |table, column| format!("UPDATE {schema}.{table} SET {column} = {column} + {age};");
+    dump + &shift("ferrybus_inbox", "expires_at")
+        + &shift("ferrybus_sagas", "due_at")
+        + &shift("ferrybus_saga_answers", "expires_at")
+}
+
+async fn run_sql(url: &str, sql: String) {
+    let pool = ferrybus::database::connect(url).await.expect("a database");
+    let mut connection = pool.acquire().await.expect("a connection");
+    // The tables of a SQLite dump are in no order.
+    if url.starts_with("sqlite") {
+        sqlx::raw_sql("PRAGMA foreign_keys = OFF")
+            .execute(&mut *connection)
+            .await
+            .expect("a pragma");
+    }
+    sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *connection).await.expect("valid SQL");
+    connection.close().await.expect("an end");
+}
+
+#[tokio::test]
+async fn a_run_that_the_first_release_left_killed_migrates_and_resumes_with_exact_figures() {
+    let servers = std::env::var("FERRYBUS_TEST_URLS").unwrap_or_default();
+    let postgres = servers.split_whitespace().find(|url| url.starts_with("postgres"));
+    for (mode, server) in MODES.into_iter().flat_map(|mode| [(mode, None), (mode, Some(postgres))])
+    {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("orders.jsonl"), orders(5).join("\n")).unwrap();
+        let (dialect, url) = match server {
+            None => ("sqlite", format!("sqlite://{}/shop.db", folder.path().display())),
+            Some(None) => continue,
+            Some(Some(server)) => {
+                let name = format!("d{}", uuid::Uuid::now_v7().simple());
+                run_sql(server, format!("CREATE DATABASE {name}")).await;
+                ("postgres", format!("{server}?dbname={name}"))
+            }
+        };
+        run_sql(&url, killed_today(mode, dialect)).await;
+        let arguments = [
+            "--mode",
+            mode,
+            "--broker",
+            &url,
+            "--database",
+            &url,
+            "--orders",
+            "orders.jsonl",
+            "--json",
+        ];
+        let output = checkout(folder.path(), &arguments);
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout).trim(),
+            TOTALS_OF_5_ROUNDS,
+            "{mode} on {dialect}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let pool = ferrybus::database::connect(&url).await.unwrap();
+        let count = |sql| sqlx::query_scalar::<_, i64>(sql).fetch_one(&pool);
+        assert_eq!(count("SELECT count(*) FROM checkout_facts").await.unwrap(), 165);
+        assert_eq!(count("SELECT count(*) FROM order_lines").await.unwrap(), 40);
+    }
 }

@@ -50,6 +50,8 @@ impl Broker {
 #[derive(Clone)]
 pub struct Memory {
     broker: Arc<Broker>,
+    /// An anonymous broker has none.
+    broker_name: Option<String>,
     names: Names,
     provision: Provision,
 }
@@ -65,7 +67,8 @@ impl Memory {
         if !url.address().is_empty() {
             named.insert(url.address().to_owned(), Arc::downgrade(&broker));
         }
-        Ok(Self { broker, names: url.names(), provision: url.provision() })
+        let broker_name = Some(url.broker_name().to_owned()).filter(|name| name != "memory://");
+        Ok(Self { broker, broker_name, names: url.names(), provision: url.provision() })
     }
 
     fn with_queue<T>(
@@ -99,6 +102,10 @@ impl Adapter for Memory {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        self.broker_name.as_deref()
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

@@ -1,90 +1,134 @@
 //! Dead letters of any broker, in a table with indexes.
+//!
+//! A row's label is its queue's, then a line break and its broker's name. A row of an unknown
+//! broker has the queue's label alone, and is shown with those of any broker.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{
-    Archive, DeadLetterScan, DeadLetterStore, Narrowing, Resolution, async_trait, errors,
-    stable_hash, unix_millis,
+    Archive, ArchivedQueue, DeadLetterScan, DeadLetterStore, Narrowing, Resolution, async_trait,
+    errors, stable_hash, unix_millis,
 };
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
+use ferrybus_database::{Row, Statement, Value};
 use ferrybus_support::replay_claimed;
 
 use crate::Sql;
-use crate::statement::{Statement, Value};
+use crate::database::Archived;
 
 /// How long the claims of an operator that died keep others out.
 const CLAIM_LIFE: Duration = Duration::from_secs(30);
 const IDS_PER_QUERY: usize = 500;
 
-fn text(text: &str) -> Value {
-    Value::Text(text.to_owned())
+/// It steps through the index from one label to the next, and so does not read every row.
+const LABELS: &str = "WITH RECURSIVE found (label) AS (
+        SELECT min(label) FROM ferrybus_archive UNION ALL
+        SELECT (SELECT min(label) FROM ferrybus_archive WHERE label > found.label) FROM found WHERE found.label IS NOT NULL
+    ) SELECT label FROM found WHERE label IS NOT NULL";
+
+fn hash(bytes: &[u8]) -> i64 {
+    stable_hash(bytes) as i64
 }
 
-fn hash(bytes: &[u8]) -> Value {
-    Value::Number(stable_hash(bytes) as i64)
+fn millis(time: SystemTime) -> i64 {
+    unix_millis(time) as i64
 }
 
-fn millis(time: SystemTime) -> Value {
-    Value::Number(unix_millis(time) as i64)
+impl Sql {
+    async fn stored_labels(&self) -> Result<Vec<String>> {
+        self.database.read(Statement::new(LABELS)).await?.iter().map(|row| row.string(0)).collect()
+    }
 }
 
 #[async_trait]
 impl Archive for Sql {
-    async fn labels(&self) -> Result<Vec<String>> {
-        let all = Statement::new("SELECT count(*), label FROM ferrybus_archive GROUP BY label");
-        let ours = |(_, label): &(i64, String)| {
-            Some(label.strip_prefix(&self.names.plain(""))?.to_owned())
-        };
-        Ok(self.database.pairs(all).await?.iter().filter_map(ours).collect())
+    async fn queues(&self) -> Result<Vec<ArchivedQueue>> {
+        let mut queues = Vec::new();
+        for label in self.stored_labels().await? {
+            if let Some(label) = label.strip_prefix(&self.names.plain("")) {
+                queues.push(match label.split_once('\n') {
+                    Some((label, broker)) => ArchivedQueue::new(label, Some(broker)),
+                    None => ArchivedQueue::new(label, None),
+                });
+            }
+        }
+        Ok(queues)
     }
 
     fn store(
         &self,
-        label: &str,
+        queue: &ArchivedQueue,
         origin: Option<Arc<dyn DeadLetterStore>>,
     ) -> Arc<dyn DeadLetterStore> {
-        Arc::new(Store { sql: self.clone(), label: self.names.plain("") + label, origin })
+        let unattributed = self.names.plain("") + &queue.label;
+        let attributed = queue.broker.iter().map(|broker| format!("{unattributed}\n{broker}"));
+        let labels = attributed.chain([unattributed.clone()]).collect();
+        Arc::new(Store { sql: self.clone(), labels, origin })
     }
 }
 
 #[derive(Clone)]
 struct Store {
     sql: Sql,
-    label: String,
+    /// It reads all of these, and writes the first.
+    labels: Vec<String>,
     origin: Option<Arc<dyn DeadLetterStore>>,
 }
 
 impl Store {
-    fn search(&self, wanted: &Narrowing) -> Statement {
+    /// Its text depends only on which conditions are set.
+    fn search(&self, label: &str, wanted: &Narrowing, ids: Option<&[&str]>) -> Statement {
+        let number = |number| Value::Integer(Some(number));
         let conditions = [
-            (" AND kind = ", wanted.kind.map(|kind| text(kind.as_str()))),
-            (" AND type_hash = ", wanted.event_type.as_ref().map(|name| hash(name.as_bytes()))),
-            (" AND key_hash = ", wanted.key.as_deref().map(hash)),
-            (" AND failed_at >= ", wanted.since.map(millis)),
-            (" AND failed_at <= ", wanted.until.map(millis)),
+            ("kind =", wanted.kind.map(|kind| Value::Text(Some(kind.as_str().to_owned())))),
+            ("type_hash =", wanted.event_type.as_ref().map(|name| number(hash(name.as_bytes())))),
+            ("key_hash =", wanted.key.as_deref().map(|key| number(hash(key)))),
+            ("failed_at >=", wanted.since.map(|time| number(millis(time)))),
+            ("failed_at <=", wanted.until.map(|time| number(millis(time)))),
         ];
-        let all = Statement::new(
-            "SELECT number, CAST(failed_at AS text) FROM ferrybus_archive WHERE label = ",
-        )
-        .value(text(&self.label));
-        let set = conditions.into_iter().filter_map(|(sql, value)| Some((sql, value?)));
-        set.fold(all, |search, (sql, value)| search.sql(sql).value(value))
+        let mut sql =
+            "SELECT failed_at, number, id FROM ferrybus_archive WHERE label = $1".to_owned();
+        let mut values = Vec::new();
+        for (test, value) in conditions.into_iter().filter_map(|(test, value)| Some((test, value?)))
+        {
+            values.push(value);
+            sql += &format!(" AND {test} ${}", values.len() + 1);
+        }
+        if ids.is_some() {
+            sql += &format!(" AND id {}", self.sql.database.dialect().in_texts(values.len() + 2));
+        }
+        let search = values.into_iter().fold(Statement::new(sql).text(label), Statement::value);
+        ids.iter().fold(search, |search, ids| search.texts(ids.iter().copied()))
     }
 
-    /// Ends `statement` with a choice of rows, and runs it. `returning` follows that.
-    async fn on_rows(
-        &self,
-        statement: Statement,
-        numbers: Vec<i64>,
-        returning: &'static str,
-    ) -> Result<Vec<(i64, String)>> {
-        if numbers.is_empty() {
-            return Ok(Vec::new());
+    async fn try_put(&self, batch: &[DeadLetter]) -> Result<()> {
+        let (ids, mut known) = (Vec::from_iter(batch.iter().map(DeadLetter::id)), HashSet::new());
+        let others = match &self.labels[..] {
+            [unattributed] => {
+                let mut all = self.sql.stored_labels().await?;
+                all.retain(|label| label.split_once('\n').is_some_and(|it| it.0 == unattributed));
+                all
+            }
+            labels => labels[1..].to_vec(),
+        };
+        for label in &others {
+            let search = self.search(label, &Narrowing::default(), Some(&ids));
+            for row in self.sql.database.read(search).await? {
+                known.insert(row.string(2)?);
+            }
         }
-        let statement = statement.sql(" number IN ").list(numbers.into_iter().map(Value::Number));
-        self.sql.database.pairs(statement.sql(returning)).await
+        let new = batch.iter().filter(|letter| !known.contains(letter.id()));
+        let rows = Vec::from_iter(new.map(|letter| Archived {
+            id: letter.id(),
+            kind: letter.failure().kind().as_str(),
+            type_hash: hash(letter.event_type().unwrap_or_default().as_bytes()),
+            key_hash: hash(letter.message().key().map_or(&[], |key| key)),
+            failed_at: millis(letter.failure().last_failed_at()),
+            letter: letter.to_json(),
+        }));
+        self.sql.database.archive(&self.labels[0], &rows).await
     }
 }
 
@@ -95,21 +139,18 @@ impl DeadLetterStore for Store {
     }
 
     async fn scan(&self, wanted: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
-        let searches = match &wanted.ids {
-            None => vec![self.search(wanted)],
-            Some(ids) => {
-                let among = |ids: &[&String]| {
-                    self.search(wanted).sql(" AND id IN ").list(ids.iter().map(|id| text(id)))
-                };
-                Vec::from_iter(ids.iter()).chunks(IDS_PER_QUERY).map(among).collect()
-            }
+        let ids = wanted.ids.as_ref().map(|ids| Vec::from_iter(ids.iter().map(String::as_str)));
+        let chunks = match &ids {
+            Some(ids) => ids.chunks(IDS_PER_QUERY).map(Some).collect(),
+            None => vec![None],
         };
         let mut found = Vec::new();
-        for search in searches {
-            let rows = self.sql.database.pairs(search).await?;
-            found.extend(
-                rows.iter().map(|(number, failed_at)| (failed_at.parse::<i64>().ok(), *number)),
-            );
+        for label in &self.labels {
+            for ids in &chunks {
+                for row in self.sql.database.read(self.search(label, wanted, *ids)).await? {
+                    found.push((row.number(0)?, row.number(1)?));
+                }
+            }
         }
         found.sort_unstable();
         let numbers = Vec::from_iter(found.into_iter().map(|(_, number)| number));
@@ -121,22 +162,7 @@ impl DeadLetterStore for Store {
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let row = |letter: &DeadLetter| {
-            [
-                text(&self.label),
-                text(letter.id()),
-                text(letter.failure().kind().as_str()),
-                hash(letter.event_type().unwrap_or_default().as_bytes()),
-                hash(letter.message().key().map_or(&[], |key| key)),
-                millis(letter.failure().last_failed_at()),
-                Value::Text(letter.to_json()),
-            ]
-        };
-        let insert = Statement::new(
-            "INSERT INTO ferrybus_archive (label, id, kind, type_hash, key_hash, failed_at, letter)",
-        );
-        let insert = insert.rows(batch.iter().map(row)).sql(" ON CONFLICT DO NOTHING");
-        vec![self.sql.database.pairs(insert).await.map(drop); batch.len()]
+        vec![self.try_put(batch).await; batch.len()]
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
@@ -157,8 +183,19 @@ struct Scan {
 }
 
 impl Scan {
-    fn numbers<'a>(&self, letters: impl IntoIterator<Item = &'a DeadLetter>) -> Vec<i64> {
-        letters.into_iter().filter_map(|letter| self.page.get(letter.id()).copied()).collect()
+    /// Runs `change`, which ends with a condition, on these dead letters. `values` are `$3` and on.
+    async fn change(&self, change: &str, ids: &[&str], values: &[i64]) -> Result<Vec<Row>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        let database = &self.store.sql.database;
+        let dialect = database.dialect();
+        // After a failover, a number may have gone to another dead letter.
+        let (by_number, by_id) = (dialect.in_numbers(1), dialect.in_texts(2));
+        let sql = format!("{change} number {by_number} AND id || '' {by_id} RETURNING id");
+        let numbers = ids.iter().filter_map(|id| self.page.get(*id).copied());
+        let statement = Statement::new(sql).numbers(dialect, numbers).texts(ids.iter().copied());
+        database.write(values.iter().copied().fold(statement, Statement::number)).await
     }
 
     async fn try_resolve(
@@ -166,27 +203,23 @@ impl Scan {
         batch: &[DeadLetter],
         resolution: Resolution,
     ) -> Result<Vec<Result<()>>> {
-        let (store, now) = (&self.store, SystemTime::now());
-        let claim = Statement::new("UPDATE ferrybus_archive SET claimed_until = ")
-            .value(millis(now + CLAIM_LIFE));
-        let claim = claim.sql(" WHERE claimed_until < ").value(millis(now)).sql(" AND");
-        let rows = store.on_rows(claim, self.numbers(batch), " RETURNING number, id").await?;
-        let ids = HashSet::<&str>::from_iter(rows.iter().map(|row| &*row.1));
-        let claim =
-            |id| ids.contains(id).then_some(()).ok_or_else(|| errors::claimed(id, CLAIM_LIFE));
-        let claims = batch.iter().map(DeadLetter::id).map(claim).collect();
-        let results = replay_claimed(store, batch, claims, resolution).await;
-        for (sql, is_done) in [
+        let (ids, now) = (Vec::from_iter(batch.iter().map(DeadLetter::id)), SystemTime::now());
+        let claim = "UPDATE ferrybus_archive SET claimed_until = $3 WHERE claimed_until < $4 AND";
+        let rows = self.change(claim, &ids, &[millis(now + CLAIM_LIFE), millis(now)]).await?;
+        let ours: HashSet<String> = rows.iter().map(|row| row.string(0)).collect::<Result<_>>()?;
+        let claim = |id: &&str| {
+            ours.contains(*id).then_some(()).ok_or_else(|| errors::claimed(id, CLAIM_LIFE))
+        };
+        let claims = ids.iter().map(claim).collect();
+        let results = replay_claimed(&self.store, batch, claims, resolution).await;
+        for (change, is_done) in [
             ("DELETE FROM ferrybus_archive WHERE", true),
             ("UPDATE ferrybus_archive SET claimed_until = 0 WHERE", false),
         ] {
-            let letters = batch
-                .iter()
-                .zip(&results)
-                .filter(|(letter, result)| ids.contains(letter.id()) && result.is_ok() == is_done);
-            store
-                .on_rows(Statement::new(sql), self.numbers(letters.map(|pair| pair.0)), "")
-                .await?;
+            let pairs = ids.iter().zip(&results);
+            let alike =
+                pairs.filter(|(id, result)| ours.contains(**id) && result.is_ok() == is_done);
+            self.change(change, &Vec::from_iter(alike.map(|(id, _)| *id)), &[]).await?;
         }
         Ok(results)
     }
@@ -195,16 +228,21 @@ impl Scan {
 #[async_trait]
 impl DeadLetterScan for Scan {
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
-        let mut page = Vec::new();
+        let Store { sql, labels, .. } = &self.store;
+        let (dialect, mut page) = (sql.database.dialect(), Vec::new());
         self.page.clear();
         while page.is_empty() && self.unread.len() > 0 {
-            let read = Statement::new("SELECT number, letter FROM ferrybus_archive WHERE");
-            let numbers = self.unread.by_ref().take(max).collect();
-            for (number, json) in
-                self.store.on_rows(read, numbers, " ORDER BY failed_at, number").await?
-            {
-                let letter = DeadLetter::from_json(json.as_bytes());
-                let letter = letter
+            let read = Statement::new(format!(
+                "SELECT number, letter, label FROM ferrybus_archive WHERE number {} ORDER BY failed_at, number",
+                dialect.in_numbers(1)
+            ));
+            let read = read.numbers(dialect, self.unread.by_ref().take(max));
+            for row in sql.database.read(read).await? {
+                if !labels.contains(&row.string(2)?) {
+                    continue;
+                }
+                let number = row.number(0)?;
+                let letter = DeadLetter::from_json(row.string(1)?.as_bytes())
                     .map_err(|error| error.context(format_args!("row {number} of the archive")))?;
                 self.page.insert(letter.id().to_owned(), number);
                 page.push(letter);

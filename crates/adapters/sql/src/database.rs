@@ -4,10 +4,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Provision, Retry, async_trait};
-use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
-
-use crate::statement::Statement;
+use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Headers, Message, Result};
+use ferrybus_database::{Dialect, Row, Statement};
 
 /// One group's copy of one topic.
 #[derive(Clone, Copy)]
@@ -50,52 +49,37 @@ pub(crate) fn lease_ran_out() -> Error {
     Error::new(ErrorKind::Unavailable, "the lease ran out")
 }
 
-/// Tables that have one row in `ferrybus_schema`.
-pub(crate) struct Part {
-    pub name: &'static str,
-    /// Each takes the tables from the version before to its own. A released one never changes.
-    pub migrations: &'static [&'static str],
+/// A running consumer's row.
+#[derive(Clone, Copy)]
+pub(crate) struct Member {
+    pub id: i64,
+    /// Tells the server that it joined on from one that has taken over since.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
+    pub server: i64,
 }
 
-/// For the records' table, which the broker works without. Consumers say what they then do.
-pub(crate) fn if_possible(migrated: Result<()>) -> Result<()> {
-    match migrated {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) => Ok(()),
-        migrated => migrated,
-    }
+pub(crate) enum Renewal {
+    Renewed,
+    /// SQLite's write lock is taken. The lease holds all the same.
+    #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
+    Locked,
+    Expired,
 }
 
-/// Those of the `known` migrations that a schema at `version` still needs.
-pub(crate) fn pending<'a>(
-    known: &'a [&'static str],
-    version: usize,
-    mode: Provision,
-) -> Result<&'a [&'static str]> {
-    match known.get(version..) {
-        None => {
-            let text = format!(
-                "its schema is version {version}, and this ferrybus knows {}; upgrade it",
-                known.len()
-            );
-            Err(Error::new(ErrorKind::Format, text))
-        }
-        Some([_, ..]) if mode != Provision::Create => Err(missing_tables()),
-        Some(rest) => Ok(rest),
-    }
-}
-
-pub(crate) fn missing_tables() -> Error {
-    let advice = "connect once without `provision=false`";
-    Error::new(
-        ErrorKind::NotFound,
-        format!("the ferrybus tables are missing or out of date; {advice}"),
-    )
+/// A row of the archive.
+pub(crate) struct Archived<'a> {
+    pub id: &'a str,
+    pub kind: &'a str,
+    pub type_hash: i64,
+    pub key_hash: i64,
+    pub failed_at: i64,
+    pub letter: String,
 }
 
 /// `owner` is an id that `join` gave. A message that it no longer owns is left alone.
 #[async_trait]
 pub(crate) trait Database: Send + Sync {
-    fn system(&self) -> &'static str;
+    fn dialect(&self) -> Dialect;
     /// How many publishes, or claims, are worth overlapping.
     fn writers(&self) -> usize;
 
@@ -112,15 +96,15 @@ pub(crate) trait Database: Send + Sync {
 
     async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()>;
 
-    async fn join(&self, group: &str, lease: Duration) -> Result<i64>;
-    /// Gives `false` if the lease had run out. It also frees the messages of instances whose has.
-    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool>;
+    async fn join(&self, group: &str, lease: Duration) -> Result<Member>;
+    /// It also releases the messages of any instance whose lease has expired.
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<Renewal>;
     /// Whether messages are held by an instance of the group that has been silent since `owner` joined.
     async fn has_silent_peer(&self, owner: i64) -> Result<bool>;
     async fn leave(&self, owner: i64) -> Result<()>;
 
     /// Takes the oldest due messages. On an ordered queue, it skips keys that another instance has.
-    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>>;
+    async fn claim(&self, member: Member, queue: Queue, demand: Demand) -> Result<Vec<Claimed>>;
     async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()>;
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()>;
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()>;
@@ -138,8 +122,14 @@ pub(crate) trait Database: Send + Sync {
     /// Removes dead letters by id, and queues the message beside each that was still there. Gives which were.
     async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>>;
 
-    /// Runs a statement that reads the same in both dialects. Each row is a number and a text.
-    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>>;
+    /// Stores dead letters in their order, and skips those whose ids are there already.
+    async fn import(&self, queue: Queue, batch: &[DeadLetter]) -> Result<()>;
+    /// Does the same in the archive.
+    async fn archive(&self, label: &str, batch: &[Archived]) -> Result<()>;
+
+    /// Runs a statement that changes nothing.
+    async fn read(&self, statement: Statement) -> Result<Vec<Row>>;
+    async fn write(&self, statement: Statement) -> Result<Vec<Row>>;
 
     async fn close(&self);
 }

@@ -6,11 +6,9 @@ use ferrybus_core::adapter::{
     DeadLetterScan, DeadLetterStore, Narrowing, Resolution, async_trait, errors,
 };
 use ferrybus_core::{DeadLetter, FailureRecord, Result};
-use ferrybus_support::json;
 
 use crate::Sql;
 use crate::database::{Buried, Queue};
-use crate::statement::{Statement, Value};
 
 #[derive(Clone)]
 pub(crate) struct Store {
@@ -28,22 +26,7 @@ impl DeadLetterStore for Store {
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let row = |letter: &DeadLetter| {
-            let message = letter.message();
-            [
-                Value::Text(letter.id().to_owned()),
-                Value::Number(self.queue.id),
-                Value::Text(json(letter.failure())),
-                Value::Bytes(message.key().map(|key| key.to_vec())),
-                Value::Bytes(Some(message.headers().as_packed().to_vec())),
-                Value::Bytes(message.payload().map(|payload| payload.to_vec())),
-            ]
-        };
-        let insert = Statement::new(
-            "INSERT INTO ferrybus_dead_letters (id, queue, failure, key, headers, payload)",
-        );
-        let insert = insert.rows(batch.iter().map(row)).sql(" ON CONFLICT DO NOTHING");
-        vec![self.sql.database.pairs(insert).await.map(drop); batch.len()]
+        vec![self.sql.database.import(self.queue, batch).await; batch.len()]
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

@@ -10,9 +10,9 @@ mod dead_letters;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod records;
+mod schema;
 #[cfg(feature = "sqlite")]
 mod sqlite;
-mod statement;
 mod subscription;
 
 use std::fmt;
@@ -24,10 +24,10 @@ use ferrybus_core::adapter::{
     Provision, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
+use ferrybus_database::Statement;
 use tokio::sync::Notify;
 
 use crate::database::{Database, Queue};
-use crate::statement::{Statement, Value};
 
 /// The SQL adapter. Clones share its connections.
 #[derive(Clone)]
@@ -35,6 +35,7 @@ pub struct Sql {
     database: Arc<dyn Database>,
     /// Wakes this process's consumers, which would otherwise wait for their next poll.
     changed: Arc<Notify>,
+    broker_name: Arc<str>,
     names: Names,
     provision: Provision,
     lease: Duration,
@@ -56,6 +57,7 @@ impl Sql {
         Ok(Self {
             database,
             changed: Arc::default(),
+            broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
             lease: lease.unwrap_or(Duration::from_secs(10)),
@@ -72,14 +74,15 @@ impl Sql {
 
 impl fmt::Debug for Sql {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sql").field("system", &self.database.system()).finish_non_exhaustive()
+        f.debug_struct("Sql").field("system", &self.capabilities().system).finish_non_exhaustive()
     }
 }
 
 #[async_trait]
 impl Adapter for Sql {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = Capabilities::new(self.database.system());
+        let mut capabilities =
+            Capabilities::new(self.database.dialect().pick("postgresql", "sqlite"));
         capabilities.max_message_bytes = 16 << 20;
         capabilities.max_batch_bytes = 4 << 20;
         capabilities.sends_in_flight = self.database.writers();
@@ -90,6 +93,10 @@ impl Adapter for Sql {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    fn broker_name(&self) -> Option<&str> {
+        Some(&self.broker_name)
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
@@ -136,26 +143,23 @@ impl Adapter for Sql {
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {
-        let all = Statement::new("SELECT id, group_name || ' ' || topic FROM ferrybus_queues");
-        let ours = |(_, both): &(i64, String)| {
-            both.split_once(' ').and_then(|(group, topic)| self.names.group_on(topic, group))
-        };
-        Ok(self.database.pairs(all).await?.iter().filter_map(ours).collect())
+        let mut groups = Vec::new();
+        let all = Statement::new("SELECT topic, group_name FROM ferrybus_queues");
+        for row in self.database.read(all).await? {
+            groups.extend(self.names.group_on(&row.string(0)?, &row.string(1)?));
+        }
+        Ok(groups)
     }
 
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
-        let queue = self.queue(topic, group).await?.id;
-        // Each half has an index of its own.
-        let count = |start| Statement::new(start).value(Value::Number(queue));
-        let free =
-            count("SELECT count(*), '' FROM ferrybus_messages WHERE owner IS NULL AND queue = ");
-        let held = count(
-            "SELECT count(*), '' FROM ferrybus_messages WHERE owner IS NOT NULL AND queue = ",
-        );
-        let dead = count("SELECT count(*), '' FROM ferrybus_dead_letters WHERE queue = ");
-        let number =
-            async |statement| self.database.pairs(statement).await.map(|rows| rows[0].0 as u64);
-        Ok(Counts::new(number(free).await? + number(held).await?, number(dead).await?))
+        // Each half of the messages has an index of its own.
+        let sql =
+            "SELECT (SELECT count(*) FROM ferrybus_messages WHERE owner IS NULL AND queue = $1)
+                + (SELECT count(*) FROM ferrybus_messages WHERE owner IS NOT NULL AND queue = $1),
+            (SELECT count(*) FROM ferrybus_dead_letters WHERE queue = $1)";
+        let count = Statement::new(sql).number(self.queue(topic, group).await?.id);
+        let row = self.database.read(count).await?.remove(0);
+        Ok(Counts::new(row.number(0)? as u64, row.number(1)? as u64))
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, async_trait};
+use ferrybus_database::Statement;
 
 use crate::Sql;
-use crate::database::missing_tables;
-use crate::statement::{Statement, Value};
+use crate::schema::missing_tables;
 
 pub(crate) struct Records {
     pub sql: Sql,
@@ -18,9 +18,8 @@ pub(crate) struct Records {
 
 impl Records {
     async fn queue(&self) -> Result<i64> {
-        let part =
-            Statement::new("SELECT count(*), '' FROM ferrybus_schema WHERE part = 'records'");
-        if self.sql.database.pairs(part).await?[0].0 == 0 {
+        let part = Statement::new("SELECT 1 FROM ferrybus_schema WHERE part = 'records'");
+        if self.sql.database.read(part).await?.is_empty() {
             return Err(missing_tables());
         }
         Ok(self.sql.queue(&self.topic, &self.group).await?.id)
@@ -31,25 +30,23 @@ impl Records {
 impl GroupRecords for Records {
     async fn read(&self) -> Result<BTreeMap<String, String>> {
         let select =
-            "SELECT queue, name || ' ' || value FROM ferrybus_group_records WHERE queue = ";
-        let select = Statement::new(select).value(Value::Number(self.queue().await?));
-        let rows = self.sql.database.pairs(select).await?;
-        let records = rows.iter().filter_map(|(_, both)| both.split_once(' '));
-        Ok(records.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+            Statement::new("SELECT name, value FROM ferrybus_group_records WHERE queue = $1");
+        let rows = self.sql.database.read(select.number(self.queue().await?)).await?;
+        rows.iter().map(|row| Ok((row.string(0)?, row.string(1)?))).collect()
     }
 
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
+        const SET: &str = "INSERT INTO ferrybus_group_records VALUES ($1, $2, $3)
+            ON CONFLICT (queue, name) DO UPDATE SET value = excluded.value";
+        const REMOVE: &str = "DELETE FROM ferrybus_group_records WHERE queue = $1 AND name = $2";
         let queue = self.queue().await?;
-        for (name, value) in changes.clone() {
-            let (queue, name) = (Value::Number(queue), Value::Text(name));
+        for (name, value) in changes {
+            let on_record = |sql| Statement::new(sql).number(queue).text(&**name);
             let statement = match value {
-                Some(value) => Statement::new("INSERT INTO ferrybus_group_records VALUES ")
-                    .list([queue, name, Value::Text(value)])
-                    .sql(" ON CONFLICT (queue, name) DO UPDATE SET value = excluded.value"),
-                None => Statement::new("DELETE FROM ferrybus_group_records WHERE (queue, name) = ")
-                    .list([queue, name]),
+                Some(value) => on_record(SET).text(&**value),
+                None => on_record(REMOVE),
             };
-            self.sql.database.pairs(statement).await?;
+            self.sql.database.write(statement).await?;
         }
         Ok(())
     }

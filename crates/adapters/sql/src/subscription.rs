@@ -5,27 +5,31 @@ use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
     errors,
 };
-use ferrybus_core::{Error, FailureRecord, Message, Result};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Sql;
-use crate::database::{Claimed, Queue, lease_ran_out};
+use crate::database::{Claimed, Member, Queue, Renewal, lease_ran_out};
 
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
 /// A smaller claim takes little longer than its commit, so splitting it gains nothing.
 const WORTH_SPLITTING: usize = 256;
+/// So many renewals take about three leases.
+const LONG_LOCK: usize = 8;
 
 /// If it is dropped without `close`, its lease runs out.
 pub(crate) struct Instance {
     sql: Sql,
     request: Subscribe,
     queues: Vec<Queue>,
-    owner: i64,
+    member: Member,
     lease: Lease,
     ready: AtomicBool,
+    /// How many renewals in a row have found SQLite's write lock taken.
+    locked_renewals: AtomicUsize,
     /// Topics take turns at being first, so that a busy one starves no other.
     turn: AtomicUsize,
     /// For each queue, whether its last claim got all that it asked for.
@@ -38,11 +42,13 @@ impl Instance {
         for topic in &request.topics {
             queues.push(sql.queue(topic.name(), &request.group).await?);
         }
-        let owner = sql.database.join(&sql.names.plain(&request.group), sql.lease).await?;
+        let member = sql.database.join(&sql.names.plain(&request.group), sql.lease).await?;
         let (lease, ready, turn) =
             (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
         let has_backlog = queues.iter().map(|_| AtomicBool::new(false)).collect();
-        let instance = Self { sql, request, queues, owner, lease, ready, turn, has_backlog };
+        let locked_renewals = AtomicUsize::new(0);
+        let instance =
+            Self { sql, request, queues, member, lease, ready, locked_renewals, turn, has_backlog };
         instance.check_ready().await?;
         Ok(instance)
     }
@@ -50,12 +56,21 @@ impl Instance {
     /// A peer that holds messages may be dead, and then the group only looks idle.
     async fn check_ready(&self) -> Result<()> {
         if !self.ready.load(Ordering::Relaxed)
-            && !self.sql.database.has_silent_peer(self.owner).await?
+            && !self.sql.database.has_silent_peer(self.member.id).await?
         {
             self.ready.store(true, Ordering::Relaxed);
             self.request.monitor.signal(Signal::Ready);
         }
         Ok(())
+    }
+
+    /// Shows in health a lock that is held for long, as by a process that has frozen.
+    fn note_lock(&self) {
+        if self.locked_renewals.fetch_add(1, Ordering::Relaxed) >= LONG_LOCK {
+            let text = "another connection has held the write lock of the SQLite file for long";
+            self.ready.store(false, Ordering::Relaxed);
+            self.request.monitor.signal(Signal::Outage(Error::new(ErrorKind::Unavailable, text)));
+        }
     }
 
     /// One connection keeps one of the server's cores busy, so a backlog is claimed over several.
@@ -67,7 +82,7 @@ impl Instance {
         let parts = if is_split { database.writers() } else { 1 };
         let share = Demand::new(demand.messages / parts, demand.bytes.div_ceil(parts));
         let claims =
-            try_join_all((0..parts).map(|_| database.claim(self.owner, queue, share))).await?;
+            try_join_all((0..parts).map(|_| database.claim(self.member, queue, share))).await?;
         let is_full = claims.iter().all(|rows| rows.len() == share.messages);
         self.has_backlog[topic].store(is_full, Ordering::Relaxed);
         Ok(claims.into_iter().flatten().collect())
@@ -116,15 +131,15 @@ impl Subscription for Instance {
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
         let ids: Vec<i64> = batch.iter().map(|receipt| receipt.position() as i64).collect();
-        vec![self.sql.database.acknowledge(self.owner, &ids).await; batch.len()]
+        vec![self.sql.database.acknowledge(self.member.id, &ids).await; batch.len()]
     }
 
     async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
-        vec![self.sql.database.retry(self.owner, batch).await; batch.len()]
+        vec![self.sql.database.retry(self.member.id, batch).await; batch.len()]
     }
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
-        vec![self.sql.database.bury(self.owner, batch).await; batch.len()]
+        vec![self.sql.database.bury(self.member.id, batch).await; batch.len()]
     }
 
     async fn extend(&self, _unfinished: &[Receipt]) -> Result<()> {
@@ -133,8 +148,13 @@ impl Subscription for Instance {
             self.request.monitor.signal(Signal::Failed(error.clone()));
             Err(error)
         };
-        if !self.sql.database.renew(self.owner, self.sql.lease).await? {
-            return fail(lease_ran_out());
+        match self.sql.database.renew(self.member.id, self.sql.lease).await? {
+            Renewal::Renewed => self.locked_renewals.store(0, Ordering::Relaxed),
+            Renewal::Locked => {
+                self.note_lock();
+                return Ok(());
+            }
+            Renewal::Expired => return fail(lease_ran_out()),
         }
         for (topic, queue) in self.request.topics.iter().zip(&self.queues) {
             let current = self
@@ -155,16 +175,16 @@ impl Subscription for Instance {
         _topic: usize,
         _message: &Message,
     ) -> Result<u32> {
-        self.sql.database.begin_trial(self.owner, delivery.position() as i64).await
+        self.sql.database.begin_trial(self.member.id, delivery.position() as i64).await
     }
 
     async fn end_trial(&self, delivery: Receipt) -> Result<()> {
-        self.sql.database.end_trial(self.owner, delivery.position() as i64).await
+        self.sql.database.end_trial(self.member.id, delivery.position() as i64).await
     }
 
     async fn close(&self) {
         // If this fails, the lease runs out instead.
-        let _ = self.sql.database.leave(self.owner).await;
+        let _ = self.sql.database.leave(self.member.id).await;
         self.sql.changed.notify_waiters();
     }
 }

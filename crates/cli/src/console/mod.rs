@@ -60,7 +60,7 @@ struct Console {
     job: watch::Sender<Option<Job>>,
 }
 
-pub async fn run(broker: &str, options: Options) -> Result<()> {
+pub async fn run(broker: Option<&str>, options: Options) -> Result<()> {
     let Options { listen, token, hosts, read_only, database, scope, desk } = options;
     let guard = Guard::new(listen.ip(), hosts, token)?;
     let listener =

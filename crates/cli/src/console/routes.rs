@@ -53,7 +53,7 @@ impl<E: Into<anyhow::Error>> From<E> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.0, format!("{:#}", self.1)).into_response()
+        (self.0, ferrybus::Error::describe(&*self.1)).into_response()
     }
 }
 

@@ -110,7 +110,7 @@ fn queue(copy: &QueueCopy) -> Value {
     let content = copy.content.as_ref().ok();
     json!({
         "label": copy.label,
-        "error": copy.content.as_ref().err().map(|error| format!("{error:#}")),
+        "error": copy.content.as_ref().err().map(|error| ferrybus::Error::describe(&**error)),
         "count": content.map_or(0, Content::count),
         "oldest": content.and_then(|content| content.oldest.map(unix_millis)),
         "partial": content.and_then(|content| content.partial.as_ref()),

@@ -191,7 +191,7 @@ async fn dispatch(desk: &Desk, command: Command) -> Result<()> {
     }
 }
 
-pub async fn run(broker: &str, Options { command, desk }: Options) -> Result<()> {
+pub async fn run(broker: Option<&str>, Options { command, desk }: Options) -> Result<()> {
     let intent = match command {
         Command::Replay { .. } | Command::Edit { .. } => Intent::Replay,
         Command::Import { .. } => Intent::Import,

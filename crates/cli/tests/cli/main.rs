@@ -2,8 +2,10 @@
 //!
 //! Tests that take `everywhere()` also run on the brokers whose URLs are in `FERRYBUS_TEST_URLS`.
 
+mod archive;
 mod brokers;
 mod consume;
+mod database_url;
 mod dlq;
 mod outbox;
 mod patterns;
@@ -69,7 +71,17 @@ impl Shell {
     }
 
     fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Ran {
-        let mut child = self.command(line).spawn().expect("it starts");
+        self.finish(self.command(line), input)
+    }
+
+    fn run_with(&self, variables: &[(&str, &str)], line: &str) -> Ran {
+        let mut command = self.command(line);
+        command.envs(variables.iter().copied());
+        self.finish(command, "")
+    }
+
+    fn finish(&self, mut command: Command, input: impl AsRef<[u8]>) -> Ran {
+        let mut child = command.spawn().expect("it starts");
         // It may fail before it has read everything.
         drop(child.stdin.take().expect("a pipe").write_all(input.as_ref()));
         let output = child.wait_with_output().expect("it ends");

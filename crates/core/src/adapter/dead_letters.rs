@@ -86,16 +86,34 @@ pub trait DeadLetterScan: Send {
     async fn close(&mut self) {}
 }
 
-/// A database that keeps the dead letters of other brokers, each queue's under a label.
+/// One broker's queue of dead letters, as an archive knows it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct ArchivedQueue {
+    /// `TOPIC/GROUP`, or `foreign:NAME`.
+    pub label: String,
+    /// Its [broker's name](super::Adapter::broker_name), if that is known.
+    pub broker: Option<String>,
+}
+
+impl ArchivedQueue {
+    /// A queue with this label, on this broker.
+    pub fn new(label: &str, broker: Option<&str>) -> Self {
+        Self { label: label.to_owned(), broker: broker.map(str::to_owned) }
+    }
+}
+
+/// A database that keeps the dead letters of other brokers.
 #[async_trait]
 pub trait Archive: Send + Sync {
-    /// The labels that have dead letters.
-    async fn labels(&self) -> Result<Vec<String>>;
+    /// The queues that have dead letters.
+    async fn queues(&self) -> Result<Vec<ArchivedQueue>>;
 
-    /// Those under one label. Replays are delivered through `origin`, and fail without it.
+    /// Those of one queue, together with those of the same label whose broker is unknown. Replays
+    /// are delivered through `origin`, and fail without it.
     fn store(
         &self,
-        label: &str,
+        queue: &ArchivedQueue,
         origin: Option<Arc<dyn DeadLetterStore>>,
     ) -> Arc<dyn DeadLetterStore>;
 }

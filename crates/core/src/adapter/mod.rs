@@ -24,7 +24,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub use async_trait::async_trait;
 pub use capabilities::{Acknowledgement, Capabilities, Delays};
 pub use dead_letters::{
-    Archive, CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, Resolution,
+    Archive, ArchivedQueue, CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, Resolution,
 };
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};

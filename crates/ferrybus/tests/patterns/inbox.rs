@@ -1,9 +1,10 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use ferrybus::adapter::Adapter;
 use ferrybus::inbox::Inbox;
 use ferrybus::outbox::{Outbox, OutboxExt};
 use ferrybus::sqlx::{self, Any, AnyPool};
-use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy, RunningConsumer, Topic};
+use ferrybus::{Bus, Context, HandlerResult, Memory, Message, RetryPolicy, RunningConsumer, Topic};
 
 use crate::common::eventually;
 use crate::{Tx, count, effect, effects, load_version_1, on_each, run};
@@ -77,19 +78,102 @@ async fn a_failed_attempt_leaves_nothing_behind() {
     .await;
 }
 
+const DAY: Duration = Duration::from_secs(86_400);
+
+fn sent_days_ago(days: u32, id: &str) -> Message {
+    let time = humantime::format_rfc3339(SystemTime::now() - DAY * days).to_string();
+    Message::new(id.to_owned()).with_id(id).with_header("ce_time", time)
+}
+
+async fn reasons(bus: &Bus) -> Vec<String> {
+    let letters = bus.dead_letters("jobs", "a").list().await.expect("dead letters");
+    letters.iter().map(|letter| letter.failure().reason().to_owned()).collect()
+}
+
 #[tokio::test]
-async fn a_message_is_forgotten_after_the_retention() {
+async fn a_message_that_is_older_than_the_memory_is_dead_lettered_until_someone_decides() {
     on_each(async |pool| {
         let (bus, inbox) = open(&pool, "memory://").await;
-        let consumers = [start(&bus, &inbox.retention(Duration::from_millis(1)), "a").await];
-        for id in ["1", "1", "2"] {
-            deliver(&bus, &consumers, &[Message::new("job").with_id(id)]).await;
+        let consumers = [start(&bus, &inbox, "a").await];
+        deliver(&bus, &consumers, &[sent_days_ago(30, "young"), sent_days_ago(32, "old")]).await;
+        assert_eq!(effects(&pool).await, ["a young"]);
+        assert!(matches!(&reasons(&bus).await[..], [reason] if reason.contains("older than the inbox's memory")));
+
+        let queue = bus.dead_letters("jobs", "a");
+        let letter = queue.list().await.unwrap().remove(0);
+        queue.replay_edited(&letter, letter.message().clone().with_header("checked", "yes")).await.unwrap();
+        eventually("the effect", async || effects(&pool).await == ["a old", "a young"]).await;
+
+        let trusting = [start(&bus, &inbox.apply_old_messages(), "b").await];
+        deliver(&bus, &trusting, &[sent_days_ago(99, "ancient")]).await;
+        assert!(effects(&pool).await.contains(&"b ancient".to_owned()));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_duplicate_of_a_forgotten_message_is_not_applied_after_the_retention_is_raised() {
+    on_each(async |pool| {
+        let ((bus, inbox), message) = (open(&pool, "memory://").await, sent_days_ago(20, "first"));
+        let consumers = [start(&bus, &inbox, "a").await];
+        deliver(&bus, &consumers, std::slice::from_ref(&message)).await;
+        let [consumer] = consumers;
+        consumer.stop().await.unwrap();
+        run(&pool, "UPDATE ferrybus_inbox SET expires_at = sent_at + 1").await;
+
+        let patient = Inbox::open(pool.clone()).await.unwrap().retention(Duration::MAX);
+        let consumers = [start(&bus, &patient, "a").await];
+        deliver(&bus, &consumers, &[sent_days_ago(19, "second")]).await;
+        eventually("a sweep", async || count(&pool, "ferrybus_inbox").await == 1).await;
+        deliver(&bus, &consumers, &[message]).await;
+        assert_eq!(
+            (effects(&pool).await.join(","), reasons(&bus).await.len()),
+            ("a first,a second".into(), 1)
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_event_that_was_scheduled_long_ago_is_not_too_old() {
+    on_each(async |pool| {
+        let (bus, inbox) = open(&pool, "memory://").await;
+        let (_consumer, mut tx) = (start(&bus, &inbox, "a").await, pool.begin().await.unwrap());
+        tx.publish_message_at(SystemTime::now(), &JOBS, sent_days_ago(60, "reminder"))
+            .await
+            .unwrap();
+        tx.commit().await.unwrap();
+        let relay = Outbox::open(pool.clone()).await.unwrap().relay(&bus);
+        relay
+            .run_until(eventually("the effect", async || effects(&pool).await == ["a reminder"]))
+            .await
+            .unwrap();
+    })
+    .await;
+}
+
+/// RabbitMQ's adapter shows a foreign `message_id` as an id with no other attribute.
+#[tokio::test]
+async fn a_foreign_id_that_repeats_loses_no_message() {
+    on_each(async |pool| {
+        let memory = Memory::open("memory://").unwrap();
+        let (bus, inbox) = (Bus::new(memory.clone()), open(&pool, "memory://").await.1);
+        let by_payload = |message: &Message| String::from_utf8(message.body().into()).ok();
+        let consumers = [
+            start(&bus, &inbox, "a").await,
+            start(&bus, &inbox.identify_by(by_payload), "b").await,
+        ];
+        let sender = memory.sender(&JOBS).await.unwrap();
+        for text in ["x", "x", "y"] {
+            sender.send(&[Message::new(text).with_id("order")]).await.remove(0).unwrap();
+            deliver(&bus, &consumers, &[]).await;
         }
-        assert_eq!(effects(&pool).await.len(), 3);
-        let fresh = Inbox::open(pool.clone()).await.unwrap();
-        deliver(&bus, &[start(&bus, &fresh, "b").await], &[Message::new("job").with_id("3")]).await;
-        let old = "ferrybus_inbox WHERE group_name = 'a'";
-        eventually("a sweep", async || count(&pool, old).await <= 1).await;
+        // A CloudEvent's own id still comes first.
+        deliver(&bus, &consumers, &[Message::new("y")]).await;
+        assert_eq!(effects(&pool).await, ["a x", "a y", "b x", "b y", "b y"]);
+        assert!(matches!(&reasons(&bus).await[..], [reason] if reason.contains("identify_by")));
+        // With no time, they could never be found too old.
+        assert_eq!(count(&pool, "ferrybus_inbox WHERE expires_at > 9000000000000").await, 3);
     })
     .await;
 }
@@ -100,9 +184,10 @@ async fn a_message_with_no_id_is_known_by_its_position_or_a_rule() {
     on_each(async |pool| {
         let folder = tempfile::tempdir().unwrap();
         let url = format!("sqlite://{}/bus.db", folder.path().display());
-        let ((bus, inbox), broker) = (open(&pool, &url).await, ferrybus::database::connect(&url).await.unwrap());
+        let ((bus, inbox), broker) = (open(&pool, &url).await, crate::connect(&url).await);
         let by_key = |message: &Message| Some(format!("{:?}", message.key()?));
-let consumer = start(&bus, &inbox.identify_by(by_key), "a").await; for (position, key) in [(7, None), (7, None), (8, None), (9, Some(&b"k"[..])), (10, Some(b"k"))] {
+        let consumer = start(&bus, &inbox.identify_by(by_key), "a").await;
+        for (position, key) in [(7, None), (7, None), (8, None), (9, Some(&b"k"[..])), (10, Some(b"k"))] {
             let insert = "INSERT INTO ferrybus_messages (id, queue, due_at, key, headers, payload) VALUES ($1, 1, 0, $2, x'', x'6a')";
             sqlx::query(insert).bind(position).bind(key).execute(&broker).await.unwrap();
             eventually("an acknowledgement", async || count(&broker, "ferrybus_messages").await == 0).await;

@@ -1,18 +1,25 @@
-//! Every pattern: on SQLite, and on the PostgreSQL in `FERRYBUS_TEST_URLS`.
+//! Every pattern: on SQLite, on the PostgreSQL in `FERRYBUS_TEST_URLS`, and through PgBouncer.
 
 mod account;
 #[path = "../common/mod.rs"]
 mod common;
 mod contracts;
+mod failover;
+mod frozen;
 mod idempotency;
 mod inbox;
+mod locks;
+mod other_clients;
 mod outbox;
 mod personal;
+mod pooler;
 mod projections;
+mod proxy;
 mod sagas;
 mod schema;
 mod streams;
 mod testkit;
+mod tls;
 mod trip;
 
 use ferrybus::sqlx::{self, Any, AnyPool, AssertSqlSafe, Transaction};
@@ -23,11 +30,22 @@ type Tx = Transaction<'static, Any>;
 async fn on_each(test: impl AsyncFn(AnyPool)) {
     let folder = tempfile::tempdir().expect("a folder");
     let sqlite = format!("sqlite://{}/app.db", folder.path().display());
-    for url in [Some(sqlite), common::postgres().await].into_iter().flatten() {
+    for url in
+        [Some(sqlite), common::postgres().await, common::pgbouncer().await].into_iter().flatten()
+    {
         let pool = ferrybus::database::connect(&url).await.expect("a database");
         run(&pool, "CREATE TABLE effects (what text)").await;
         test(pool).await;
     }
+}
+
+/// The URL of a new schema for each way to PostgreSQL.
+async fn postgres_urls() -> Vec<String> {
+    [common::postgres().await, common::pgbouncer().await].into_iter().flatten().collect()
+}
+
+async fn connect(url: &str) -> AnyPool {
+    ferrybus::database::connect(url).await.expect("a database")
 }
 
 /// A pool on the same database, with this many connections open.
@@ -81,9 +99,9 @@ async fn effects(pool: &AnyPool) -> Vec<String> {
 async fn load_version_1(pool: &AnyPool, part: &str) {
     let (dialect, bytes) =
         if is_sqlite(pool).await { ("sqlite", "x'") } else { ("postgres", r"'\x") };
-    let start = if part == "keys" { "eventstore/src/keys-".into() } else { format!("{part}/src/") };
+    let start = if part == "keys" { "eventstore/keys-".into() } else { format!("{part}/") };
     for path in
-        [format!("../patterns/{start}{dialect}-1.sql"), format!("tests/fixtures/{part}-1.sql")]
+        [format!("../patterns/src/{start}{dialect}-1.sql"), format!("tests/fixtures/{part}-1.sql")]
     {
         run(pool, &std::fs::read_to_string(path).expect("a file").replace(r"'\x", bytes)).await;
     }

@@ -2,16 +2,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use ferrybus::outbox::{Outbox, OutboxExt};
-use ferrybus::sqlx::{Any, AnyPool};
+use ferrybus::sqlx::{Any, AnyConnection, AnyPool, raw_sql};
 use ferrybus::{
     Bus, Context, Dispatcher, DomainEvent, ErrorKind, HandlerResult, Message, RunningConsumer,
     Topic,
 };
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::common::{self, eventually};
+use crate::proxy::Proxy;
 use crate::{Tx, count, effect, effects, on_each, run};
 
 const ORDERS: Topic = Topic::ordered("orders");
@@ -170,12 +169,15 @@ async fn a_refused_row_holds_back_only_its_key_until_it_is_mended_or_dead() {
             stuck.len() == 2 && stuck[0].error.contains("too large") && stuck[0].attempts < 10,
             "{stuck:?}"
         );
+        let health = async || shop.bus.health().await.to_string();
+        eventually("health", async || health().await.contains("outbox row 1 is stuck")).await;
         assert_eq!(shop.outbox.retry(3).await.unwrap_err().kind(), ErrorKind::NotFound);
 
         shop.outbox.dead_letter(2).await.unwrap();
         shop.sees(&["b1", "c2"]).await;
         run(&shop.pool, "UPDATE ferrybus_outbox SET payload = key WHERE id = 1").await;
         shop.sees(&[&["b1", "c2", "a"], &crowd[..]].concat()).await;
+        eventually("health", async || health().await == "healthy").await;
         run(&shop.pool, "UPDATE ferrybus_outbox SET payload = key WHERE id = 2").await;
         assert_eq!(shop.outbox.status().await.unwrap().dead, 1);
         shop.outbox.retry(2).await.unwrap();
@@ -253,25 +255,16 @@ async fn a_relay_that_has_lost_the_broker_blames_no_row_and_gives_way() {
     let Some((database, broker)) = common::postgres().await.zip(common::postgres().await) else {
         return;
     };
-    let upstream = broker.split(['@', '/']).nth(3).unwrap().to_owned();
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let detour = broker.replace(&upstream, &listener.local_addr().unwrap().to_string());
-    let proxy = tokio::spawn(async move {
-        let mut links = JoinSet::new();
-        while let Ok((mut client, _)) = listener.accept().await {
-            let mut server = TcpStream::connect(&upstream).await.unwrap();
-            links.spawn(
-                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
-            );
-        }
-    });
+    let proxy = Proxy::new(&broker).await;
     let shop = Shop::on(ferrybus::database::connect(&database).await.unwrap(), &broker).await;
-    let cut_off =
-        shop.outbox.relay(&ferrybus::connect(&detour).await.unwrap()).lease(Duration::from_secs(1));
+    let cut_off = shop
+        .outbox
+        .relay(&ferrybus::connect(&proxy.url).await.unwrap())
+        .lease(Duration::from_secs(1));
     let story = async {
         eventually("a relay", async || shop.outbox.status().await.unwrap().has_relay).await;
-        proxy.abort();
-        assert!(proxy.await.is_err());
+        proxy.lead_to(None);
+        proxy.cut().await;
         shop.add(&["a1", "a2"]).await;
         eventually("it to give way", async || !shop.outbox.status().await.unwrap().has_relay).await;
         assert_eq!(shop.outbox.stuck(0).await.unwrap(), []);
@@ -279,4 +272,73 @@ async fn a_relay_that_has_lost_the_broker_blames_no_row_and_gives_way() {
         shop.sees(&["a1", "a2"]).await;
     };
     cut_off.run_until(story).await.unwrap();
+}
+
+impl Shop {
+    /// Adds a message of this many bytes, and then a small one in the same transaction.
+    async fn try_size(&self, bytes: usize) -> Result<(), ErrorKind> {
+        let mut tx = self.adding(&[]).await;
+        let added = tx.publish_message(&ORDERS, keyed(&"a".repeat(bytes))).await;
+        tx.publish_message(&ORDERS, keyed("a")).await.expect("a usable transaction");
+        added.map_err(|error| error.kind())
+    }
+}
+
+#[tokio::test]
+async fn a_message_over_the_given_limit_is_refused_and_the_transaction_goes_on() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        shop.outbox.set_max_message_bytes(2000).await.unwrap();
+        assert_eq!(
+            [shop.try_size(1000).await, shop.try_size(2000).await],
+            [Ok(()), Err(ErrorKind::TooLarge)]
+        );
+        shop.outbox.set_max_message_bytes(None).await.unwrap();
+        assert_eq!(shop.try_size(2000).await, Ok(()));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_relay_gives_its_brokers_limit_to_its_own_outbox_alone() {
+    let Some(kafka) = common::server("kafka") else { return };
+    let kafka = ferrybus::connect(&kafka).await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let other =
+        Shop::open(crate::connect(&format!("sqlite://{}/a.db", folder.path().display())).await)
+            .await;
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let relay = shop.outbox.relay(&kafka);
+        assert_eq!(shop.try_size(5_000_000).await, Err(ErrorKind::TooLarge));
+        assert_eq!(other.try_size(5_000_000).await, Ok(()));
+        let stored = "ferrybus_outbox_limits WHERE broker_bytes > 0";
+        relay
+            .run_until(eventually("the limit", async || count(&shop.pool, stored).await == 1))
+            .await
+            .unwrap();
+        // With the relay gone, this process knows no more than any other.
+        assert_eq!(shop.try_size(5_000_000).await, Err(ErrorKind::TooLarge));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_plain_connection_can_publish_only_inside_a_transaction() {
+    on_each(async |pool| {
+        let shop = Shop::open(pool).await;
+        let mut connection = shop.pool.acquire().await.unwrap();
+        let outside = connection.publish_message(&ORDERS, keyed("a-outside")).await;
+        assert_eq!(outside.unwrap_err().kind(), ErrorKind::Config);
+        for (text, end) in [("a-undone", "ROLLBACK"), ("a-kept", "COMMIT")] {
+            let connection: &mut AnyConnection = &mut connection;
+            raw_sql("BEGIN").execute(&mut *connection).await.unwrap();
+            connection.publish_message(&ORDERS, keyed(text)).await.unwrap();
+            raw_sql(end).execute(connection).await.unwrap();
+        }
+        drop(connection);
+        let _relay = shop.relay();
+        shop.sees(&["a-kept"]).await;
+    })
+    .await;
 }

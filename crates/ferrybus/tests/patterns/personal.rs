@@ -1,9 +1,9 @@
 use ferrybus::ErrorKind;
-use ferrybus::eventstore::{Personal, PersonalExt, Revealed, Snapshots};
+use ferrybus::eventstore::{Keyring, Personal, PersonalExt, Revealed, Snapshots};
 use ferrybus::sqlx;
 
 use crate::account::{Event, open};
-use crate::{count, load_version_1, on_each};
+use crate::{common, connect, count, load_version_1, on_each, run};
 
 #[tokio::test]
 async fn erasing_a_person_leaves_their_streams_loadable_and_others_readable() {
@@ -81,6 +81,79 @@ async fn an_erased_key_is_gone_from_the_file_of_sqlite() {
     let mut tx = pool.begin().await.unwrap();
     tx.erase("7").await.unwrap();
     tx.commit().await.unwrap();
-    crate::run(&pool, "PRAGMA wal_checkpoint(TRUNCATE)").await;
+    run(&pool, "PRAGMA wal_checkpoint(TRUNCATE)").await;
     assert!(!holds(&secret));
+}
+
+#[tokio::test]
+async fn no_key_is_among_the_statistics_of_postgres() {
+    let Some(url) = common::postgres().await else { return };
+    let pool = connect(&url).await;
+    run(&pool, "CREATE TABLE effects (what text)").await;
+    load_version_1(&pool, "keys").await;
+    let more = "INSERT INTO ferrybus_keys SELECT n, 'p' || n, sha256(int4send(n)) FROM generate_series(1, 50) AS n";
+    run(&pool, &format!("{more}; ANALYZE ferrybus_keys")).await;
+    let samples = "pg_stats WHERE schemaname = current_schema AND tablename = 'ferrybus_keys' AND attname = 'secret'";
+    assert_eq!(count(&pool, samples).await, 1);
+    open(&pool).await;
+    assert_eq!(count(&pool, samples).await, 0);
+    run(&pool, "ANALYZE ferrybus_keys").await;
+    assert_eq!(count(&pool, samples).await, 0);
+}
+
+#[tokio::test]
+async fn a_keyring_wraps_old_and_new_keys_and_can_be_rotated() {
+    on_each(async |pool| {
+        open(&pool).await;
+        let (first, second) = (Keyring::new([1; 32]), Keyring::new([2; 32]));
+        let mut tx = pool.begin().await.unwrap();
+        let old = tx.seal("old", &1).await.unwrap();
+        let (new, gone) = (
+            first.seal(&mut tx, "new", &2).await.unwrap(),
+            first.seal(&mut tx, "gone", &3).await.unwrap(),
+        );
+        tx.erase("gone").await.unwrap();
+        for refused in [
+            tx.seal("clear", &0).await.map(drop),
+            second.seal(&mut tx, "other", &0).await.map(drop),
+            tx.reveal(&new).await.map(drop),
+            second.reveal(&mut tx, &new).await.map(drop),
+        ] {
+            assert_eq!(refused.unwrap_err().kind(), ErrorKind::Config);
+        }
+        tx.commit().await.unwrap();
+        let secret = sqlx::query_scalar::<_, Vec<u8>>(
+            "SELECT secret FROM ferrybus_keys WHERE person = 'old'",
+        );
+        let clear = secret.fetch_one(&pool).await.unwrap();
+
+        assert_eq!(
+            [first.rewrap(&pool).await.unwrap(), first.rewrap(&pool).await.unwrap()],
+            [1, 0]
+        );
+        assert_eq!(second.clone().also([1; 32]).rewrap(&pool).await.unwrap(), 2);
+        let stored = sqlx::query_scalar::<_, Vec<u8>>(
+            "SELECT secret FROM ferrybus_keys WHERE secret IS NOT NULL",
+        );
+        assert!(
+            !stored
+                .fetch_all(&pool)
+                .await
+                .unwrap()
+                .concat()
+                .windows(32)
+                .any(|window| window == clear)
+        );
+        let mut tx = pool.begin().await.unwrap();
+        for (personal, expected) in
+            [(&old, Revealed::Value(1)), (&new, Revealed::Value(2)), (&gone, Revealed::Erased)]
+        {
+            assert_eq!(second.reveal(&mut tx, personal).await.unwrap(), expected);
+        }
+        assert!(
+            first.reveal(&mut tx, &old).await.is_err()
+                && first.seal(&mut tx, "late", &0).await.is_err()
+        );
+    })
+    .await;
 }

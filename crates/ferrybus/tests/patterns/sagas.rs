@@ -8,9 +8,10 @@ use ferrybus::saga::{Command, Orchestrator, Participant, Query, Reply, Resume, S
 use ferrybus::sqlx::{self, Any, AnyPool};
 use ferrybus::{Bus, Context, ErrorKind, HandlerError, Message, Order, RunningConsumer, Topic};
 
-use crate::common::eventually;
+use crate::common::{self, eventually};
+use crate::proxy::Proxy;
 use crate::trip::*;
-use crate::{Background, Tx, count, load_version_1, on_each, run};
+use crate::{Background, Tx, connect, count, load_version_1, on_each, run};
 
 /// The commands to refuse, each as `TRIP TYPE`.
 type Refusals = Arc<Mutex<HashSet<&'static str>>>;
@@ -22,7 +23,7 @@ struct Agency {
     trips: Orchestrator<Any, Trip>,
     sagas: Sagas<Any>,
     refusals: Refusals,
-    acts_outside: bool,
+    is_database_only: bool,
     _relay: Background,
 }
 
@@ -43,8 +44,12 @@ async fn serve<C: Command<Done = Option<String>, Refusal = ()>>(
 
 impl Agency {
     async fn open(pool: &AnyPool, refusals: &[&'static str]) -> ferrybus::Result<Self> {
+        Self::on(pool, "memory://", refusals).await
+    }
+
+    async fn on(pool: &AnyPool, broker: &str, refusals: &[&'static str]) -> ferrybus::Result<Self> {
         run(pool, "CREATE TABLE done (trip text, command text, place bigint)").await;
-        let (pool, bus) = (pool.clone(), ferrybus::connect("memory://").await?);
+        let (pool, bus) = (pool.clone(), ferrybus::connect(broker).await?);
         bus.provision(&FLIGHTS, "flights").await?;
         bus.provision(&OTHERS, "others").await?;
         bus.provision(&Topic::new("saga.trip.replies", Order::PerKey), "saga.trip").await?;
@@ -54,7 +59,7 @@ impl Agency {
             sagas: Sagas::open(pool.clone()).await?,
             refusals: Arc::new(Mutex::new(refusals.iter().copied().collect())),
             _relay: Background::new(async move { relay.run_until(pending::<()>()).await }),
-            acts_outside: false,
+            is_database_only: false,
             pool,
             bus,
         })
@@ -66,7 +71,7 @@ impl Agency {
 
     async fn service(&self, group: &str) -> RunningConsumer {
         let side = Participant::open(self.pool.clone()).await.expect("a participant");
-        let side = if self.acts_outside { side.acts_outside() } else { side };
+        let side = if self.is_database_only { side.database_only() } else { side };
         let service = self.bus.consumer(group).state(self.refusals.clone());
         let service = match group {
             "flights" => service.on(side.handler(serve::<Fly>)).on(side.handler(serve::<Unfly>)),
@@ -157,13 +162,13 @@ async fn a_start_that_is_rolled_back_sends_nothing() {
 
 #[tokio::test]
 async fn a_step_that_times_out_is_undone_whichever_command_arrives_first() {
-    for (order, acts_outside, expected, ignored) in [
-        ([0, 1, 0], false, "fly unfly", 2),
-        ([1, 0, 1], false, "", 1),
-        ([1, 0, 1], true, "unfly", 1),
+    for (order, is_database_only, expected, ignored) in [
+        ([0, 1, 0], true, "fly unfly", 2),
+        ([1, 0, 1], true, "", 1),
+        ([1, 0, 1], false, "unfly", 1),
     ] {
         on_each(async |pool| {
-            let agency = Agency { acts_outside, ..Agency::open(&pool, &[]).await.unwrap() };
+            let agency = Agency { is_database_only, ..Agency::open(&pool, &[]).await.unwrap() };
             agency.start(&agency.trips, "a").await;
             let mut commands = agency.intercept(&FLIGHTS).await;
             // No orchestrator was running when it was due.
@@ -285,6 +290,91 @@ async fn a_payment_that_is_taken_after_an_operator_called_it_refused_is_not_pass
         agency.notes("contradicted", 1).await;
         resume(Resume::Retry).await;
         assert_eq!(agency.reaches("a", Status::Aborted).await, "unstay unfly");
+    })
+    .await;
+}
+
+impl Agency {
+    /// Leaves an orchestrator running that has finished catching up, as one that fires a timeout has.
+    async fn warmed_up(&self) -> Background {
+        self.start(&self.trips, "first").await;
+        self.pass_three_days().await;
+        let running = self.orchestrate(&self.trips);
+        self.notes("timed out", 1).await;
+        run(&self.pool, "UPDATE ferrybus_sagas SET due_at = NULL").await;
+        running
+    }
+}
+
+/// The reply is at the broker when the time runs out, and is held up by a lock on the inbox.
+#[tokio::test]
+async fn a_timeout_does_not_overtake_a_reply_that_waits_at_the_broker() {
+    let Some(url) = common::postgres().await else { return };
+    let agency = Agency::open(&connect(&url).await, &[]).await.unwrap();
+    let _running = agency.warmed_up().await;
+    let mut lock = agency.pool.begin().await.unwrap();
+    sqlx::raw_sql("LOCK ferrybus_inbox").execute(&mut *lock).await.unwrap();
+    let _flights = agency.service("flights").await;
+    agency.start(&agency.trips, "a").await;
+    let has_reached_broker =
+        "ferrybus_saga_answers JOIN ferrybus_sagas ON command_id LIKE uid || '%'
+        WHERE id = 'a' AND NOT EXISTS (SELECT FROM ferrybus_outbox)";
+    eventually("the reply", async || count(&agency.pool, has_reached_broker).await == 1).await;
+    agency.pass_three_days().await;
+    let is_put_off = "ferrybus_sagas WHERE id = 'a' AND due_at > updated_at + 60000";
+    eventually("the timer", async || count(&agency.pool, is_put_off).await == 1).await;
+    lock.commit().await.unwrap();
+    let _others = agency.service("others").await;
+    assert_eq!(agency.reaches("a", Status::Completed).await, "fly stay pay mail");
+}
+
+#[tokio::test]
+async fn no_timeout_fires_while_the_broker_is_down() {
+    let Some((database, broker)) = common::postgres().await.zip(common::postgres().await) else {
+        return;
+    };
+    let proxy = Proxy::new(&broker).await;
+    let agency = Agency::on(&connect(&database).await, &proxy.url, &[]).await.unwrap();
+    let _running = agency.warmed_up().await;
+    proxy.lead_to(None);
+    proxy.cut().await;
+    agency.start(&agency.trips, "a").await;
+    agency.pass_three_days().await;
+    let outbox = Outbox::open(agency.pool.clone()).await.unwrap();
+    eventually("the relay to give up", async || !outbox.status().await.unwrap().has_relay).await;
+    assert_eq!(count(&agency.pool, "ferrybus_outbox WHERE topic <> 'flights'").await, 0);
+    proxy.lead_to(Some(&broker));
+    let _services = agency.services().await;
+    assert_eq!(agency.reaches("a", Status::Completed).await, "fly stay pay mail");
+}
+
+#[tokio::test]
+async fn a_command_that_is_too_large_for_the_broker_parks_its_saga() {
+    on_each(async |pool| {
+        let agency = Agency::open(&pool, &[]).await.unwrap();
+        Outbox::open(pool).await.unwrap().set_max_message_bytes(10).await.unwrap();
+        agency.start(&agency.trips, "a").await;
+        assert_eq!(agency.reaches("a", Status::Parked).await, "");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_command_that_is_older_than_the_participants_memory_is_dead_lettered() {
+    on_each(async |pool| {
+        let agency = Agency::open(&pool, &[]).await.unwrap();
+        agency.start(&agency.trips, "a").await;
+        let command = agency
+            .intercept(&FLIGHTS)
+            .await
+            .remove(0)
+            .with_header("ce_time", "2001-01-01T00:00:00Z");
+        let _flights = agency.service("flights").await;
+        agency.bus.publish_message(&FLIGHTS, command).await.unwrap();
+        let dead =
+            async || agency.bus.dead_letters("flights", "flights").list().await.unwrap().len();
+        eventually("a dead letter", async || dead().await == 1).await;
+        assert_eq!(count(&pool, "done").await, 0);
     })
     .await;
 }

@@ -1,9 +1,14 @@
+use std::future::pending;
+use std::time::Duration;
+
 use ferrybus::database::Schema;
-use ferrybus::outbox::Outbox;
+use ferrybus::outbox::{Outbox, OutboxExt};
 use ferrybus::{Context, ErrorKind, Message, Topic, eventstore, idempotency, inbox, outbox, saga};
 use futures_util::future::try_join_all;
 
-use crate::{count, load_version_1, on_each, run};
+use crate::account::{Account, Balances, balances, open};
+use crate::common::{self, eventually};
+use crate::{Background, connect, count, load_version_1, on_each, run};
 
 const SCHEMAS: [Schema; 6] = [
     outbox::SCHEMA,
@@ -20,7 +25,9 @@ async fn migrations_can_race_and_a_newer_schema_is_refused() {
         try_join_all(SCHEMAS.iter().cycle().take(18).map(|schema| schema.migrate(&pool)))
             .await
             .unwrap();
-        assert_eq!(count(&pool, "ferrybus_schema WHERE version = 1").await, 6);
+        let versions =
+            ["version = 1", "version = 2"].map(|test| format!("ferrybus_schema WHERE {test}"));
+        assert_eq!([count(&pool, &versions[0]).await, count(&pool, &versions[1]).await], [1, 5]);
         run(&pool, "UPDATE ferrybus_schema SET version = 99").await;
         for schema in SCHEMAS {
             let error = schema.migrate(&pool).await.unwrap_err();
@@ -57,4 +64,72 @@ async fn an_outbox_of_schema_1_still_opens_whole() {
         assert_eq!(bus.dead_letters("orders", "g").list().await.unwrap(), []);
     })
     .await;
+}
+
+#[tokio::test]
+async fn everything_works_in_a_database_that_publishes_all_its_tables() {
+    let Some(server) = common::server("postgres") else { return };
+    let name = format!("d{:08x}", fastrand::u32(..));
+    run(&connect(&server).await, &format!("CREATE DATABASE {name}")).await;
+    let url = format!("{server}?dbname={name}");
+    let (pool, topic) = (connect(&url).await, Topic::ordered("orders"));
+    run(&pool, "CREATE PUBLICATION everything FOR ALL TABLES").await;
+    let bus = ferrybus::connect(&url).await.unwrap();
+    try_join_all(SCHEMAS.iter().map(|schema| schema.migrate(&pool))).await.unwrap();
+    let keyless = "pg_class WHERE relkind = 'r' AND relname LIKE 'ferrybus%'
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary)";
+    assert_eq!(count(&pool, keyless).await, 0);
+
+    bus.provision(&topic, "g").await.unwrap();
+    let ((store, accounts), outbox) =
+        (open(&pool).await, Outbox::open(pool.clone()).await.unwrap());
+    let model = store.project(Balances::<1>::default()).await.unwrap();
+    let _projecting = Background::new(model.clone().run_until(pending::<()>()));
+    let mut tx = store.begin().await.unwrap();
+    accounts.stream("a").within(&mut tx).execute(&5).await.unwrap();
+    tx.publish_message(&topic, Message::default().with_key("a")).await.unwrap();
+    tx.commit().await.unwrap();
+    let is_sent = async || count(&pool, "ferrybus_outbox").await == 0;
+    outbox.relay(&bus).run_until(eventually("the relay", is_sent)).await.unwrap();
+    model.wait_for::<Account>("a", 1, Duration::from_secs(90)).await.unwrap();
+    assert_eq!((balances(&pool).await, count(&pool, "ferrybus_messages").await), (vec![5], 1));
+}
+
+#[tokio::test]
+async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds() {
+    for (part, table, new_table, rights) in [
+        ("outbox", "outbox_relay", "outbox_limits", ["SELECT", "UPDATE"]),
+        ("inbox", "inbox", "inbox_horizons", ["INSERT", "UPDATE"]),
+        ("idempotency", "idempotency", "idempotency_leases", ["UPDATE", "DELETE"]),
+        ("keys", "keys", "key_wrappers", ["SELECT", "INSERT"]),
+    ] {
+        let Some(url) = common::postgres().await else { return };
+        let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
+        run(&pool, "CREATE TABLE effects (what text)").await;
+        load_version_1(&pool, part).await;
+        run(&pool, &format!("CREATE ROLE {role}; GRANT ALL ON ferrybus_{table} TO {role}")).await;
+        SCHEMAS.iter().find(|schema| schema.name() == part).unwrap().migrate(&pool).await.unwrap();
+        for right in rights {
+            let has = format!(
+                "has_table_privilege('{role}', 'ferrybus_{new_table}', '{right}') AS has WHERE has"
+            );
+            assert_eq!(count(&pool, &has).await, 1, "{right} on {new_table}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_migration_waits_for_a_long_transaction_and_lets_others_pass_meanwhile() {
+    let Some(url) = common::postgres().await else { return };
+    let pool = connect(&url).await;
+    load_version_1(&pool, "outbox").await;
+    let mut report = pool.begin().await.unwrap();
+    ferrybus::sqlx::raw_sql("SELECT FROM ferrybus_outbox").execute(&mut *report).await.unwrap();
+    let passing = async {
+        let waiting = "pg_locks WHERE NOT granted AND relation = 'ferrybus_outbox'::regclass";
+        eventually("the migration", async || count(&pool, waiting).await > 0).await;
+        assert_eq!(count(&pool, "ferrybus_outbox").await, 1);
+        report.commit().await.unwrap();
+    };
+    tokio::join!(outbox::SCHEMA.migrate(&pool), passing).0.unwrap();
 }

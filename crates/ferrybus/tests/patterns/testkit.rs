@@ -12,6 +12,7 @@ fn seats_held(saga: &Saga<Trip>) -> SagaTest<'_, Trip, i32> {
         None
     };
     SagaTest::new(saga, Trip::default(), 0)
+        .database_only()
         .on(move |seats, _: Fly| change(seats, 1))
         .on(move |seats, _: Unfly| change(seats, -1))
 }
@@ -35,6 +36,18 @@ fn a_missing_compensation_is_found() {
     let saga = Saga::builder("trip", 1).step(flight().nothing_to_undo()).build().unwrap();
     seats_held(&saga)
         .fail_each_step(|run| assert_eq!(run.world, i32::from(run.status == Status::Completed)));
+}
+
+#[test]
+#[should_panic(expected = "with CommandLost at `flight`, its check failed")]
+fn a_compensation_that_harms_when_there_is_nothing_to_undo_is_found() {
+    SagaTest::new(&trip(), Trip::default(), true)
+        .on(|is_free, _: Fly| std::mem::take(is_free).then(String::new))
+        .on(|is_free, _: Unfly| {
+            *is_free = !*is_free;
+            None
+        })
+        .fail_each_step(|run| assert_eq!(run.world, run.status == Status::Aborted));
 }
 
 #[test]

@@ -64,6 +64,7 @@ impl Engine {
                 topic: topic.clone(),
                 index,
                 metrics,
+                handler_timeout: settings.handler_timeout,
             })
         });
         let status = Arc::new(ConsumerStatus::new(&group));

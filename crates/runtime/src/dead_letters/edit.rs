@@ -44,6 +44,13 @@ fn new_id(letter: &DeadLetter, edited: &Message) -> String {
         .to_string()
 }
 
+/// When an operator edited this message, if one did.
+pub fn edited_at(message: &Message) -> Option<SystemTime> {
+    let note: serde_json::Value =
+        serde_json::from_slice(message.headers().get(EDIT_HEADER)?).ok()?;
+    humantime::parse_rfc3339(note["at"].as_str()?).ok()
+}
+
 impl DeadLetters {
     /// Replays one dead letter with a changed message, and gives that as it was sent.
     ///

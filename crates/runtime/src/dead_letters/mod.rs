@@ -1,5 +1,6 @@
 //! Finding, replaying, editing and moving dead letters, on any broker.
 
+mod archive;
 mod audit;
 mod edit;
 mod resolve;
@@ -14,10 +15,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use audit::{Audit, AuditFile, AuditRecord};
-use ferrybus_core::adapter::{Archive, DeadLetterStore, check_name};
+pub use edit::edited_at;
+use ferrybus_core::adapter::{DeadLetterStore, check_name};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Result, Summary};
 pub use scan::Scan;
 
+use self::archive::InArchive;
 use crate::Bus;
 use crate::support::within;
 
@@ -27,6 +30,15 @@ const FOREIGN_LABEL: &str = "foreign:";
 enum Place {
     Group { topic: String, group: String },
     Foreign(String),
+}
+
+/// What a store is opened for, which in an archive decides whose dead letters it has.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Read,
+    Add,
+    Discard,
+    Replay,
 }
 
 type Progress = dyn Fn(usize) -> ControlFlow<()> + Send + Sync;
@@ -42,7 +54,7 @@ type Progress = dyn Fn(usize) -> ControlFlow<()> + Send + Sync;
 pub struct DeadLetters {
     bus: Bus,
     place: Place,
-    archive: Option<Bus>,
+    archive: Option<InArchive>,
     replay_to: Option<String>,
     operator: String,
     audit: Option<Arc<dyn Audit>>,
@@ -90,23 +102,6 @@ impl Bus {
             .map(|(topic, group)| self.dead_letters(topic, group))
             .collect())
     }
-
-    /// Each queue that has dead letters in an archive, with replays going to this bus.
-    pub async fn archived_dead_letters(&self, archive: &Bus) -> Result<Vec<DeadLetters>> {
-        let mut labels = within(archive.timeout, archive.as_archive()?.labels()).await?;
-        labels.sort();
-        let open = |label: &String| match label.strip_prefix(FOREIGN_LABEL) {
-            Some(name) => Some(self.foreign_dead_letters(name)),
-            None => label.split_once('/').map(|(topic, group)| self.dead_letters(topic, group)),
-        };
-        Ok(labels.iter().filter_map(open).map(|queue| queue.in_archive(archive)).collect())
-    }
-
-    fn as_archive(&self) -> Result<&dyn Archive> {
-        let unfit =
-            || Error::new(ErrorKind::Config, "an archive must be `sqlite://` or `postgres://`");
-        self.shared.adapter.archive().ok_or_else(unfit)
-    }
 }
 
 impl DeadLetters {
@@ -114,12 +109,6 @@ impl DeadLetters {
         let (archive, replay_to, audit, rate, progress) = Default::default();
         let operator = bus.source.to_string();
         Self { bus: bus.clone(), place, archive, replay_to, operator, audit, rate, progress }
-    }
-
-    /// Those of its dead letters that were [moved](Self::archive) to this SQLite or PostgreSQL
-    /// database. Replays still go to the broker.
-    pub fn in_archive(self, archive: &Bus) -> Self {
-        Self { archive: Some(archive.clone()), ..self }
     }
 
     /// Names who acts, in edited messages and audit records. The default is the bus's source.
@@ -166,27 +155,27 @@ impl DeadLetters {
         within(self.bus.timeout, opening).await
     }
 
-    /// An archive needs the broker only for replays.
-    async fn store(&self, will_replay: bool) -> Result<Arc<dyn DeadLetterStore>> {
-        let Some(archive) = &self.archive else { return self.broker_store().await };
-        let origin = if will_replay { Some(self.broker_store().await?) } else { None };
-        Ok(archive.as_archive()?.store(&self.to_string(), origin))
+    async fn store(&self, purpose: Purpose) -> Result<Arc<dyn DeadLetterStore>> {
+        match &self.archive {
+            Some(archive) => self.archived_store(archive, purpose).await,
+            None => self.broker_store().await,
+        }
     }
 
     /// How long the broker keeps a dead letter, if it is known not to be for ever.
     pub async fn retention(&self) -> Result<Option<Duration>> {
-        Ok(self.store(false).await?.retention())
+        Ok(self.store(Purpose::Read).await?.retention())
     }
 
     /// Whether a replay reaches every subscriber of the original topic. That is so for foreign
     /// dead letters on Kafka and Pub/Sub, and for no others.
     pub async fn replays_to_all(&self) -> Result<bool> {
-        Ok(self.store(true).await?.replays_to_all())
+        Ok(self.store(Purpose::Replay).await?.replays_to_all())
     }
 
     /// Starts to read those that the filter picks, a page at a time. Reading changes nothing.
     pub async fn scan(&self, filter: &Filter) -> Result<Scan> {
-        Scan::begin(&*self.store(false).await?, filter, self.bus.timeout).await
+        Scan::begin(&*self.store(Purpose::Read).await?, filter, self.bus.timeout).await
     }
 
     /// Shows `visit` each one that the filter picks, until it fails. Gives [`Scan::partial`].

@@ -8,7 +8,7 @@ use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Message, Result};
 use tokio::time::{Instant, sleep_until};
 
 use super::scan::MOST_AT_ONCE;
-use super::{DeadLetters, Scan, doubt};
+use super::{DeadLetters, Purpose, Scan, doubt};
 use crate::Bus;
 use crate::support::each_within;
 
@@ -76,12 +76,13 @@ impl DeadLetters {
                 "these are in an archive already; export them to move them on",
             ));
         }
-        let store = self.clone().in_archive(archive).store(false).await?;
+        let store = self.clone().in_archive(archive).store(Purpose::Add).await?;
         self.act(filter, Action::Archive(&*store)).await
     }
 
     pub(super) async fn act(&self, filter: &Filter, action: Action<'_>) -> Result<usize> {
-        let store = self.store(action.resolution() == Resolution::Replay).await?;
+        let is_replay = action.resolution() == Resolution::Replay;
+        let store = self.store(if is_replay { Purpose::Replay } else { Purpose::Discard }).await?;
         let (began, ids, mut done) = (SystemTime::now(), &filter.narrowing().ids, 0);
         let mut passing = filter.clone();
         loop {

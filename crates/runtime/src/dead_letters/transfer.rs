@@ -7,7 +7,7 @@ use ferrybus_core::adapter::errors;
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Result};
 
 use super::scan::{BATCH_BYTES, MOST_AT_ONCE};
-use super::{DeadLetters, Place};
+use super::{DeadLetters, Place, Purpose};
 use crate::publish::too_large;
 use crate::support::each_within;
 
@@ -92,7 +92,7 @@ impl DeadLetters {
         if matches!(self.place, Place::Foreign(_)) && self.archive.is_none() {
             return Err(errors::foreign_import());
         }
-        let keeper = self.archive.as_ref().unwrap_or(&self.bus);
+        let keeper = self.archive.as_ref().map_or(&self.bus, |archive| &archive.bus);
         let max_message_bytes = keeper.capabilities().max_message_bytes;
         let (mut export, mut new) =
             (Export { input, max_message_bytes, line_number: 0 }, HashSet::new());
@@ -114,7 +114,7 @@ impl DeadLetters {
         };
         self.for_each(&Filter::all(), leave_out).await?;
 
-        let (store, mut done) = (self.store(false).await?, 0);
+        let (store, mut done) = (self.store(Purpose::Add).await?, 0);
         loop {
             let (mut batch, mut bytes) = (Vec::new(), 0);
             while batch.len() < MOST_AT_ONCE

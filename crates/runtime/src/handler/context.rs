@@ -1,5 +1,6 @@
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrybus_core::adapter::Lease;
 use ferrybus_core::{IntegrationEvent, Message, Topic};
@@ -29,6 +30,7 @@ pub(crate) struct Origin {
     /// The topic's place in the subscription.
     pub index: usize,
     pub metrics: GroupMetrics,
+    pub handler_timeout: Duration,
 }
 
 pub(crate) struct Received {
@@ -120,6 +122,11 @@ impl<S> Context<S> {
     /// Which attempt this is, from 1.
     pub fn attempt(&self) -> u32 {
         self.incoming.attempt
+    }
+
+    /// How long each attempt may take: its consumer's [`handler_timeout`](crate::Consumer::handler_timeout).
+    pub fn handler_timeout(&self) -> Duration {
+        self.incoming.received.origin.handler_timeout
     }
 
     /// Tells the message from equal ones in its topic, and is the same when it is delivered again.

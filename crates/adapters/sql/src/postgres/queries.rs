@@ -2,19 +2,43 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
-use ferrybus_core::{Message, Result};
+use ferrybus_core::{DeadLetter, Message, Result};
+use ferrybus_database::{Dialect, Statement, failed, retry_lock_conflicts};
 use ferrybus_support::json;
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::{Decode, Row, Type, query};
 
-use super::pool::{Borrowed, in_time};
-use super::{Postgres, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
-use crate::statement::Statement;
+use super::Postgres;
+use crate::database::{
+    Archived, Buried, Claimed, Columns, Database, Member, Queue, Renewal, lease_ran_out,
+};
 
 type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
 
-const DEADLOCK: &str = "40P01";
+const DELETE_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Differs between a primary and the replica that takes its place.
+macro_rules! server {
+    () => {
+        "CAST(extract(epoch FROM pg_postmaster_start_time()) * 1000000 AS bigint)"
+    };
+}
+
+/// A replica that takes over may lack the last commits, and then gives their ids to new messages.
+/// An instance that still holds the old ones must not claim those, or it would settle the wrong one.
+/// Above `READ COMMITTED` a claim would not see the one before it, so it then returns no row.
+const CLAIM: &str = concat!(
+    "SELECT CASE WHEN ",
+    server!(),
+    " = $6 THEN ferrybus_claim($1, $2, $3, $4, $5) END
+    WHERE current_setting('transaction_isolation') = 'read committed'"
+);
+/// The id is random, since a sequence may repeat its last numbers after a failover.
+const JOIN: &str = concat!(
+    "INSERT INTO ferrybus_instances (id, group_name, expires_at) OVERRIDING SYSTEM VALUE
+    VALUES ($1, $2, now() + make_interval(secs => $3)) RETURNING ",
+    server!()
+);
 
 /// Binds messages as four arrays: key hashes, keys, headers and payloads.
 fn bind_messages<'q>(statement: Query<'q>, messages: &[Option<&Message>]) -> Query<'q> {
@@ -41,9 +65,7 @@ impl Postgres {
         statement: Query<'_>,
         read: fn(PgRow) -> sqlx::Result<T>,
     ) -> Result<Vec<T>> {
-        let Borrowed { mut connection, doubt } = self.pool.borrow().await?;
-        let rows = in_time(statement.fetch_all(&mut connection)).await?;
-        doubt.give_back(connection);
+        let rows = self.connections.query(statement).await?;
         rows.into_iter().map(read).collect::<sqlx::Result<_>>().map_err(failed)
     }
 
@@ -62,19 +84,7 @@ impl Postgres {
     /// Deleting a queue locks its messages in another order than a consumer that settles them, so
     /// PostgreSQL may end the statement for a deadlock. It is then run again.
     async fn delete<'q>(&self, statement: impl Fn() -> Query<'q>) -> Result<()> {
-        let Borrowed { mut connection, doubt } = self.pool.borrow().await?;
-        let deleting = async {
-            loop {
-                match statement().execute(&mut connection).await {
-                    Err(sqlx::Error::Database(cause))
-                        if cause.code().is_some_and(|code| code == DEADLOCK) => {}
-                    result => return result,
-                }
-            }
-        };
-        in_time(deleting).await?;
-        doubt.give_back(connection);
-        Ok(())
+        retry_lock_conflicts(DELETE_PATIENCE, || self.run(statement())).await
     }
 
     /// For a function that gives whether the instance still had its lease.
@@ -85,8 +95,8 @@ impl Postgres {
 
 #[async_trait]
 impl Database for Postgres {
-    fn system(&self) -> &'static str {
-        "postgresql"
+    fn dialect(&self) -> Dialect {
+        Dialect::Postgres
     }
 
     fn writers(&self) -> usize {
@@ -136,16 +146,16 @@ impl Database for Postgres {
         self.run(bind_messages(query(sql).bind(queue.id).bind(queue.ordered), &messages)).await
     }
 
-    async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
+    async fn join(&self, group: &str, lease: Duration) -> Result<Member> {
         self.run(query("SELECT ferrybus_reap(NULL)")).await?;
-        let sql = "INSERT INTO ferrybus_instances (group_name, expires_at)
-                   VALUES ($1, now() + make_interval(secs => $2)) RETURNING id";
-        self.value(query(sql).bind(group).bind(lease.as_secs_f64())).await
+        let id = fastrand::i64(1 << 32..);
+        let server = self.value(query(JOIN).bind(id).bind(group).bind(lease.as_secs_f64())).await?;
+        Ok(Member { id, server })
     }
 
-    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool> {
-        self.value(query("SELECT ferrybus_renew($1, $2)").bind(owner).bind(lease.as_secs_f64()))
-            .await
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<Renewal> {
+        let renew = query("SELECT ferrybus_renew($1, $2)").bind(owner).bind(lease.as_secs_f64());
+        Ok(if self.value(renew).await? { Renewal::Renewed } else { Renewal::Expired })
     }
 
     async fn has_silent_peer(&self, owner: i64) -> Result<bool> {
@@ -159,12 +169,16 @@ impl Database for Postgres {
         self.run(query("SELECT ferrybus_reap($1)").bind(owner)).await
     }
 
-    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
+    async fn claim(&self, member: Member, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
         let [count, bytes] =
             [demand.messages, demand.bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
-        let claim = query("SELECT ferrybus_claim($1, $2, $3, $4, $5)").bind(owner).bind(queue.id);
-        let ids: Option<Vec<i64>> =
-            self.value(claim.bind(queue.ordered).bind(count).bind(bytes)).await?;
+        let claim = query(CLAIM).bind(member.id).bind(queue.id).bind(queue.ordered);
+        let claim = claim.bind(count).bind(bytes).bind(member.server);
+        let read = |row: PgRow| row.try_get::<Option<Vec<i64>>, _>(0);
+        let Some(ids) = self.rows(claim, read).await?.pop() else {
+            self.connections.require_transactions();
+            return Ok(Vec::new());
+        };
         let ids = ids.ok_or_else(lease_ran_out)?;
         if ids.is_empty() {
             return Ok(Vec::new());
@@ -176,7 +190,7 @@ impl Database for Postgres {
             let redeliveries = row.try_get::<i32, _>("redeliveries")? as u32;
             Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
         };
-        let mut claimed = self.rows(query(sql).bind(owner).bind(ids), read).await?;
+        let mut claimed = self.rows(query(sql).bind(member.id).bind(ids), read).await?;
         claimed.sort_by_key(|row| row.id);
         Ok(claimed)
     }
@@ -242,11 +256,40 @@ impl Database for Postgres {
         self.value(bind_messages(resolve.bind(queue.ordered).bind(letters), &replays)).await
     }
 
-    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>> {
-        self.rows(statement.prepare(), |row| Ok((row.try_get(0)?, row.try_get(1)?))).await
+    async fn import(&self, queue: Queue, batch: &[DeadLetter]) -> Result<()> {
+        let sql = "INSERT INTO ferrybus_dead_letters (queue, id, failure, key, headers, payload)
+            SELECT $1, id, failure, key, headers, payload
+            FROM unnest($2, $3, $4, $5, $6, $7) WITH ORDINALITY AS batch (id, failure, hash, key, headers, payload, place)
+            ORDER BY place ON CONFLICT DO NOTHING";
+        let (ids, failures, messages): (Vec<&str>, Vec<String>, Vec<_>) = batch
+            .iter()
+            .map(|letter| (letter.id(), json(letter.failure()), Some(letter.message())))
+            .collect();
+        self.run(bind_messages(query(sql).bind(queue.id).bind(ids).bind(failures), &messages)).await
+    }
+
+    async fn archive(&self, label: &str, batch: &[Archived]) -> Result<()> {
+        let sql = "INSERT INTO ferrybus_archive (label, id, kind, letter, type_hash, key_hash, failed_at)
+            SELECT $1, id, kind, letter, type_hash, key_hash, failed_at FROM unnest($2, $3, $4, $5, $6, $7)
+            WITH ORDINALITY AS batch (id, kind, letter, type_hash, key_hash, failed_at, place)
+            ORDER BY place ON CONFLICT DO NOTHING";
+        let (ids, kinds, letters): (Vec<&str>, Vec<&str>, Vec<&str>) =
+            batch.iter().map(|row| (row.id, row.kind, &*row.letter)).collect();
+        let (types, keys, times): (Vec<i64>, Vec<i64>, Vec<i64>) =
+            batch.iter().map(|row| (row.type_hash, row.key_hash, row.failed_at)).collect();
+        let insert = query(sql).bind(label).bind(ids).bind(kinds).bind(letters);
+        self.run(insert.bind(types).bind(keys).bind(times)).await
+    }
+
+    async fn read(&self, statement: Statement) -> Result<Vec<ferrybus_database::Row>> {
+        self.connections.run(statement).await
+    }
+
+    async fn write(&self, statement: Statement) -> Result<Vec<ferrybus_database::Row>> {
+        self.connections.run(statement).await
     }
 
     async fn close(&self) {
-        self.pool.close().await;
+        self.connections.close().await;
     }
 }

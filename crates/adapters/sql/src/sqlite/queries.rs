@@ -2,15 +2,20 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
-use ferrybus_core::{Message, Result};
+use ferrybus_core::{DeadLetter, Message, Result};
+use ferrybus_database::{Dialect, Statement, failed};
 use ferrybus_support::json;
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
+use tokio::time::timeout;
 
-use super::{Sqlite, failed};
-use crate::database::{Buried, Claimed, Columns, Database, Queue, lease_ran_out};
-use crate::statement::Statement;
+use super::Sqlite;
+use crate::database::{
+    Archived, Buried, Claimed, Columns, Database, Member, Queue, Renewal, lease_ran_out,
+};
+
+type SqliteQuery<'q> = Query<'q, sqlx::Sqlite, SqliteArguments>;
 
 /// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
 macro_rules! claimable {
@@ -66,53 +71,66 @@ async fn insert(
     Ok(())
 }
 
-/// Frees the messages of instances whose leases have run out.
-async fn reap(connection: &mut SqliteConnection) -> Result<()> {
-    let expired =
-        query_scalar::<_, i64>("DELETE FROM ferrybus_instances WHERE expires_at < ? RETURNING id")
-            .bind(now());
-    for owner in expired.fetch_all(&mut *connection).await.map_err(failed)? {
-        free(owner, true).execute(&mut *connection).await.map_err(failed)?;
-    }
-    Ok(())
-}
-
-fn free(owner: i64, died: bool) -> Query<'static, sqlx::Sqlite, SqliteArguments> {
+fn free(owner: i64, died: bool) -> SqliteQuery<'static> {
     let sql = "UPDATE ferrybus_messages INDEXED BY ferrybus_messages_owned
                SET owner = NULL, redeliveries = redeliveries + ? WHERE owner IS NOT NULL AND owner = ?";
     query(sql).bind(died).bind(owner)
 }
 
+fn remove_instance(owner: i64) -> SqliteQuery<'static> {
+    query("DELETE FROM ferrybus_instances WHERE id = ?").bind(owner)
+}
+
+fn find_instance(owner: i64) -> SqliteQuery<'static> {
+    query("SELECT 1 FROM ferrybus_instances WHERE id = ?").bind(owner)
+}
+
+async fn execute_and_commit(
+    mut tx: Transaction<'_, sqlx::Sqlite>,
+    statements: Vec<SqliteQuery<'_>>,
+) -> Result<()> {
+    for statement in statements {
+        statement.execute(&mut *tx).await.map_err(failed)?;
+    }
+    tx.commit().await.map_err(failed)
+}
+
 impl Sqlite {
-    async fn write(&self, statement: Query<'_, sqlx::Sqlite, SqliteArguments>) -> Result<()> {
-        statement.execute(&self.writer).await.map(drop).map_err(failed)
+    async fn execute(&self, statements: Vec<SqliteQuery<'_>>) -> Result<()> {
+        execute_and_commit(self.begin().await?, statements).await
+    }
+
+    /// Releases the messages of any instance whose lease has expired.
+    async fn reap(&self, connection: &mut SqliteConnection) -> Result<()> {
+        let expired =
+            query_scalar::<_, i64>("SELECT id FROM ferrybus_instances WHERE expires_at < ?");
+        for owner in expired.bind(now()).fetch_all(&mut *connection).await.map_err(failed)? {
+            if !self.heartbeats.is_alive(owner) {
+                for statement in [free(owner, true), remove_instance(owner)] {
+                    statement.execute(&mut *connection).await.map_err(failed)?;
+                }
+                self.heartbeats.remove(owner);
+            }
+        }
+        Ok(())
     }
 
     /// Begins a transaction, if the instance still has its lease.
     async fn begin_as(&self, owner: i64) -> Result<Transaction<'static, sqlx::Sqlite>> {
         let mut tx = self.begin().await?;
-        let alive = query("SELECT 1 FROM ferrybus_instances WHERE id = ?").bind(owner);
-        let alive = alive.fetch_optional(&mut *tx).await.map_err(failed)?;
+        let alive = find_instance(owner).fetch_optional(&mut *tx).await.map_err(failed)?;
         alive.map(|_| tx).ok_or_else(lease_ran_out)
     }
 
-    async fn write_all(
-        &self,
-        owner: i64,
-        statements: Vec<Query<'_, sqlx::Sqlite, SqliteArguments>>,
-    ) -> Result<()> {
-        let mut tx = self.begin_as(owner).await?;
-        for statement in statements {
-            statement.execute(&mut *tx).await.map_err(failed)?;
-        }
-        tx.commit().await.map_err(failed)
+    async fn execute_as(&self, owner: i64, statements: Vec<SqliteQuery<'_>>) -> Result<()> {
+        execute_and_commit(self.begin_as(owner).await?, statements).await
     }
 }
 
 #[async_trait]
 impl Database for Sqlite {
-    fn system(&self) -> &'static str {
-        "sqlite"
+    fn dialect(&self) -> Dialect {
+        Dialect::Sqlite
     }
 
     fn writers(&self) -> usize {
@@ -122,18 +140,18 @@ impl Database for Sqlite {
     async fn is_ordered(&self, topic: &str) -> Result<Option<bool>> {
         let ordered =
             query_scalar("SELECT ordered FROM ferrybus_topics WHERE name = ?").bind(topic);
-        ordered.fetch_optional(&self.readers).await.map_err(failed)
+        ordered.fetch_optional(self.readers.pool()).await.map_err(failed)
     }
 
     async fn create_topic(&self, topic: &str, ordered: bool) -> Result<()> {
-        self.write(
+        self.execute(vec![
             query("INSERT OR IGNORE INTO ferrybus_topics VALUES (?, ?)").bind(topic).bind(ordered),
-        )
+        ])
         .await
     }
 
     async fn delete_topic(&self, topic: &str) -> Result<()> {
-        self.write(query("DELETE FROM ferrybus_topics WHERE name = ?").bind(topic)).await
+        self.execute(vec![query("DELETE FROM ferrybus_topics WHERE name = ?").bind(topic)]).await
     }
 
     async fn find_queue(&self, topic: &str, group: &str) -> Result<Option<Queue>> {
@@ -141,27 +159,27 @@ impl Database for Sqlite {
         let found = query_as(sql)
             .bind(topic)
             .bind(group)
-            .fetch_optional(&self.readers)
+            .fetch_optional(self.readers.pool())
             .await
             .map_err(failed)?;
         Ok(found.map(|(id, ordered)| Queue { id, ordered }))
     }
 
     async fn create_queue(&self, topic: &str, group: &str) -> Result<()> {
-        self.write(
+        self.execute(vec![
             query("INSERT OR IGNORE INTO ferrybus_queues (topic, group_name) VALUES (?, ?)")
                 .bind(topic)
                 .bind(group),
-        )
+        ])
         .await
     }
 
     async fn delete_queue(&self, topic: &str, group: &str) -> Result<()> {
-        self.write(
+        self.execute(vec![
             query("DELETE FROM ferrybus_queues WHERE topic = ? AND group_name = ?")
                 .bind(topic)
                 .bind(group),
-        )
+        ])
         .await
     }
 
@@ -183,9 +201,9 @@ impl Database for Sqlite {
         tx.commit().await.map_err(failed)
     }
 
-    async fn join(&self, group: &str, lease: Duration) -> Result<i64> {
+    async fn join(&self, group: &str, lease: Duration) -> Result<Member> {
         let mut tx = self.begin().await?;
-        reap(&mut tx).await?;
+        self.reap(&mut tx).await?;
         let sql = "INSERT INTO ferrybus_instances (group_name, joined_at, renewed_at, expires_at) VALUES (?1, ?2, ?2, ?3)";
         let joined = query(sql)
             .bind(group)
@@ -195,11 +213,16 @@ impl Database for Sqlite {
             .await
             .map_err(failed)?;
         tx.commit().await.map_err(failed)?;
-        Ok(joined.last_insert_rowid())
+        Ok(Member { id: joined.last_insert_rowid(), server: 0 })
     }
 
-    async fn renew(&self, owner: i64, lease: Duration) -> Result<bool> {
-        let mut tx = self.begin().await?;
+    async fn renew(&self, owner: i64, lease: Duration) -> Result<Renewal> {
+        let Ok(begun) = timeout(lease / 8, self.begin()).await else {
+            self.heartbeats.renew(owner, lease)?;
+            let alive = find_instance(owner).fetch_optional(self.readers.pool()).await;
+            return Ok(alive.map_err(failed)?.map_or(Renewal::Expired, |_| Renewal::Locked));
+        };
+        let mut tx = begun?;
         let renew =
             query("UPDATE ferrybus_instances SET renewed_at = ?, expires_at = ? WHERE id = ?");
         let renewed = renew
@@ -209,9 +232,10 @@ impl Database for Sqlite {
             .execute(&mut *tx)
             .await
             .map_err(failed)?;
-        reap(&mut tx).await?;
+        self.reap(&mut tx).await?;
         tx.commit().await.map_err(failed)?;
-        Ok(renewed.rows_affected() > 0)
+        self.heartbeats.remove(owner);
+        Ok(if renewed.rows_affected() > 0 { Renewal::Renewed } else { Renewal::Expired })
     }
 
     async fn has_silent_peer(&self, owner: i64) -> Result<bool> {
@@ -219,21 +243,20 @@ impl Database for Sqlite {
             SELECT 1 FROM ferrybus_instances AS me JOIN ferrybus_instances AS peer USING (group_name)
             WHERE me.id = ? AND peer.renewed_at < me.joined_at AND peer.id IN (
                 SELECT owner FROM ferrybus_messages INDEXED BY ferrybus_messages_owned WHERE owner IS NOT NULL))";
-        query_scalar(sql).bind(owner).fetch_one(&self.readers).await.map_err(failed)
+        query_scalar(sql).bind(owner).fetch_one(self.readers.pool()).await.map_err(failed)
     }
 
     async fn leave(&self, owner: i64) -> Result<()> {
-        self.write_all(
-            owner,
-            vec![
-                free(owner, false),
-                query("DELETE FROM ferrybus_instances WHERE id = ?").bind(owner),
-            ],
-        )
-        .await
+        self.heartbeats.remove(owner);
+        self.execute_as(owner, vec![free(owner, false), remove_instance(owner)]).await
     }
 
-    async fn claim(&self, owner: i64, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
+    async fn claim(
+        &self,
+        Member { id: owner, .. }: Member,
+        queue: Queue,
+        demand: Demand,
+    ) -> Result<Vec<Claimed>> {
         // The search may pass over a long backlog of other instances' keys, so it takes no lock.
         let sql = concat!(
             "SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
@@ -243,7 +266,7 @@ impl Database for Sqlite {
         );
         let search = query_as::<_, (i64, i64)>(sql).bind(owner).bind(queue.id).bind(now());
         let search = search.bind(queue.ordered).bind(demand.messages as i64);
-        let candidates = search.fetch_all(&self.readers).await.map_err(failed)?;
+        let candidates = search.fetch_all(self.readers.pool()).await.map_err(failed)?;
         if candidates.is_empty() {
             return Ok(Vec::new());
         }
@@ -274,7 +297,7 @@ impl Database for Sqlite {
 
     async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()> {
         let sql = "DELETE FROM ferrybus_messages WHERE id IN (SELECT value FROM json_each(?)) AND owner = ?";
-        self.write(query(sql).bind(json_list(ids.iter().copied())).bind(owner)).await
+        self.execute(vec![query(sql).bind(json_list(ids.iter().copied())).bind(owner)]).await
     }
 
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
@@ -285,7 +308,7 @@ impl Database for Sqlite {
                 .bind(retry.receipt.position() as i64)
                 .bind(owner)
         };
-        self.write_all(owner, batch.iter().map(statement).collect()).await
+        self.execute_as(owner, batch.iter().map(statement).collect()).await
     }
 
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
@@ -300,23 +323,24 @@ impl Database for Sqlite {
                     .bind(owner),
             ]
         };
-        self.write_all(owner, batch.iter().flat_map(statements).collect()).await
+        self.execute_as(owner, batch.iter().flat_map(statements).collect()).await
     }
 
     async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {
         let sql = "UPDATE ferrybus_messages SET trials = trials + 1 WHERE id = ? AND owner = ? RETURNING trials - 1";
-        // Reading every row lets the statement commit before the trial starts.
+        let mut tx = self.begin().await?;
         let before: Vec<u32> =
-            query_scalar(sql).bind(id).bind(owner).fetch_all(&self.writer).await.map_err(failed)?;
+            query_scalar(sql).bind(id).bind(owner).fetch_all(&mut *tx).await.map_err(failed)?;
+        tx.commit().await.map_err(failed)?;
         Ok(before.first().copied().unwrap_or(0))
     }
 
     async fn end_trial(&self, owner: i64, id: i64) -> Result<()> {
-        self.write(
+        self.execute(vec![
             query("UPDATE ferrybus_messages SET trials = 0 WHERE id = ? AND owner = ?")
                 .bind(id)
                 .bind(owner),
-        )
+        ])
         .await
     }
 
@@ -325,7 +349,7 @@ impl Database for Sqlite {
             "SELECT coalesce(max(number), 0) FROM ferrybus_dead_letters WHERE queue = ?",
         )
         .bind(queue.id);
-        last.fetch_one(&self.readers).await.map_err(failed)
+        last.fetch_one(self.readers.pool()).await.map_err(failed)
     }
 
     async fn dead_letters(
@@ -342,7 +366,7 @@ impl Database for Sqlite {
                 (row.try_get("number")?, row.try_get("id")?, row.try_get("failure")?);
             Ok(Buried { number, id, columns: columns(&row)?, failure })
         };
-        page.try_map(read).fetch_all(&self.readers).await.map_err(failed)
+        page.try_map(read).fetch_all(self.readers.pool()).await.map_err(failed)
     }
 
     async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>> {
@@ -361,10 +385,41 @@ impl Database for Sqlite {
         Ok(found)
     }
 
-    async fn pairs(&self, statement: Statement) -> Result<Vec<(i64, String)>> {
-        let pool = if statement.only_reads() { &self.readers } else { &self.writer };
-        let read = |row: SqliteRow| Ok((row.try_get(0)?, row.try_get(1)?));
-        statement.prepare().try_map(read).fetch_all(pool).await.map_err(failed)
+    async fn import(&self, queue: Queue, batch: &[DeadLetter]) -> Result<()> {
+        let insert = |letter: &DeadLetter| {
+            let sql =
+                "INSERT INTO ferrybus_dead_letters (id, queue, failure, key, headers, payload)
+                       VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+            let message = letter.message();
+            query(sql)
+                .bind(letter.id())
+                .bind(queue.id)
+                .bind(json(letter.failure()))
+                .bind(message.key().map(|key| &key[..]))
+                .bind(message.headers().as_packed())
+                .bind(message.payload().map(|payload| &payload[..]))
+        };
+        self.execute(batch.iter().map(insert).collect()).await
+    }
+
+    async fn archive(&self, label: &str, batch: &[Archived]) -> Result<()> {
+        let insert = |row: &Archived| {
+            let sql = "INSERT INTO ferrybus_archive (label, id, kind, letter, type_hash, key_hash, failed_at)
+                       VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+            let insert = query(sql).bind(label).bind(row.id).bind(row.kind).bind(&row.letter);
+            insert.bind(row.type_hash).bind(row.key_hash).bind(row.failed_at)
+        };
+        self.execute(batch.iter().map(insert).collect()).await
+    }
+
+    async fn read(&self, statement: Statement) -> Result<Vec<ferrybus_database::Row>> {
+        self.readers.run(statement).await
+    }
+
+    async fn write(&self, statement: Statement) -> Result<Vec<ferrybus_database::Row>> {
+        let mut tx = self.begin().await?;
+        let rows = statement.on::<sqlx::Sqlite>(&mut tx).await?;
+        tx.commit().await.map_err(failed).map(|()| rows)
     }
 
     async fn close(&self) {

@@ -1,0 +1,224 @@
+//! `sslmode` and the certificate files, with the meaning that libpq gives them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ferrybus_core::Result;
+use ferrybus_core::adapter::BrokerUrl;
+use ferrybus_core::adapter::errors::bad_url;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Mode {
+    Disable,
+    Allow,
+    Prefer,
+    Require,
+    VerifyCa,
+    VerifyFull,
+}
+
+const MODES: [(Mode, &str); 6] = [
+    (Mode::Disable, "disable"),
+    (Mode::Allow, "allow"),
+    (Mode::Prefer, "prefer"),
+    (Mode::Require, "require"),
+    (Mode::VerifyCa, "verify-ca"),
+    (Mode::VerifyFull, "verify-full"),
+];
+
+#[derive(Clone, Debug)]
+enum Roots {
+    Mozilla,
+    System,
+    File(PathBuf),
+}
+
+#[derive(Clone)]
+pub(super) struct TlsSettings {
+    mode: Mode,
+    roots: Roots,
+    /// The files of the client's certificate and key.
+    identity: Option<(PathBuf, PathBuf)>,
+}
+
+/// Whether one side refused the other's certificate.
+pub(crate) fn is_certificate_error(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_) | rustls::Error::AlertReceived(_)))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The path is never shown, since it may be a key in place of its path.
+fn read(option: &str, path: &Path) -> Result<Vec<u8>> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|cause| bad_url(format_args!("cannot read the file of `{option}`: {cause}")))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+fn certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let all = CertificateDer::pem_slice_iter(&read(option, path)?).collect::<Result<Vec<_>, _>>();
+    all.ok().filter(|all| !all.is_empty()).ok_or_else(|| {
+        bad_url(format_args!("the file of `{option}` has no whole certificate in PEM"))
+    })
+}
+
+impl TlsSettings {
+    pub fn take(url: &mut BrokerUrl) -> Result<Self> {
+        let mode = url.take::<String>("sslmode")?.or_else(|| variable("PGSSLMODE")).map(|name| {
+            let known = MODES.iter().find(|known| known.1.eq_ignore_ascii_case(&name));
+            let names = MODES.map(|known| known.1).join(", ");
+            let unknown = || bad_url(format_args!("`sslmode` or PGSSLMODE must be one of {names}"));
+            known.map(|known| known.0).ok_or_else(unknown)
+        });
+        let (mode, named_root) = (mode.transpose()?, url.take::<String>("sslrootcert")?);
+        let roots = match named_root.clone().or_else(|| variable("PGSSLROOTCERT")) {
+            Some(name) if name == "system" => Roots::System,
+            Some(path) => Roots::File(path.into()),
+            None => std::env::home_dir()
+                .map(|home| home.join(".postgresql/root.crt"))
+                .filter(|path| path.exists())
+                .map_or(Roots::Mozilla, Roots::File),
+        };
+        let mode = match (mode, &roots) {
+            (None | Some(Mode::VerifyFull), Roots::System) => Mode::VerifyFull,
+            (Some(Mode::Require), Roots::File(_)) => Mode::VerifyCa,
+            // Anyone can get a certificate from a public CA.
+            (Some(Mode::VerifyCa), Roots::Mozilla)
+            | (Some(Mode::Require | Mode::VerifyCa), Roots::System) => {
+                return Err(bad_url(
+                    "with public CAs, use `sslmode=verify-full`; or name your own CA's file in `sslrootcert`",
+                ));
+            }
+            (mode, _) => mode.unwrap_or(Mode::Prefer),
+        };
+        if named_root.is_some() && mode < Mode::Require {
+            return Err(bad_url("`sslrootcert` needs `sslmode=verify-full` or `verify-ca`"));
+        }
+        let certificate = url.take::<String>("sslcert")?.or_else(|| variable("PGSSLCERT"));
+        let key = url.take::<String>("sslkey")?.or_else(|| variable("PGSSLKEY"));
+        if certificate.is_some() != key.is_some() {
+            return Err(bad_url("`sslcert` and `sslkey` go together"));
+        }
+        let identity =
+            certificate.zip(key).map(|(certificate, key)| (certificate.into(), key.into()));
+        Ok(Self { mode, roots, identity })
+    }
+
+    pub fn mode_name(&self) -> &'static str {
+        MODES[self.mode as usize].1
+    }
+
+    pub fn allows_plain_text(&self) -> bool {
+        self.mode < Mode::Require
+    }
+
+    /// sqlx adds a private CA to the public ones, and reads its files only once.
+    pub fn needs_tunnel(&self) -> bool {
+        let has_own_roots = self.mode >= Mode::VerifyCa && !matches!(self.roots, Roots::Mozilla);
+        has_own_roots || (self.mode >= Mode::Prefer && self.identity.is_some())
+    }
+
+    fn root_store(&self) -> Result<RootCertStore> {
+        let mut roots = RootCertStore::empty();
+        match &self.roots {
+            _ if self.mode < Mode::VerifyCa => {}
+            Roots::Mozilla => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
+            Roots::System => {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            }
+            Roots::File(path) => {
+                roots.add_parsable_certificates(certificates("sslrootcert", path)?);
+            }
+        }
+        Ok(roots)
+    }
+
+    /// Reads the files as they are now.
+    pub fn client_config(&self) -> Result<ClientConfig> {
+        let roots = self.root_store()?;
+        // The provider is named, since a program may have two.
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        let algorithms = provider.signature_verification_algorithms;
+        let builder = ClientConfig::builder_with_provider(Arc::new(provider))
+            .with_safe_default_protocol_versions()
+            .map_err(bad_url)?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier {
+                mode: self.mode,
+                roots,
+                algorithms,
+            }));
+        let Some((chain, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        let key = PrivateKeyDer::from_pem_slice(&read("sslkey", key)?)
+            .map_err(|_| bad_url("the file of `sslkey` has no unencrypted key in PEM"))?;
+        builder.with_client_auth_cert(certificates("sslcert", chain)?, key).map_err(bad_url)
+    }
+}
+
+/// Checks as much of the server's certificate as the mode asks for.
+#[derive(Debug)]
+struct Verifier {
+    mode: Mode,
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.mode >= Mode::VerifyCa {
+            let (parsed, algorithms) =
+                (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                intermediates,
+                now,
+                algorithms,
+            )?;
+            if self.mode == Mode::VerifyFull {
+                verify_server_name(&parsed, name)?;
+            }
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,169 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::Result;
+use ferrybus_database::{Connections, Database, Statement, millis};
+use ferrybus_runtime::internal::caused_by_current;
+use ferrybus_runtime::{Context, HandlerError, HandlerResult, ResultExt};
+use futures_util::future::BoxFuture;
+use sqlx::{Pool, Transaction};
+
+use crate::gate::TransactionGate;
+use crate::id::check_id;
+use crate::inbox::{TransactionalHandler, sent_at};
+use crate::outbox::OutboxExt;
+use crate::saga::wire::{self, Outcome};
+use crate::saga::{Command, Reply, SCHEMA};
+use crate::sweeper::Sweeper;
+
+/// Gives what is on record for a command, which is `$2` if nothing was. It waits for a handler that is at it.
+const RECORD: &str = "INSERT INTO ferrybus_saga_answers VALUES ($1, $2, NULL, {now} + $3)
+    ON CONFLICT (command_id) DO UPDATE SET expires_at = excluded.expires_at RETURNING outcome, reply";
+const SWEEP: &str = "DELETE FROM ferrybus_saga_answers WHERE expires_at < {now} AND command_id IN
+    (SELECT command_id FROM ferrybus_saga_answers WHERE expires_at < {now} LIMIT 1000) RETURNING expires_at";
+const RUNNING: &str = "running";
+const FORBIDDEN: &str = "forbidden";
+
+/// A service's side of sagas: an inbox for commands, which also answers them. Its replies go through
+/// the outbox, so the database also needs a [relay](crate::outbox::Relay). Clones are cheap.
+pub struct Participant<DB: Database> {
+    gate: TransactionGate<DB>,
+    retention: Duration,
+    acts_outside: bool,
+    sweeper: Sweeper,
+}
+
+impl<DB: Database> Participant<DB> {
+    /// Creates or upgrades the tables of sagas and the outbox.
+    pub async fn open(pool: Pool<DB>) -> Result<Self> {
+        let connections = Connections::open(pool).await?;
+        connections.migrate(&SCHEMA).await?;
+        connections.migrate(&crate::outbox::SCHEMA).await?;
+        let (gate, retention) =
+            (TransactionGate::new(connections), Duration::from_secs(400 * 86_400));
+        Ok(Self { gate, retention, acts_outside: true, sweeper: Sweeper::new(&[SWEEP]) })
+    }
+
+    /// How long an answer is remembered. It must outlast a step's timeout and the time that a saga
+    /// may stay parked. The default is 400 days. A command that is older, and has no answer on
+    /// record, is dead-lettered.
+    #[must_use]
+    pub fn retention(self, retention: Duration) -> Self {
+        Self { retention, ..self }
+    }
+
+    /// Says that its handlers have no effect outside their transaction. A command that left no
+    /// record then did nothing, so its compensation is skipped.
+    #[must_use]
+    pub fn database_only(self) -> Self {
+        Self { acts_outside: false, ..self }
+    }
+
+    /// Says that its handlers may act outside their transaction, as by calling a bank. This is the
+    /// default. A command that left no record may then have had an effect, so its compensation's
+    /// handler is called, and must do no harm if there is nothing to undo.
+    #[must_use]
+    pub fn acts_outside(self) -> Self {
+        Self { acts_outside: true, ..self }
+    }
+
+    /// Makes a handler for [`Consumer::on`](ferrybus_runtime::Consumer::on), whose writes commit
+    /// together with its reply.
+    ///
+    /// `handler` is not called for a repeat, which gets the stored reply. Nor is it for the
+    /// compensation of a command that is known not to have been done, or for a command that comes
+    /// after its compensation.
+    pub fn handler<C, S, H>(
+        &self,
+        handler: H,
+    ) -> impl Fn(C, Context<S>) -> BoxFuture<'static, HandlerResult> + Send + Sync + use<DB, C, S, H>
+    where
+        C: Command,
+        S: Send + Sync + 'static,
+        H: for<'a> TransactionalHandler<'a, C, DB, S, Reply<C>>,
+    {
+        let shared = Arc::new((self.clone(), handler));
+        move |command, cx| {
+            let shared = shared.clone();
+            Box::pin(async move {
+                let ((this, handler), message) = (&*shared, cx.message());
+                let id = message.id().unwrap_or_default();
+                let Some(((uid, _), saga)) =
+                    wire::split_id(id).zip(message.headers().get_str(wire::SAGA))
+                else {
+                    return Err(HandlerError::permanent(
+                        "the command came from no saga, so it cannot be answered",
+                    ));
+                };
+                check_id("a command", id).and(wire::replies_of(saga).validate()).permanent()?;
+                this.sweeper.nudge(&this.gate.connections);
+                let mut admitted =
+                    this.gate.admit(this.record(id, RUNNING), cx.handler_timeout()).await?;
+                let (tx, known) = (&mut admitted.tx, &admitted.rows[0]);
+                let (outcome, json) = match (Outcome::named(&known.string(0)?), known.text(1)?) {
+                    (Some(outcome), Some(json)) => (outcome, json),
+                    _ if known.string(0)? == FORBIDDEN => return Ok(admitted.commit().await?),
+                    _ if sent_at(message).and_then(|time| time.elapsed().ok())
+                        > Some(this.retention) =>
+                    {
+                        return Err(HandlerError::permanent(
+                            "the command is older than the participant's memory, so it may have been done already",
+                        ));
+                    }
+                    _ => {
+                        let (outcome, json) = match this.has_nothing_to_undo(tx, &cx).await? {
+                            true => (Outcome::Skipped, Ok("null".to_owned())),
+                            false => match handler(command, tx, cx.clone()).await? {
+                                Reply::Done(done) => (Outcome::Done, serde_json::to_string(&done)),
+                                Reply::Refused(why) => {
+                                    (Outcome::Refused, serde_json::to_string(&why))
+                                }
+                            },
+                        };
+                        let json = json.permanent()?;
+                        let keep = Statement::new(
+                            "UPDATE ferrybus_saga_answers SET outcome = $2, reply = $3 WHERE command_id = $1",
+                        );
+                        keep.text(id).text(outcome.name()).text(&*json).on::<DB>(tx).await?;
+                        (outcome, json)
+                    }
+                };
+                tx.publish_message(
+                    &wire::replies_of(saga),
+                    caused_by_current(wire::reply(uid, outcome, json)).caused_by(message),
+                )
+                .await?;
+                Ok(admitted.commit().await?)
+            })
+        }
+    }
+
+    fn record(&self, id: &str, outcome: &str) -> Statement {
+        Statement::new(RECORD).text(id).text(outcome).number(millis(self.retention))
+    }
+
+    /// If the command to undo has not come yet, this leaves a record that forbids it.
+    async fn has_nothing_to_undo<S>(
+        &self,
+        tx: &mut Transaction<'static, DB>,
+        cx: &Context<S>,
+    ) -> Result<bool> {
+        let Some(id) = cx.message().headers().get_str(wire::UNDOES) else { return Ok(false) };
+        check_id("a command", id)?;
+        let outcome = self.record(id, FORBIDDEN).on::<DB>(tx).await?[0].string(0)?;
+        Ok(if outcome == FORBIDDEN { !self.acts_outside } else { outcome != Outcome::Done.name() })
+    }
+}
+
+impl<DB: Database> Clone for Participant<DB> {
+    fn clone(&self) -> Self {
+        Self { gate: self.gate.clone(), sweeper: self.sweeper.clone(), ..*self }
+    }
+}
+
+impl<DB: Database> fmt::Debug for Participant<DB> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Participant").field("retention", &self.retention).finish_non_exhaustive()
+    }
+}

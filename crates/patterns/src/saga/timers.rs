@@ -1,0 +1,150 @@
+//! Moving on the instances whose time has come.
+//!
+//! A timeout goes through the topic of replies, behind any reply that waits there. It is held back
+//! while the broker or the relay is down, since commands and replies then wait in outboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrybus_core::Result;
+use ferrybus_database::{
+    Connections, Database, Dialect, IDLE_LIMIT, Statement, commit, in_time, script,
+};
+use ferrybus_runtime::Bus;
+use tokio::time::Instant;
+
+use super::definition::Plan;
+use super::instance::{Locked, NEXT_DUE};
+use super::machine::Input;
+
+/// After an outage, timers wait for as long as it lasted, within these bounds, while the other services catch up.
+const SHORTEST_GRACE: Duration = Duration::from_secs(1);
+const LONGEST_GRACE: Duration = Duration::from_secs(30);
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
+
+/// Whether timers may fire.
+struct Hold {
+    down_since: Option<Instant>,
+    until: Instant,
+}
+
+impl Hold {
+    fn new(now: Instant) -> Self {
+        Self { down_since: None, until: now }
+    }
+
+    fn note(&mut self, is_up: bool, now: Instant) {
+        if !is_up {
+            self.down_since.get_or_insert(now);
+        } else if let Some(since) = self.down_since.take() {
+            self.until = self.until.max(now + (now - since).clamp(SHORTEST_GRACE, LONGEST_GRACE));
+        }
+    }
+
+    fn is_over(&self, now: Instant) -> bool {
+        self.down_since.is_none() && now >= self.until
+    }
+}
+
+pub(super) struct Timers<'a, DB: Database> {
+    connections: &'a Connections<DB>,
+    bus: &'a Bus,
+    plans: &'a [Arc<Plan>],
+    hold: Hold,
+    /// When the broker and the relay were last checked, and whether both were up.
+    checked: Option<(Instant, bool)>,
+}
+
+impl<'a, DB: Database> Timers<'a, DB> {
+    pub fn new(connections: &'a Connections<DB>, bus: &'a Bus, plans: &'a [Arc<Plan>]) -> Self {
+        Self { connections, bus, plans, hold: Hold::new(Instant::now()), checked: None }
+    }
+
+    /// Returns whether any instance moved. `gets_replies` says whether their consumer is receiving.
+    pub async fn fire_due(&mut self, gets_replies: bool) -> Result<bool> {
+        let mut due = Vec::new();
+        for plan in self.plans {
+            due.extend(self.oldest_due(plan, true).await?.map(|uid| (plan, uid)));
+        }
+        let is_up = gets_replies && (due.is_empty() || self.can_send().await?);
+        self.hold.note(is_up, Instant::now());
+        let (with_timers, mut has_fired) = (self.hold.is_over(Instant::now()), false);
+        for (plan, uid) in due {
+            // An operator's word needs no broker.
+            let uid = if with_timers { Some(uid) } else { self.oldest_due(plan, false).await? };
+            let Some(uid) = uid else { continue };
+            match in_time(self.fire_one(plan, with_timers)).await {
+                Ok(fired) => has_fired |= fired,
+                Err(error) => {
+                    // Otherwise it would stay first in line, and hold up all the others.
+                    let postpone = "UPDATE ferrybus_sagas SET due_at = {now} + 10000 WHERE uid = $1 AND due_at <= {now}";
+                    self.connections.run(Statement::new(postpone).text(&*uid)).await?;
+                    tracing::warn!(%error, saga = plan.name, uid, "a saga cannot move, and is tried again in 10 s");
+                }
+            }
+        }
+        Ok(has_fired)
+    }
+
+    async fn can_send(&mut self) -> Result<bool> {
+        if let Some((_, was_up)) = self.checked.filter(|(at, _)| at.elapsed() < CHECK_PERIOD) {
+            return Ok(was_up);
+        }
+        let relay = Statement::new("SELECT 1 FROM ferrybus_outbox_relay WHERE expires_at >= {now}");
+        let problem = match self.connections.run(relay).await?.is_empty() {
+            true => Some("no relay is publishing".to_owned()),
+            false => self.bus.ping().await.err().map(|error| error.to_string()),
+        };
+        if problem.is_some() && self.checked.is_none_or(|(_, was_up)| was_up) {
+            tracing::warn!(saga = self.plans[0].name, problem, "timeouts are held back");
+        }
+        Ok(self.checked.insert((Instant::now(), problem.is_none())).1)
+    }
+
+    /// On SQLite, a look must not take the write lock.
+    async fn oldest_due(&self, plan: &Plan, with_timers: bool) -> Result<Option<String>> {
+        let sql =
+            "SELECT uid FROM ferrybus_sagas WHERE name = $1 AND version = $2 AND due_at <= {now}
+                   AND ($3 = 1 OR signal IS NOT NULL) ORDER BY due_at LIMIT 1";
+        let rows = self.connections.run(of_plan(Statement::new(sql), plan, with_timers)).await?;
+        rows.first().map(|row| row.string(0)).transpose()
+    }
+
+    async fn fire_one(&self, plan: &Plan, with_timers: bool) -> Result<bool> {
+        let mut session = self.connections.session().await?;
+        let mut tx = session.begin(IDLE_LIMIT).await?;
+        if self.connections.dialect() == Dialect::Postgres {
+            // An open transaction elsewhere may hold its command's key in the outbox.
+            script::<DB>(&mut tx, "SET LOCAL lock_timeout = '2s'").await?;
+        }
+        let found =
+            Locked::find(&mut tx, NEXT_DUE, |next| of_plan(next, plan, with_timers)).await?;
+        let Some(mut instance) = found else { return Ok(false) };
+        match instance.signal.take() {
+            None if instance.machine.is_waiting() => instance.queue_timeout(&mut tx).await?,
+            signal => instance.advance(&mut tx, plan, signal.unwrap_or(Input::Due)).await?,
+        }
+        commit(tx).await.map(|()| true)
+    }
+}
+
+fn of_plan(statement: Statement, plan: &Plan, with_timers: bool) -> Statement {
+    statement.text(plan.name).number(i64::from(plan.version)).number(i64::from(with_timers))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timers_wait_after_an_outage_for_as_long_as_it_lasted_up_to_a_bound() {
+        for (outage, grace) in [(0, 1), (7, 7), (3600, 30)] {
+            let (start, seconds) = (Instant::now(), Duration::from_secs);
+            let (mut hold, end) = (Hold::new(start), start + seconds(outage));
+            hold.note(false, start);
+            assert!(!hold.is_over(end + seconds(grace)));
+            hold.note(true, end);
+            assert!(!hold.is_over(end + seconds(grace) / 2) && hold.is_over(end + seconds(grace)));
+        }
+    }
+}

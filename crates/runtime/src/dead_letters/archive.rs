@@ -1,0 +1,115 @@
+//! Which of an archive's dead letters belong to a bus. Several brokers may share one archive.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ferrybus_core::adapter::{Archive, ArchivedQueue, DeadLetterStore};
+use ferrybus_core::{Error, ErrorKind, Result};
+
+use super::{DeadLetters, FOREIGN_LABEL, Purpose};
+use crate::Bus;
+use crate::support::within;
+
+#[derive(Clone)]
+pub(super) struct InArchive {
+    pub bus: Bus,
+    /// The archive has nothing of our broker, so another's may be read.
+    is_visiting: bool,
+}
+
+impl Bus {
+    /// Each queue that has dead letters of this bus's broker in an archive. If the archive has none
+    /// at all, it returns those of other brokers, which this bus can read but cannot replay or discard.
+    pub async fn archived_dead_letters(&self, archive: &Bus) -> Result<Vec<DeadLetters>> {
+        let (all, name) = (archive.archived_queues().await?, self.shared.adapter.broker_name());
+        let is_ours = |queue: &ArchivedQueue| {
+            name.is_none() || queue.broker.is_none() || queue.broker.as_deref() == name
+        };
+        let is_visiting = !all.iter().any(is_ours);
+        let shown = all.iter().filter(|queue| is_visiting || is_ours(queue));
+        let open = |label: &String| {
+            let queue = match label.strip_prefix(FOREIGN_LABEL) {
+                Some(name) => self.foreign_dead_letters(name),
+                None => {
+                    label.split_once('/').map(|(topic, group)| self.dead_letters(topic, group))?
+                }
+            };
+            let archive = Some(InArchive { bus: archive.clone(), is_visiting });
+            Some(DeadLetters { archive, ..queue })
+        };
+        Ok(BTreeSet::from_iter(shown.map(|queue| &queue.label))
+            .into_iter()
+            .filter_map(open)
+            .collect())
+    }
+
+    fn as_archive(&self) -> Result<&dyn Archive> {
+        let unfit =
+            || Error::new(ErrorKind::Config, "an archive must be `sqlite://` or `postgres://`");
+        self.shared.adapter.archive().ok_or_else(unfit)
+    }
+
+    async fn archived_queues(&self) -> Result<Vec<ArchivedQueue>> {
+        within(self.timeout, self.as_archive()?.queues()).await
+    }
+}
+
+impl DeadLetters {
+    /// Those of its dead letters that were [moved](Self::archive) to this SQLite or PostgreSQL
+    /// database. Replays still go to the broker, and only those that came from it can be replayed.
+    pub fn in_archive(self, archive: &Bus) -> Self {
+        Self { archive: Some(InArchive { bus: archive.clone(), is_visiting: false }), ..self }
+    }
+
+    /// An archive needs the broker only for replays.
+    pub(super) async fn archived_store(
+        &self,
+        archive: &InArchive,
+        purpose: Purpose,
+    ) -> Result<Arc<dyn DeadLetterStore>> {
+        let label = self.to_string();
+        let mut stored = archive.bus.archived_queues().await?;
+        stored.retain(|queue| queue.label == label);
+        let is_visiting = archive.is_visiting && purpose == Purpose::Read;
+        let own = self.bus.shared.adapter.broker_name().filter(|_| !is_visiting);
+        let broker = choose_broker(&stored, own, purpose)
+            .map_err(|error| error.context(format_args!("`{label}` in the archive")))?;
+        let origin = match purpose {
+            Purpose::Replay => Some(self.broker_store().await?),
+            _ => None,
+        };
+        Ok(archive.bus.as_archive()?.store(&ArchivedQueue::new(&label, broker), origin))
+    }
+}
+
+/// `stored` are the archive's queues with the wanted label.
+fn choose_broker<'a>(
+    stored: &'a [ArchivedQueue],
+    own: Option<&'a str>,
+    purpose: Purpose,
+) -> Result<Option<&'a str>> {
+    let names = Vec::from_iter(stored.iter().filter_map(|queue| queue.broker.as_deref()));
+    let refusal = |text: &str| {
+        let text = format!("its dead letters came from {}; {text}", names.join(" and "));
+        Error::new(ErrorKind::Config, text)
+    };
+    if own.is_none() && matches!(purpose, Purpose::Read | Purpose::Discard) {
+        return match names[..] {
+            [] => Ok(None),
+            [only] => Ok(Some(only)),
+            _ => Err(refusal("choose one by giving its URL as the broker")),
+        };
+    }
+    let is_ours = |queue: &ArchivedQueue| queue.broker.is_none() || queue.broker.as_deref() == own;
+    if purpose != Purpose::Add && !stored.is_empty() && !stored.iter().any(is_ours) {
+        let error = refusal(&format!(
+            "none came from {}. If it is the same broker, add that name to its URL as `broker_name`",
+            own.unwrap_or("this broker")
+        ));
+        if purpose != Purpose::Read {
+            return Err(error);
+        }
+        tracing::warn!("the archive has this queue, but {error}");
+    }
+    Ok(own)
+}
