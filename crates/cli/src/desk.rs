@@ -103,15 +103,15 @@ impl Desk {
 
     /// `name` is a topic if there is a group, and else a foreign queue.
     pub fn queue(&self, name: &str, group: Option<&str>) -> DeadLetters {
-        self.staff(match group {
+        let queue = self.staff(match group {
             Some(group) => self.bus.dead_letters(name, group),
             None => self.bus.foreign_dead_letters(name),
-        })
+        });
+        self.archive.iter().fold(queue, DeadLetters::in_archive)
     }
 
     fn staff(&self, queue: DeadLetters) -> DeadLetters {
-        let queue = queue.with_operator(&self.operator).with_audit(self.audit.clone());
-        self.archive.iter().fold(queue, DeadLetters::in_archive)
+        queue.with_operator(&self.operator).with_audit(self.audit.clone())
     }
 
     pub async fn queues(&self, scope: &Scope) -> Result<Vec<DeadLetters>> {

@@ -315,9 +315,21 @@ async fn a_run_that_the_first_release_left_killed_migrates_and_resumes_with_exac
             "{mode} on {dialect}: {}",
             String::from_utf8_lossy(&output.stderr)
         );
-        let pool = ferrybus::database::connect(&url).await.unwrap();
-        let count = |sql| sqlx::query_scalar::<_, i64>(sql).fetch_one(&pool);
-        assert_eq!(count("SELECT count(*) FROM checkout_facts").await.unwrap(), 165);
-        assert_eq!(count("SELECT count(*) FROM order_lines").await.unwrap(), 40);
+        let unbroken = format!("sqlite://{}/unbroken.db", folder.path().display());
+        checkout(
+            folder.path(),
+            &["--mode", mode, "--database", &unbroken, "--orders", "orders.jsonl"],
+        );
+        assert_eq!(facts(&url).await, facts(&unbroken).await, "{mode} on {dialect}");
     }
+}
+
+/// Everything that the services did, and what the read model shows of each order.
+async fn facts(url: &str) -> Vec<String> {
+    let pool = ferrybus::database::connect(url).await.expect("a database");
+    let all = "SELECT order_id || ' ' || fact || ' ' || amount FROM checkout_facts
+        UNION ALL SELECT order_id || ' ' || status || ' ' || lines FROM order_summaries";
+    let mut facts: Vec<String> = sqlx::query_scalar(all).fetch_all(&pool).await.expect("facts");
+    facts.sort();
+    facts
 }

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use sqlx::{AssertSqlSafe, Connection, Pool, Transaction};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
 
 use self::pooler::ServerSettings;
 use self::release::{Borrowed, Releaser};
@@ -24,6 +25,10 @@ use crate::statement::{Row, Statement};
 pub const IDLE_LIMIT: Duration = Duration::from_secs(20);
 /// Only a lock that is held for long, or a database that has gone silent, takes so long.
 const DEADLINE: Duration = Duration::from_secs(60);
+const PRIMARY_CHECK_PERIOD: Duration = Duration::from_secs(1);
+const READ_COMMITTED: &str = " ISOLATION LEVEL READ COMMITTED";
+/// It takes the write lock at once: a transaction that upgrades to it can fail without waiting.
+const BEGIN_ON_SQLITE: &str = "BEGIN IMMEDIATE";
 
 /// Gives up on work that the database has not done within a minute.
 pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -52,6 +57,7 @@ struct Shared<DB: Database> {
     places: Arc<Semaphore>,
     releaser: Arc<Releaser<DB>>,
     needs_transactions: AtomicBool,
+    next_primary_check: Mutex<Instant>,
     /// The server's own `idle_in_transaction_session_timeout`, which is never raised.
     server_idle_limit: Duration,
 }
@@ -67,6 +73,7 @@ impl<DB: Database> Connections<DB> {
             places: Arc::new(Semaphore::new(size)),
             releaser: Arc::new(Releaser::new(pool.clone())),
             needs_transactions: needs_transactions.into(),
+            next_primary_check: Mutex::new(Instant::now()),
             server_idle_limit: idle_limit,
             pool,
         })))
@@ -99,6 +106,27 @@ impl<DB: Database> Connections<DB> {
         if self.dialect() == Dialect::Postgres && discredits_connection(error) {
             self.0.releaser.replace_connections();
         }
+    }
+
+    /// For a loop that only reads while it is idle, and so would never notice that its server has
+    /// stopped being the primary. It asks once a second at most, and then replaces the connections.
+    pub async fn require_primary(&self) -> Result<()> {
+        if self.dialect() != Dialect::Postgres {
+            return Ok(());
+        }
+        let mut next_check = self.0.next_primary_check.lock().await;
+        if Instant::now() >= *next_check {
+            let read_only = "SELECT 1 WHERE current_setting('transaction_read_only') = 'on'";
+            if !self.run(Statement::new(read_only)).await?.is_empty() {
+                self.0.releaser.replace_connections();
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    "PostgreSQL: the server is read-only",
+                ));
+            }
+            *next_check = Instant::now() + PRIMARY_CHECK_PERIOD;
+        }
+        Ok(())
     }
 
     /// Takes a connection, to [begin](Session::begin) a transaction on.
@@ -183,10 +211,6 @@ impl<DB: Database> Connections<DB> {
         self.0.pool.close().await;
     }
 }
-
-const READ_COMMITTED: &str = " ISOLATION LEVEL READ COMMITTED";
-/// It takes the write lock at once: a transaction that upgrades to it can fail without waiting.
-const BEGIN_ON_SQLITE: &str = "BEGIN IMMEDIATE";
 
 /// A connection in use. It goes back to the pool when this is dropped.
 pub struct Session<DB: Database> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferrybus::adapter::{Adapter, Demand, Monitor, Subscribe};
 use ferrybus::inbox::Inbox;
 use ferrybus::outbox::{Outbox, OutboxExt};
+use ferrybus::saga::Orchestrator;
 use ferrybus::sqlx::{self, AnyPool};
 use ferrybus::{Bus, Context, HandlerResult, Message, Sql, Topic};
 use tokio::sync::Barrier;
@@ -13,6 +14,7 @@ use tokio::sync::Barrier;
 use crate::account::{Account, Balances, open};
 use crate::common::{self, brokers, eventually, schema_on};
 use crate::proxy::Proxy;
+use crate::trip::{Trip, trip};
 use crate::{Background, Tx, connect, count, effect, effects, run};
 
 const JOBS: Topic = Topic::unordered("jobs");
@@ -160,7 +162,9 @@ async fn every_pool_leaves_the_read_only_server(cluster: &Cluster) {
         .lease(Duration::from_secs(1));
     let model =
         open(&pool().await).await.0.project(Balances::<1>::default()).await.expect("a projection");
+    let trips = Orchestrator::open(pool().await, trip()).await.expect("an orchestrator");
     let _running = [
+        Background::new(trips.run_until(&bus, pending::<()>())),
         Background::new(relay.run_until(pending::<()>())),
         Background::new(model.clone().run_until(pending::<()>())),
     ];
@@ -172,6 +176,16 @@ async fn every_pool_leaves_the_read_only_server(cluster: &Cluster) {
     open(&fresh).await.1.stream("a").execute(&1).await.expect("an event");
     eventually("the effect", async || effects(&fresh).await == ["handled"]).await;
     model.wait_for::<Account>("a", 1, Duration::from_secs(90)).await.expect("the projection");
+
+    // Only a timer moves this instance, so no reply makes the orchestrator write.
+    let mut tx = fresh.begin().await.expect("a transaction");
+    trips.start(&mut tx, "a", &Trip::default()).await.expect("an instance");
+    sqlx::raw_sql("UPDATE ferrybus_sagas SET due_at = 0").execute(&mut *tx).await.expect("a row");
+    tx.commit().await.expect("a commit");
+    eventually("the timeout", async || {
+        count(&fresh, "ferrybus_sagas WHERE status = 'compensating'").await == 1
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

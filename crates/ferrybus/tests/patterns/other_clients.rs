@@ -64,7 +64,7 @@ fn psql(url: &str, sql: &str) -> Result<String, String> {
 }
 
 /// Relays the outbox to a typed handler, until that has had so many events.
-async fn relayed(pool: &AnyPool, events: u64) -> Vec<(Placed, Message)> {
+async fn relayed(pool: &AnyPool, events: usize) -> Vec<(Placed, Message)> {
     async fn note(event: Placed, cx: Context<UnboundedSender<(Placed, Message)>>) -> HandlerResult {
         Ok(cx.state().send((event, cx.message().clone()))?)
     }

@@ -364,11 +364,8 @@ async fn a_command_that_is_older_than_the_participants_memory_is_dead_lettered()
     on_each(async |pool| {
         let agency = Agency::open(&pool, &[]).await.unwrap();
         agency.start(&agency.trips, "a").await;
-        let command = agency
-            .intercept(&FLIGHTS)
-            .await
-            .remove(0)
-            .with_header("ce_time", "2001-01-01T00:00:00Z");
+        let mut command = agency.intercept(&FLIGHTS).await.remove(0);
+        command.headers_mut().set("ce_time", Some(b"2001-01-01T00:00:00Z"));
         let _flights = agency.service("flights").await;
         agency.bus.publish_message(&FLIGHTS, command).await.unwrap();
         let dead =

@@ -62,6 +62,7 @@ impl<'a, DB: Database> Timers<'a, DB> {
 
     /// Returns whether any instance moved. `gets_replies` says whether their consumer is receiving.
     pub async fn fire_due(&mut self, gets_replies: bool) -> Result<bool> {
+        self.connections.require_primary().await?;
         let mut due = Vec::new();
         for plan in self.plans {
             due.extend(self.oldest_due(plan, true).await?.map(|uid| (plan, uid)));

@@ -204,6 +204,7 @@ impl<DB: Database> ReadModel<DB> {
 
     /// Says whether there was work. A generation that fails does not hold up the other.
     async fn step(&self) -> Result<bool> {
+        self.store.connections.require_primary().await?;
         let (mut had_work, mut failure) = (false, None);
         let mut generations = self.generations().await?;
         generations.retain(|known| known.version == self.model.version);
