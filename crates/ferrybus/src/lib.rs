@@ -189,3 +189,9 @@ pub async fn connect(url: &str) -> Result<Bus> {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/deploys.md")]
 struct Deploys;
+
+#[cfg(all(doctest, feature = "eventstore", feature = "postgres"))]
+#[doc = include_str!("../../../docs/databases.md")]
+#[doc = include_str!("../../../docs/other-clients.md")]
+#[doc = include_str!("../../../docs/event-sourcing.md")]
+struct Databases;

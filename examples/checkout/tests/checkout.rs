@@ -331,5 +331,7 @@ async fn facts(url: &str) -> Vec<String> {
         UNION ALL SELECT order_id || ' ' || status || ' ' || lines FROM order_summaries";
     let mut facts: Vec<String> = sqlx::query_scalar(all).fetch_all(&pool).await.expect("facts");
     facts.sort();
+    // A run that resumes notes each dead letter again, in case the kill came before its alert.
+    facts.dedup_by(|a, b| a == b && a.contains("DEAD LETTER"));
     facts
 }
