@@ -141,7 +141,7 @@ impl Run {
 
 async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
     let urls = match scheme {
-        "pgbouncer" => common::pgbouncer().await.zip(common::running(scheme)),
+        "pgbouncer" => common::pgbouncer().await.zip(common::brokers::url_of(scheme)),
         _ => common::postgres().await.zip(common::server(scheme)),
     };
     let Some((database, broker)) = urls else {

@@ -24,8 +24,9 @@ use crate::error::code_of;
 /// value, and then ignore it.
 const NATIVE_OPTIONS: [&str; 7] =
     ["host", "port", "dbname", "user", "password", "options", "statement-cache-capacity"];
-/// PgBouncer's code for every refusal, a wrong password and an unknown setting among them.
-const PROTOCOL_VIOLATION: &str = "08P01";
+/// The code of the tunnel and of PgBouncer for any refusal. At first that is a mistake to fix. Later
+/// it is temporary, since a certificate may be in the middle of a rotation.
+const REFUSED: &str = "08P01";
 
 /// A PostgreSQL URL whose options have been checked.
 pub struct PostgresUrl {
@@ -95,7 +96,7 @@ impl PostgresUrl {
         let native: <DB::Connection as Connection>::Options = url.parse().map_err(bad_url)?;
         let pool = options.connect_lazy_with(native.disable_statement_logging());
         Connections::open(pool).await.map_err(|error| {
-            let is_refusal = code_of(&error).as_deref() == Some(PROTOCOL_VIOLATION);
+            let is_refusal = code_of(&error).as_deref() == Some(REFUSED);
             let error = error.context(format_args!("cannot connect to {host}:{port}"));
             if is_refusal { error.with_kind(ErrorKind::Denied) } else { error }
         })

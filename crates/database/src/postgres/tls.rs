@@ -59,6 +59,11 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// The process may change its working directory before the next read.
+fn absolute(path: String) -> PathBuf {
+    std::path::absolute(&path).unwrap_or_else(|_| path.into())
+}
+
 /// The path is never shown, since it may be a key in place of its path.
 fn read(option: &str, path: &Path) -> Result<Vec<u8>> {
     let text = std::fs::read_to_string(path)
@@ -84,7 +89,7 @@ impl TlsSettings {
         let (mode, named_root) = (mode.transpose()?, url.take::<String>("sslrootcert")?);
         let roots = match named_root.clone().or_else(|| variable("PGSSLROOTCERT")) {
             Some(name) if name == "system" => Roots::System,
-            Some(path) => Roots::File(path.into()),
+            Some(path) => Roots::File(absolute(path)),
             None => std::env::home_dir()
                 .map(|home| home.join(".postgresql/root.crt"))
                 .filter(|path| path.exists())
@@ -111,7 +116,7 @@ impl TlsSettings {
             return Err(bad_url("`sslcert` and `sslkey` go together"));
         }
         let identity =
-            certificate.zip(key).map(|(certificate, key)| (certificate.into(), key.into()));
+            certificate.zip(key).map(|(certificate, key)| (absolute(certificate), absolute(key)));
         Ok(Self { mode, roots, identity })
     }
 
@@ -220,5 +225,20 @@ impl ServerCertVerifier for Verifier {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No test can have a certificate from a public CA, so this counts what is trusted.
+    #[test]
+    fn a_private_ca_is_trusted_alone() {
+        let settings = |roots| TlsSettings { mode: Mode::VerifyCa, roots, identity: None };
+        let private = settings(Roots::File("fixtures/ca.pem".into()));
+        assert!(private.needs_tunnel());
+        assert_eq!(private.root_store().unwrap().len(), 1);
+        assert!(settings(Roots::Mozilla).root_store().unwrap().len() > 1);
     }
 }

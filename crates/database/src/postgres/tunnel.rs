@@ -166,7 +166,7 @@ impl Route {
 /// Reports a failure as PostgreSQL would, so that sqlx passes its text and its kind on.
 fn error_response(error: &io::Error) -> Vec<u8> {
     let is_refusal = is_certificate_error(error) || error.kind() == io::ErrorKind::Unsupported;
-    let code = if is_refusal { "28000" } else { "08001" };
+    let code = if is_refusal { super::REFUSED } else { "08001" };
     let fields = format!("SFATAL\0VFATAL\0C{code}\0M{error}\0\0");
     [&b"E"[..], &(fields.len() as u32 + 4).to_be_bytes(), fields.as_bytes()].concat()
 }

@@ -1,6 +1,7 @@
 //! Empty databases, and waiting for a condition.
 
-use std::process::Command;
+pub mod brokers;
+
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -10,20 +11,6 @@ use ferrybus::sqlx::{self, AssertSqlSafe, Connection, PgConnection};
 pub fn server(scheme: &str) -> Option<String> {
     let urls = std::env::var("FERRYBUS_TEST_URLS").ok()?;
     urls.split_whitespace().find(|url| url.starts_with(scheme)).map(str::to_owned)
-}
-
-/// Runs `scripts/brokers`, and returns what it printed if it succeeded.
-pub fn brokers(arguments: &[&str]) -> Option<String> {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/brokers");
-    let output = Command::new(script).args(arguments).output().expect("the script runs");
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-}
-
-/// The URL of a server of `scripts/brokers`, if it is running.
-pub fn running(name: &str) -> Option<String> {
-    let url = brokers(&["status", name]).and_then(|_| brokers(&["url", name]));
-    assert!(url.is_some() || std::env::var_os("CI").is_none(), "{name} is not running");
-    url
 }
 
 /// The URL of a new schema on this server.
@@ -44,7 +31,7 @@ pub async fn postgres() -> Option<String> {
 
 /// The URL of a new schema behind PgBouncer in transaction mode, if that is there.
 pub async fn pgbouncer() -> Option<String> {
-    static URL: LazyLock<Option<String>> = LazyLock::new(|| running("pgbouncer"));
+    static URL: LazyLock<Option<String>> = LazyLock::new(|| brokers::url_of("pgbouncer"));
     Some(schema_on(URL.as_deref()?).await)
 }
 

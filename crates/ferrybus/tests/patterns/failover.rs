@@ -12,7 +12,8 @@ use ferrybus::{Bus, Context, HandlerResult, Message, Sql, Topic};
 use tokio::sync::Barrier;
 
 use crate::account::{Account, Balances, open};
-use crate::common::{self, brokers, eventually, schema_on};
+use crate::common::brokers::brokers;
+use crate::common::{self, eventually, schema_on};
 use crate::proxy::Proxy;
 use crate::trip::{Trip, trip};
 use crate::{Background, Tx, connect, count, effect, effects, run};

@@ -97,7 +97,7 @@ async fn no_setting_is_left_on_a_shared_connection() {
 
 #[tokio::test]
 async fn an_older_pgbouncer_is_refused_with_advice() {
-    let Some(url) = common::running("pgbouncer-old") else { return };
+    let Some(url) = common::brokers::url_of("pgbouncer-old") else { return };
     for url in [url.clone(), url.replace(":16434/postgres", ":16434/shared"), url] {
         let own = sqlx::PgPool::connect_lazy(&url).unwrap();
         for error in [

@@ -2,12 +2,13 @@
 
 use ferrybus::sqlx::{Connection, PgConnection};
 
-use crate::common::{self, brokers, eventually};
+use crate::common::brokers::{brokers, url_of};
+use crate::common::eventually;
 use crate::{connect, count, run};
 
 /// The database `template1` of this server asks for a client certificate.
 fn guarded(certificate: &str) -> Option<(String, String)> {
-    let (server, tls) = common::running("postgres-tls").zip(brokers(&["certificates"]))?;
+    let (server, tls) = url_of("postgres-tls").zip(brokers(&["certificates"]))?;
     let files =
         format!("sslrootcert={tls}/ca.pem&sslcert={certificate}.pem&sslkey={certificate}.key");
     Some((
@@ -28,17 +29,17 @@ async fn a_client_certificate_is_read_again_for_each_connection() {
         }
     };
     install("client");
-    let (admin, name) =
-        (connect(&common::running("postgres-tls").unwrap()).await, fastrand::u32(..));
+    let (admin, name) = (connect(&url_of("postgres-tls").unwrap()).await, fastrand::u32(..));
     let bus = ferrybus::connect(&format!("{url}&application_name=n{name}")).await.unwrap();
     let ours = format!("pg_stat_activity WHERE application_name = 'n{name}'");
     assert!(count(&admin, &ours).await > 0);
     install("stranger");
     run(&admin, &format!("SELECT pg_terminate_backend(pid) FROM {ours}")).await;
-    let refusal = async || bus.ping().await.err().map(|error| error.kind());
-    eventually("a refusal", async || refusal().await == Some(ferrybus::ErrorKind::Denied)).await;
+    let is_refused =
+        |error: ferrybus::Error| error.is_temporary() && error.to_string().contains("alert");
+    eventually("a refusal", async || bus.ping().await.is_err_and(is_refused)).await;
     install("client");
-    eventually("a connection", async || refusal().await.is_none()).await;
+    eventually("a connection", async || bus.ping().await.is_ok()).await;
 }
 
 #[tokio::test]
