@@ -113,6 +113,10 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
         self.0.broker_name()
     }
 
+    async fn account(&self) -> Result<Option<String>> {
+        self.0.account().await
+    }
+
     fn archive(&self) -> Option<&dyn Archive> {
         self.0.archive()
     }

@@ -16,8 +16,8 @@ pub(crate) const POOLER_ADVICE: &str = "a pooler shares this database's connecti
 
 fn postgres_kind(code: &str) -> ErrorKind {
     match (code.get(..2).unwrap_or_default(), code) {
-        // Connection, deadlock, resources, lock, shutdown, I/O; a standby; an idle transaction.
-        ("08" | "40" | "53" | "55" | "57" | "58", _) | (_, READ_ONLY | "25P03") => {
+        // Connection, deadlock, resources, lock, shutdown, I/O; a standby; a transaction that timed out.
+        ("08" | "40" | "53" | "55" | "57" | "58", _) | (_, READ_ONLY | "25P03" | "25P04") => {
             ErrorKind::Unavailable
         }
         ("28", _) | (_, "42501") => ErrorKind::Denied,

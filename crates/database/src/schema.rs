@@ -12,8 +12,7 @@ use crate::statement::Statement;
 
 /// Migrations take turns at a lock whose number is `ferrybus` in ASCII. The application's
 /// statements queue behind a migration that waits for a table, so that wait is short.
-const TAKE_TURN: &str =
-    "SELECT pg_advisory_xact_lock(7378429400504759667); SET LOCAL lock_timeout = '500ms'";
+const TAKE_TURN: &str = "SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(7378429400504759667); SET LOCAL lock_timeout = '500ms'";
 /// How long a migration is repeated while other transactions hold its tables.
 const PATIENCE: Duration = Duration::from_secs(60);
 

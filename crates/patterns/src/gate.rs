@@ -34,13 +34,13 @@ impl<DB: Database> TransactionGate<DB> {
     /// Begins a transaction with this statement. It waits out trouble with the database: the
     /// handler has not run yet, so that must not use up its attempts.
     ///
-    /// If this process freezes, PostgreSQL frees the transaction's locks after `idle_limit`.
-    pub async fn admit(&self, first: Statement, idle_limit: Duration) -> Result<Admitted<DB>> {
+    /// If this process freezes, PostgreSQL frees the transaction's locks after `time_limit`.
+    pub async fn admit(&self, first: Statement, time_limit: Duration) -> Result<Admitted<DB>> {
         let closed = |_| Error::new(ErrorKind::Closed, "the database is closed");
         let _turn = self.writers.clone().acquire_owned().await.map_err(closed)?;
         loop {
             let admitting = async {
-                let mut tx = self.connections.begin(Some(idle_limit)).await?;
+                let mut tx = self.connections.begin(Some(time_limit)).await?;
                 first.clone().on::<DB>(&mut tx).await.map(|rows| (tx, rows))
             };
             match admitting.await {

@@ -33,6 +33,11 @@ where
     if let Some(code) = cause.code().filter(|code| repeats_the_request(code)) {
         return error.with_source(ErrorMetadata::builder().code(code).build());
     }
+    // A failure to refresh the credentials comes this way, and may hold a token service's raw response.
+    if matches!(&cause, SdkError::DispatchFailure(failure) if !failure.is_io() && !failure.is_timeout())
+    {
+        return error;
+    }
     // The `SdkError` itself is not kept, since its `Debug` shows the raw response.
     match cause.into_source() {
         Ok(source) => error.with_source(source),

@@ -1,12 +1,14 @@
 //! What the AWS adapters share: the SDK's settings and errors, and SQS queues. It is no part of the
 //! API, and changes freely.
 
+mod account;
 mod endpoint;
 mod errors;
 mod queue;
 mod queues;
 mod wire;
 
+pub use account::Account;
 pub use aws_config::SdkConfig;
 pub use endpoint::Endpoint;
 pub use errors::{answered, failed, refused, unbuilt};

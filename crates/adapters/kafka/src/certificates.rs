@@ -12,7 +12,7 @@ use ferrybus_support::{Pems, TlsFiles};
 use rdkafka::ClientConfig;
 use rdkafka::producer::BaseProducer;
 
-use crate::client::{failed, lock};
+use crate::client::{Detached, failed, lock};
 
 /// librdkafka reports a failure that goes on only once in 30 s.
 const FAILURE_LASTS: Duration = Duration::from_secs(40);
@@ -68,7 +68,10 @@ impl Certificates {
         let mut versions = lock(&self.versions);
         match self.files.read() {
             Ok(pems) if pems == *versions.usable || versions.refused.as_ref() == Some(&pems) => {}
-            Ok(pems) => match with_pems(self.trial.clone(), &pems).create::<BaseProducer>() {
+            Ok(pems) => match with_pems(self.trial.clone(), &pems)
+                .create::<BaseProducer>()
+                .map(Detached::new)
+            {
                 Ok(_) => *versions = Versions { usable: Arc::new(pems), refused: None },
                 Err(cause) => {
                     tracing::warn!(error = %failed(cause), "cannot use the new certificate files");

@@ -148,10 +148,11 @@ impl Producer {
             complete: Notify::new(),
         });
         let client = self.working_client();
+        let batch = client.as_ref().map(|client| client.begin_batch());
         let mut failed_keys = HashSet::new();
         for (index, Record { topic, partition, message, trailer }) in records.enumerate() {
-            let queued = match &client {
-                Err(error) => Err(error.clone()),
+            let queued = match &batch {
+                Err(error) => Err(Error::clone(error)),
                 Ok(_)
                     if !failed_keys.is_empty()
                         && message.key().is_some_and(|key| failed_keys.contains(key)) =>
@@ -161,7 +162,7 @@ impl Producer {
                         "an earlier message with this key was not sent",
                     ))
                 }
-                Ok(client) => {
+                Ok(batch) => {
                     let record = BaseRecord {
                         topic,
                         partition,
@@ -171,7 +172,7 @@ impl Producer {
                         headers: Some(wire::write_headers(message, &trailer)),
                         delivery_opaque: Box::new(Report { reports: reports.clone(), index }),
                     };
-                    client.send(record)
+                    batch.send(record)
                 }
             };
             if let Err(error) = queued {
@@ -179,6 +180,7 @@ impl Producer {
                 reports.add(index, Some(error));
             }
         }
+        drop(batch);
         if let Ok(client) = &client {
             self.hurry.if_quiet(&client.current());
         }

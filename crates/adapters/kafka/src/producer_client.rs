@@ -5,7 +5,7 @@
 //! acknowledgement was lost with the connection.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
@@ -18,7 +18,7 @@ use rdkafka::producer::{
 use rdkafka::{ClientConfig, ClientContext, Message as _, Timestamp};
 
 use crate::certificates::Certificates;
-use crate::client::{Detached, Logging, create, failed, lock};
+use crate::client::{Detached, Logging, create, failed, lock, refused};
 use crate::producer::Report;
 
 const WATCH_EVERY: Duration = Duration::from_millis(200);
@@ -61,7 +61,7 @@ impl ProducerContext for Reporting {
 pub(crate) struct ReplaceableProducer {
     config: ClientConfig,
     certificates: Arc<Certificates>,
-    client: Mutex<Client>,
+    client: RwLock<Client>,
     /// Dropping it ends the thread that watches the certificates.
     _watching: mpsc::Sender<()>,
 }
@@ -73,7 +73,7 @@ fn new_client(config: &ClientConfig, certificates: &Arc<Certificates>) -> Result
 
 impl ReplaceableProducer {
     pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Arc<Self>> {
-        let client = Mutex::new(new_client(&config, certificates)?);
+        let client = RwLock::new(new_client(&config, certificates)?);
         let (_watching, stop) = mpsc::channel();
         let producer =
             Arc::new(Self { config, certificates: certificates.clone(), client, _watching });
@@ -95,29 +95,18 @@ impl ReplaceableProducer {
     }
 
     pub fn current(&self) -> Client {
-        lock(&self.client).clone()
+        self.client.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Queues a record. It gets no report if this fails.
-    pub fn send(&self, record: Outgoing<'_>) -> Result<()> {
-        // The lock keeps a record out of a client whose replacement has begun.
-        let client = lock(&self.client);
-        if let Some(held) = lock(&client.context().held).as_mut() {
-            let BaseRecord { topic, partition, key, payload, headers, delivery_opaque, .. } =
-                record;
-            let message = OwnedMessage::new(
-                payload.map(Vec::from),
-                key.map(Vec::from),
-                topic.to_owned(),
-                Timestamp::NotAvailable,
-                partition.unwrap_or(-1),
-                0,
-                headers,
-            );
-            held.push((message, delivery_opaque));
-            return Ok(());
-        }
-        client.send(record).map_err(|(cause, _)| failed(cause))
+    /// Keeps a replacement from beginning or ending while a batch is queued.
+    pub fn begin_batch(&self) -> Batch<'_> {
+        let client = self.client.read().unwrap_or_else(PoisonError::into_inner);
+        let is_held = lock(&client.context().held).is_some();
+        Batch { client, is_held }
+    }
+
+    fn stop_sends(&self) -> RwLockWriteGuard<'_, Client> {
+        self.client.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn replace_if_outdated(&self) -> Result<()> {
@@ -128,19 +117,52 @@ impl ReplaceableProducer {
         tracing::info!("replacing the Kafka producer, since the certificate files have changed");
         let new = new_client(&self.config, &self.certificates)?;
         {
-            let _no_sends = lock(&self.client);
+            let _no_sends = self.stop_sends();
             *lock(&old.context().held) = Some(Vec::new());
         }
         // A request in flight is left to end, since it could otherwise be stored after later records.
-        // If it fails, its records return to the queue.
+        // If it fails, its records return to the queue. They must be purged within their backoff, before
+        // they can overtake those that are held, so the purge waits for no broker.
         while old.in_flight_count() > 0 {
-            old.purge(PurgeConfig::default().queue());
+            old.purge(PurgeConfig::default().queue().non_blocking());
             std::thread::sleep(PURGE_EVERY);
         }
-        let mut client = lock(&self.client);
+        let mut client = self.stop_sends();
         let held = lock(&old.context().held).take().unwrap_or_default();
+        // A successor may already be sending later records of their keys.
+        if let Some((code, _)) = old.client().fatal_error() {
+            let error = refused(code).with_kind(ErrorKind::Unavailable);
+            held.into_iter().for_each(|(_, report)| report.finish(Some(error.clone())));
+            return Ok(());
+        }
         resend(&new, held);
         *client = new;
+        Ok(())
+    }
+}
+
+pub(crate) struct Batch<'a> {
+    client: RwLockReadGuard<'a, Client>,
+    is_held: bool,
+}
+
+impl Batch<'_> {
+    /// Queues a record. It gets no report if this fails.
+    pub fn send(&self, record: Outgoing<'_>) -> Result<()> {
+        if !self.is_held {
+            return self.client.send(record).map_err(|(cause, _)| failed(cause));
+        }
+        let BaseRecord { topic, partition, key, payload, headers, delivery_opaque, .. } = record;
+        let message = OwnedMessage::new(
+            payload.map(Vec::from),
+            key.map(Vec::from),
+            topic.to_owned(),
+            Timestamp::NotAvailable,
+            partition.unwrap_or(-1),
+            0,
+            headers,
+        );
+        lock(&self.client.context().held).get_or_insert_default().push((message, delivery_opaque));
         Ok(())
     }
 }

@@ -43,6 +43,7 @@ const DEFAULT_POLL: Duration = Duration::from_millis(500);
 pub struct Kinesis {
     streams: aws_sdk_kinesis::Client,
     tables: aws_sdk_dynamodb::Client,
+    account: ferrybus_aws::Account,
     queues: Queues,
     broker_name: Arc<str>,
     names: Names,
@@ -64,6 +65,7 @@ impl Kinesis {
             let kinesis = Self {
                 streams: aws_sdk_kinesis::Client::new(&config),
                 tables: aws_sdk_dynamodb::Client::new(&config),
+                account: ferrybus_aws::Account::new(&config),
                 queues: Queues::new(&config, names.clone(), None),
                 poll: poll.unwrap_or(DEFAULT_POLL),
                 broker_name: url.broker_name().into(),
@@ -99,6 +101,10 @@ impl Adapter for Kinesis {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    async fn account(&self) -> Result<Option<String>> {
+        self.account.id().await
     }
 
     fn broker_name(&self) -> Option<&str> {

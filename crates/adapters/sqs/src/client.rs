@@ -1,6 +1,6 @@
 //! The SDK's clients.
 
-use ferrybus_aws::{Endpoint, Queues, SdkConfig, answered, failed};
+use ferrybus_aws::{Endpoint, Queues, SdkConfig, answered};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, errors};
 
@@ -8,6 +8,7 @@ use ferrybus_core::adapter::{BrokerUrl, errors};
 pub(crate) struct Clients {
     pub queues: Queues,
     pub sns: aws_sdk_sns::Client,
+    pub caller: ferrybus_aws::Account,
     pub region: String,
 }
 
@@ -20,12 +21,13 @@ impl Clients {
         }
         url.finish()?;
         let open = async |config: SdkConfig| {
+            let caller = ferrybus_aws::Account::new(&config);
             if needs_account && account.is_none() {
-                let caller = aws_sdk_sts::Client::new(&config).get_caller_identity();
-                account = caller.send().await.map_err(failed)?.account;
+                account = caller.id().await?;
             }
             let clients = Self {
                 queues: Queues::new(&config, url.names(), account),
+                caller,
                 sns: aws_sdk_sns::Client::new(&config),
                 region: config.region().map(ToString::to_string).unwrap_or_default(),
             };

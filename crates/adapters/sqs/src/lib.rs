@@ -119,6 +119,10 @@ impl Adapter for Sqs {
         self.provision
     }
 
+    async fn account(&self) -> Result<Option<String>> {
+        self.clients.caller.id().await
+    }
+
     fn broker_name(&self) -> Option<&str> {
         Some(&self.broker_name)
     }

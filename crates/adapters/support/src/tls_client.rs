@@ -96,6 +96,11 @@ fn client_config(pems: &Pems) -> Result<ClientConfig> {
         Some(pem) => certificates(pem)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
+    if roots.is_empty() {
+        return Err(bad_url(
+            "no CA's certificate can be read; install the system's, or give `tls_ca`",
+        ));
+    }
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

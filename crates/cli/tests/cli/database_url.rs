@@ -62,6 +62,20 @@ fn a_root_certificate_is_checked_wherever_psql_would_check_it() {
     }
 }
 
+#[test]
+fn a_demand_that_psql_would_enforce_is_never_ignored() {
+    let (shell, Some(_)) = (sqlite(), certificates()) else { return };
+    let without_tls = format!("status --broker {}", SERVER.replace(":15433", ":15432"));
+    for (variables, word) in [
+        (&[("PGREQUIRESSL", "1")][..], "TLS"),
+        (&[("PGSSLROOTCERT", "system"), ("PGSSLMODE", "prefer")], "verify-full"),
+        (&[("PGCHANNELBINDING", "require")], "PGCHANNELBINDING"),
+        (&[("PGSSLMODE", "verify-full"), ("PGSSLCRL", "revoked.crl")], "PGSSLCRL"),
+    ] {
+        shell.run_with(variables, &without_tls).fails_with(&[word]);
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn the_password_file_is_read_with_a_private_ca() {

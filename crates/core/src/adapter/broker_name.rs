@@ -2,8 +2,36 @@
 
 use percent_encoding::percent_decode_str;
 
-/// The options that choose a server, or a part of one.
-const PLACING_OPTIONS: [&str; 6] = ["account", "dbname", "endpoint", "host", "namespace", "port"];
+/// The options that choose a server, or a part of one. An archive may append an account, so that is last.
+const PLACING_OPTIONS: [&str; 6] = ["dbname", "endpoint", "host", "namespace", "port", "account"];
+
+/// The host, with its port only if that is a number. Anything else may be the start of a password.
+fn host_and_port(text: &str) -> String {
+    let is_port = |(_, port): &(&str, &str)| port.bytes().all(|c| c.is_ascii_digit() || c == b']');
+    let host = text.rsplit_once(':').filter(|parts| !is_port(parts)).map_or(text, |parts| parts.0);
+    host.to_ascii_lowercase()
+}
+
+/// What places a PostgreSQL broker beside its address: the variables that complete that, and its schema.
+fn postgres_details(address: &str, options: &[(String, String)]) -> String {
+    let option = |name: &str| options.iter().find(|option| option.0 == name).map(|it| it.1.clone());
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (login, rest) = address.rsplit_once('@').unwrap_or(("", address));
+    let (host, database) = rest.split_once('/').unwrap_or((rest, ""));
+    // With no database named, PostgreSQL takes the user's name.
+    let user = login.split(':').next().filter(|user| !user.is_empty()).map(str::to_owned);
+    let user = option("user").or(user).or_else(|| variable("PGUSER"));
+    let settings = option("options").or_else(|| variable("PGOPTIONS")).unwrap_or_default();
+    let schema = settings.split_once("search_path=").and_then(|(_, rest)| rest.split(' ').next());
+    let details = [
+        ("dbname", variable("PGDATABASE").or(user).filter(|_| database.is_empty())),
+        ("host", variable("PGHOST").filter(|_| host.is_empty())),
+        ("port", variable("PGPORT").filter(|_| !host.contains(':'))),
+        ("search_path", schema.map(str::to_owned)),
+    ];
+    let unnamed = details.into_iter().filter(|(name, _)| option(name).is_none());
+    unnamed.filter_map(|(name, value)| Some(format!(",{name}={}", value?))).collect()
+}
 
 /// The same for every way to write a broker's URL that differs only in logins and tuning.
 pub(super) fn default_broker_name(
@@ -16,6 +44,8 @@ pub(super) fn default_broker_name(
         "postgresql" => "postgres",
         other => other,
     };
+    let details =
+        if scheme == "postgres" { postgres_details(address, options) } else { String::new() };
     let address = match scheme {
         "sqlite" => {
             let path = percent_decode_str(address).decode_utf8_lossy();
@@ -32,7 +62,7 @@ pub(super) fn default_broker_name(
         _ => {
             let without_login = address.rsplit('@').next().unwrap_or_default();
             let (hosts, path) = without_login.split_once('/').unwrap_or((without_login, ""));
-            let mut hosts = Vec::from_iter(hosts.split(',').map(str::to_ascii_lowercase));
+            let mut hosts = Vec::from_iter(hosts.split(',').map(host_and_port));
             hosts.sort();
             let path = percent_decode_str(path).decode_utf8_lossy();
             format!("{}/{path}", hosts.join(",")).trim_end_matches('/').to_owned()
@@ -42,5 +72,5 @@ pub(super) fn default_broker_name(
         let (_, value) = options.iter().find(|option| option.0 == *name)?;
         Some(format!(",{name}={}", value.rsplit('@').next().unwrap_or_default()))
     });
-    format!("{scheme}://{address}{}", String::from_iter(placing))
+    format!("{scheme}://{address}{details}{}", String::from_iter(placing))
 }

@@ -85,6 +85,12 @@ pub trait Adapter: Send + Sync + 'static {
         None
     }
 
+    /// The cloud account that the credentials belong to, if the URL does not tell it. An archive
+    /// adds it to the broker's name.
+    async fn account(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Makes sure that the topic exists with this ordering. Idempotent, also between processes.
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()>;
 

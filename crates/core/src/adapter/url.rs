@@ -46,6 +46,10 @@ impl BrokerUrl {
             provision: Provision::Create,
             broker_name: String::new(),
         };
+        // What stands before such a `?` is a part of a password, and must not become the name.
+        if url.options.iter().any(|(name, _)| name.contains('@')) {
+            url.finish()?;
+        }
         let default_name = default_broker_name(&url.scheme, &url.address, &url.options);
         if let Some(namespace) = url.take::<String>("namespace")? {
             url.names = Names::in_namespace(&namespace)?;
@@ -204,6 +208,8 @@ mod tests {
         for (url, name) in [
             ("kafkas://u:hunter2@B:1,a:1?sasl=plain", "kafka://a:1,b:1"),
             ("amqp://u:hunter2@h/%2f?namespace=n", "amqp://h,namespace=n"),
+            ("amqp://u:hunter2?a=b@h", "amqp://u"),
+            ("postgres://h:1/db?options=-c search_path=a", "postgres://h:1/db,search_path=a"),
             ("amqp://h/shop", "amqp://h/shop"),
             ("sqs://eu-west-1?account=1", "sqs://eu-west-1,account=1"),
             ("servicebus://SharedAccessKey=hunter2;Endpoint=sb://shop/", "servicebus://shop"),

@@ -2,6 +2,7 @@
 
 mod pooler;
 mod release;
+mod timeouts;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 
 use self::pooler::ServerSettings;
 use self::release::{Borrowed, Releaser};
+use self::timeouts::Timeouts;
 use crate::driver::{Database, Dialect, NativeQuery, script};
 use crate::error::{SERIALIZATION_FAILURE, code_of, discredits_connection, failed};
 use crate::statement::{Row, Statement};
@@ -58,14 +60,13 @@ struct Shared<DB: Database> {
     releaser: Arc<Releaser<DB>>,
     needs_transactions: AtomicBool,
     next_primary_check: Mutex<Instant>,
-    /// The server's own `idle_in_transaction_session_timeout`, which is never raised.
-    server_idle_limit: Duration,
+    timeouts: Timeouts,
 }
 
 impl<DB: Database> Connections<DB> {
     /// Learns what it must of the server, and refuses a pooler that would mix statements up.
     pub async fn open(pool: Pool<DB>) -> Result<Self> {
-        let ServerSettings { dialect, needs_transactions, idle_limit } =
+        let ServerSettings { dialect, needs_transactions, timeouts } =
             in_time(pooler::inspect(&pool)).await?;
         let size = (pool.options().get_max_connections() as usize).min(Semaphore::MAX_PERMITS);
         Ok(Self(Arc::new(Shared {
@@ -74,7 +75,7 @@ impl<DB: Database> Connections<DB> {
             releaser: Arc::new(Releaser::new(pool.clone())),
             needs_transactions: needs_transactions.into(),
             next_primary_check: Mutex::new(Instant::now()),
-            server_idle_limit: idle_limit,
+            timeouts,
             pool,
         })))
     }
@@ -177,13 +178,14 @@ impl<DB: Database> Connections<DB> {
         })
     }
 
-    /// Begins a transaction for the application's code, at the database's own isolation. With an
-    /// `idle_limit`, PostgreSQL ends it once the client has been silent for so long.
-    pub async fn begin(&self, idle_limit: Option<Duration>) -> Result<Transaction<'static, DB>> {
+    /// Begins a transaction for the application's code, at the database's own isolation. With a
+    /// `limit`, PostgreSQL ends it after so long, even if this process freezes.
+    pub async fn begin(&self, limit: Option<Duration>) -> Result<Transaction<'static, DB>> {
         self.0.releaser.before_acquire();
-        let sql = match idle_limit {
-            Some(limit) => self.begin_sql("", limit),
-            None => self.dialect().pick("BEGIN", BEGIN_ON_SQLITE).to_owned(),
+        let sql = match (self.dialect(), limit) {
+            (Dialect::Sqlite, _) => BEGIN_ON_SQLITE.to_owned(),
+            (_, Some(limit)) => format!("BEGIN; {}", self.0.timeouts.on_age(limit)),
+            (_, None) => "BEGIN".to_owned(),
         };
         let begun = self.0.pool.begin_with(AssertSqlSafe(sql)).await;
         begun.map_err(failed).inspect_err(|error| self.observe(error))
@@ -191,11 +193,7 @@ impl<DB: Database> Connections<DB> {
 
     /// SQL that gives the current transaction on PostgreSQL an idle limit.
     pub fn idle_limit_sql(&self, limit: Duration) -> String {
-        let millis = limit.min(self.0.server_idle_limit).as_millis().clamp(1, i32::MAX as u128);
-        // A backend that cannot send its rows to a frozen client is not idle, and needs the second.
-        format!(
-            "SET LOCAL idle_in_transaction_session_timeout = {millis}; SET LOCAL tcp_user_timeout = {millis}"
-        )
+        self.0.timeouts.on_silence(limit)
     }
 
     fn begin_sql(&self, isolation: &str, idle_limit: Duration) -> String {

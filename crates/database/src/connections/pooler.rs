@@ -6,6 +6,7 @@ use ferrybus_core::{Error, ErrorKind, Result};
 use sqlx::{Connection, Pool};
 use tokio::time::timeout;
 
+use super::timeouts::Timeouts;
 use crate::driver::{Database, Dialect, script};
 use crate::error::{POOLER_ADVICE, failed};
 use crate::statement::{Row, Statement};
@@ -19,12 +20,14 @@ const SHARING_TEST_ROUNDS: usize = 3;
 /// Its first column is the name under which the server knows this very statement.
 const SETTINGS: &str = "SELECT (SELECT min(name) FROM pg_prepared_statements WHERE statement = current_query()),
     current_setting('default_transaction_isolation'),
-    CAST(extract(epoch FROM CAST(current_setting('idle_in_transaction_session_timeout') AS interval)) * 1000 AS bigint)";
+    (SELECT CAST(setting AS bigint) FROM pg_settings WHERE name = 'idle_in_transaction_session_timeout'),
+    (SELECT CAST(setting AS bigint) FROM pg_settings WHERE name = 'lock_timeout'),
+    (SELECT CAST(setting AS bigint) FROM pg_settings WHERE name = 'transaction_timeout')";
 
 pub(super) struct ServerSettings {
     pub dialect: Dialect,
     pub needs_transactions: bool,
-    pub idle_limit: Duration,
+    pub timeouts: Timeouts,
 }
 
 async fn connect<DB: Database>(pool: &Pool<DB>) -> Result<DB::Connection> {
@@ -45,7 +48,7 @@ pub(super) async fn inspect<DB: Database>(pool: &Pool<DB>) -> Result<ServerSetti
     let mut connection = pool.acquire().await.map_err(failed)?;
     let dialect = DB::dialect(&connection);
     let mut settings =
-        ServerSettings { dialect, needs_transactions: false, idle_limit: Duration::MAX };
+        ServerSettings { dialect, needs_transactions: false, timeouts: Timeouts::default() };
     if dialect == Dialect::Postgres {
         // The comment tells this statement from those of other clients on a shared backend.
         let statement = Statement::new(format!("{SETTINGS} /* {:x} */", fastrand::u64(..)));
@@ -54,9 +57,11 @@ pub(super) async fn inspect<DB: Database>(pool: &Pool<DB>) -> Result<ServerSetti
         tx.rollback().await.map_err(failed)?;
         let name = row.text(0)?;
         settings.needs_transactions = name.is_none() || row.string(1)? != "read committed";
-        if let limit @ 1.. = row.number(2)? {
-            settings.idle_limit = Duration::from_millis(limit as u64);
-        }
+        settings.timeouts = Timeouts {
+            idle: row.number(2)?,
+            lock: row.number(3)?,
+            transaction: row.optional_number(4)?,
+        };
         // A pooler that tracks statements gives them names of its own.
         if name.is_some_and(|name| name.starts_with("sqlx_")) {
             let testing = shares_backends::<DB>(pool, &mut connection, spare);

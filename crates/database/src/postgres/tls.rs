@@ -78,6 +78,23 @@ fn certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>
     })
 }
 
+/// psql would refuse some servers under these settings, so ignoring them would trust too much.
+fn refuse_what_cannot_be_checked(mode: Mode) -> Result<()> {
+    let is_required = |name: &&str| variable(name).is_some_and(|value| value == "require");
+    let required = ["PGCHANNELBINDING", "PGGSSENCMODE"].into_iter().find(is_required);
+    let authentication = variable("PGREQUIREAUTH").map(|_| "PGREQUIREAUTH");
+    let list = std::env::home_dir().filter(|home| home.join(".postgresql/root.crl").exists());
+    let revocation = ["PGSSLCRL", "PGSSLCRLDIR"].into_iter().find(|name| variable(name).is_some());
+    let revocation =
+        revocation.or(list.map(|_| "~/.postgresql/root.crl")).filter(|_| mode >= Mode::VerifyCa);
+    match required.or(authentication).or(revocation) {
+        Some(name) => Err(bad_url(format_args!(
+            "ferrybus cannot check what {name} asks for; remove it to connect without that"
+        ))),
+        None => Ok(()),
+    }
+}
+
 impl TlsSettings {
     pub fn take(url: &mut BrokerUrl) -> Result<Self> {
         let mode = url.take::<String>("sslmode")?.or_else(|| variable("PGSSLMODE")).map(|name| {
@@ -86,7 +103,10 @@ impl TlsSettings {
             let unknown = || bad_url(format_args!("`sslmode` or PGSSLMODE must be one of {names}"));
             known.map(|known| known.0).ok_or_else(unknown)
         });
-        let (mode, named_root) = (mode.transpose()?, url.take::<String>("sslrootcert")?);
+        let older_mode =
+            variable("PGREQUIRESSL").filter(|it| it.starts_with('1')).map(|_| Mode::Require);
+        let (mode, named_root) =
+            (mode.transpose()?.or(older_mode), url.take::<String>("sslrootcert")?);
         let roots = match named_root.clone().or_else(|| variable("PGSSLROOTCERT")) {
             Some(name) if name == "system" => Roots::System,
             Some(path) => Roots::File(absolute(path)),
@@ -99,8 +119,7 @@ impl TlsSettings {
             (None | Some(Mode::VerifyFull), Roots::System) => Mode::VerifyFull,
             (Some(Mode::Require), Roots::File(_)) => Mode::VerifyCa,
             // Anyone can get a certificate from a public CA.
-            (Some(Mode::VerifyCa), Roots::Mozilla)
-            | (Some(Mode::Require | Mode::VerifyCa), Roots::System) => {
+            (Some(Mode::VerifyCa), Roots::Mozilla) | (Some(_), Roots::System) => {
                 return Err(bad_url(
                     "with public CAs, use `sslmode=verify-full`; or name your own CA's file in `sslrootcert`",
                 ));
@@ -110,6 +129,7 @@ impl TlsSettings {
         if named_root.is_some() && mode < Mode::Require {
             return Err(bad_url("`sslrootcert` needs `sslmode=verify-full` or `verify-ca`"));
         }
+        refuse_what_cannot_be_checked(mode)?;
         let certificate = url.take::<String>("sslcert")?.or_else(|| variable("PGSSLCERT"));
         let key = url.take::<String>("sslkey")?.or_else(|| variable("PGSSLKEY"));
         if certificate.is_some() != key.is_some() {

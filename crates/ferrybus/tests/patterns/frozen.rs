@@ -43,32 +43,43 @@ async fn frozen_in(test: &str, url: &str) -> Child {
     child
 }
 
-async fn handle_one(pool: &AnyPool, handler_timeout: Duration) {
-    async fn work(_: Message, tx: &mut Tx, _: Context) -> HandlerResult {
-        effect(tx, if url_to_freeze_on().is_some() { "frozen" } else { "successor" }).await?;
-        freeze_if_asked();
-        Ok(())
+/// They all want one lock. If each held it in turn for its timeout, the test would give up.
+const FROZEN_HANDLERS: i64 = 14;
+
+async fn work(_: Message, tx: &mut Tx, cx: Context<AnyPool>) -> HandlerResult {
+    sqlx::raw_sql("LOCK turns").execute(&mut **tx).await?;
+    effect(tx, if url_to_freeze_on().is_some() { "frozen" } else { "successor" }).await?;
+    let waiting = "pg_locks WHERE NOT granted AND relation = 'turns'::regclass";
+    while url_to_freeze_on().is_some() && count(cx.state(), waiting).await < FROZEN_HANDLERS - 1 {}
+    freeze_if_asked();
+    Ok(())
+}
+
+async fn handle(url: &str, messages: i64, handler_timeout: Duration) {
+    let pool = connect(&format!("{url}&max_connections=20")).await;
+    let inbox = Inbox::open(pool.clone()).await.expect("an inbox");
+    let bus = ferrybus::connect("memory://").await.expect("a bus");
+    let consumer = bus.consumer("g").state(pool.clone()).handler_timeout(handler_timeout);
+    let _running = consumer.on_raw(&JOBS, inbox.handler(work)).start().await.expect("a consumer");
+    for id in 0..messages {
+        bus.publish_message(&JOBS, Message::new("job").with_id(&id.to_string()))
+            .await
+            .expect("a publish");
     }
-    let (bus, inbox) =
-        (ferrybus::connect("memory://").await.expect("a bus"), Inbox::open(pool.clone()).await);
-    let consumer = bus.consumer("g").handler_timeout(handler_timeout);
-    let consumer = consumer.on_raw(&JOBS, inbox.expect("an inbox").handler(work));
-    let _running = consumer.start().await.expect("a consumer");
-    bus.publish_message(&JOBS, Message::new("job").with_id("1")).await.expect("a publish");
-    eventually("the effect", async || count(pool, "effects").await > 0).await;
+    eventually("the effect", async || count(&pool, "effects").await > 0).await;
 }
 
 #[tokio::test]
-async fn an_inbox_moves_on_after_the_timeout_of_a_frozen_handler() {
+async fn an_inbox_moves_on_after_the_timeout_of_frozen_handlers() {
     if let Some(url) = url_to_freeze_on() {
-        return handle_one(&connect(&url).await, Duration::from_secs(4)).await;
+        return handle(&url, FROZEN_HANDLERS, Duration::from_secs(8)).await;
     }
     futures_util::future::join_all(postgres_urls().await.iter().map(async |url| {
         let pool = connect(url).await;
-        run(&pool, "CREATE TABLE effects (what text)").await;
+        run(&pool, "CREATE TABLE effects (what text); CREATE TABLE turns ()").await;
         let _frozen =
-            frozen_in("an_inbox_moves_on_after_the_timeout_of_a_frozen_handler", url).await;
-        handle_one(&pool, Duration::from_secs(300)).await;
+            frozen_in("an_inbox_moves_on_after_the_timeout_of_frozen_handlers", url).await;
+        handle(url, 1, Duration::from_secs(300)).await;
         assert_eq!(effects(&pool).await, ["successor"]);
     }))
     .await;

@@ -225,3 +225,21 @@ async fn a_record_of_schema_1_still_stops_a_duplicate() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_record_of_schema_1_that_is_swept_lets_no_duplicate_through() {
+    on_each(async |pool| {
+        load_version_1(&pool, "inbox").await;
+        let yesterday = (SystemTime::now() - DAY).duration_since(SystemTime::UNIX_EPOCH).unwrap();
+        run(&pool, &format!("UPDATE ferrybus_inbox SET expires_at = {}", yesterday.as_millis()))
+            .await;
+        let (bus, inbox) = open(&pool, "memory://").await;
+        let consumers = [start(&bus, &inbox.retention(Duration::MAX), "a").await];
+        deliver(&bus, &consumers, &[sent_days_ago(31, "2")]).await;
+        eventually("a sweep", async || count(&pool, "ferrybus_inbox").await == 1).await;
+        deliver(&bus, &consumers, &[sent_days_ago(33, "1").with_header("ce_source", "/shop")])
+            .await;
+        assert_eq!((effects(&pool).await.join(","), reasons(&bus).await.len()), ("a 2".into(), 1));
+    })
+    .await;
+}

@@ -103,17 +103,26 @@ async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds(
         ("idempotency", "idempotency", "idempotency_leases", ["UPDATE", "DELETE"]),
         ("keys", "keys", "key_wrappers", ["SELECT", "INSERT"]),
     ] {
-        let Some(url) = common::postgres().await else { return };
-        let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
-        run(&pool, "CREATE TABLE effects (what text)").await;
-        load_version_1(&pool, part).await;
-        run(&pool, &format!("CREATE ROLE {role}; GRANT ALL ON ferrybus_{table} TO {role}")).await;
-        SCHEMAS.iter().find(|schema| schema.name() == part).unwrap().migrate(&pool).await.unwrap();
-        for right in rights {
-            let has = format!(
-                "has_table_privilege('{role}', 'ferrybus_{new_table}', '{right}') AS has WHERE has"
-            );
-            assert_eq!(count(&pool, &has).await, 1, "{right} on {new_table}");
+        for means in ["GRANT ALL ON ferrybus_NAME", "ALTER TABLE ferrybus_NAME OWNER"] {
+            let Some(url) = common::postgres().await else { return };
+            let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
+            run(&pool, "CREATE TABLE effects (what text)").await;
+            load_version_1(&pool, part).await;
+            run(&pool, &format!("CREATE ROLE {role}; {} TO {role}", means.replace("NAME", table)))
+                .await;
+            SCHEMAS
+                .iter()
+                .find(|schema| schema.name() == part)
+                .unwrap()
+                .migrate(&pool)
+                .await
+                .unwrap();
+            for right in rights {
+                let has = format!(
+                    "has_table_privilege('{role}', 'ferrybus_{new_table}', '{right}') AS has WHERE has"
+                );
+                assert_eq!(count(&pool, &has).await, 1, "{right} on {new_table}");
+            }
         }
     }
 }

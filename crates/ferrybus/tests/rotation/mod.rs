@@ -102,15 +102,18 @@ async fn survives(
     try_join_all((0..20).map(publish)).await?;
     until("the first messages", async || count() == 20).await;
 
+    // These are on their way when the connections are cut.
+    let cut_off = Vec::from_iter((20..40).map(publish));
+    tokio::task::yield_now().await;
     setup.rotate_the_server()?;
     let rotating = async {
         until("a refusal of the old files", async || setup.proxy.refusals() > 0).await;
-        let waiting = Vec::from_iter((20..60).map(publish));
+        let waiting = Vec::from_iter((40..60).map(publish));
         mid_rotation(&bus).await?;
         setup.install("stranger", "stranger-client").map(|()| waiting)
     };
     let waiting = rotating.await?;
-    try_join_all(waiting.into_iter().chain((60..80).map(publish))).await?;
+    try_join_all(cut_off.into_iter().chain(waiting).chain((60..80).map(publish))).await?;
     until("all the messages", async || count() == 80).await;
     for key in 0..KEYS {
         let parts = |it: &Message| (it.body().to_vec(), it.headers().get("number").map(Vec::from));

@@ -12,7 +12,7 @@ DO $$
 DECLARE holder oid;
 BEGIN
     FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
+        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE pg_class.oid = 'ferrybus_keys'::regclass AND privilege_type IN ('INSERT', 'UPDATE')
     LOOP
         EXECUTE 'GRANT SELECT, INSERT, DELETE ON ferrybus_key_wrappers TO '

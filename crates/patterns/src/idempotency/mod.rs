@@ -58,7 +58,7 @@ struct Settings {
 ///
 /// | Request | Answer |
 /// |---|---|
-/// | The first with its key | The handler's. It is stored even if it is an error, except for 408, 425, 429 and 503 |
+/// | The first with its key | The handler's. It is stored even if it is an error, except for 425, 429 and 503 |
 /// | A repeat | The stored one, with `Idempotent-Replayed: true` |
 /// | A repeat while the first is running | 409 |
 /// | The key again, with another method, path, query or body | 422 |

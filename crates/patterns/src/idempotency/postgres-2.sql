@@ -11,7 +11,7 @@ DO $$
 DECLARE holder oid;
 BEGIN
     FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
+        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE pg_class.oid = 'ferrybus_idempotency'::regclass AND privilege_type IN ('INSERT')
     LOOP
         EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_idempotency_leases TO '

@@ -8,9 +8,10 @@ use http::{HeaderName, HeaderValue, Response, StatusCode};
 
 const BODY_OMITTED: &str = "idempotent-body-omitted";
 
-/// Whether the status says that the request was turned away, and should be sent again later.
+/// Whether the status says that the request was turned away, and should be sent again later. A 408
+/// does not, since a timeout layer answers so when it has cancelled a handler halfway.
 pub(super) fn asks_for_a_retry(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 408 | 425 | 429 | 503)
+    matches!(status.as_u16(), 425 | 429 | 503)
 }
 
 /// A cookie is a credential, so it is neither stored nor replayed.

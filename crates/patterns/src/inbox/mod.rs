@@ -35,17 +35,18 @@ const RECORD: &str = "INSERT INTO ferrybus_inbox (group_name, identity, expires_
     DO UPDATE SET expires_at = excluded.expires_at, sent_at = excluded.sent_at, digest = excluded.digest
     WHERE ferrybus_inbox.expires_at < {now} AND coalesce(excluded.sent_at, {now}) > ferrybus_inbox.expires_at
     RETURNING {now}, (SELECT forgotten_until FROM ferrybus_inbox_horizons AS horizon WHERE horizon.group_name = $1)";
-/// A record is deleted only once its group's horizon has passed it.
+/// A record is deleted only once its group's horizon has passed it. One of schema 1 has no time,
+/// and is taken to have been kept for the default 31 days.
 const SWEEP: &[&str] = &[
-    "INSERT INTO ferrybus_inbox_horizons SELECT group_name, max(sent_at)
-    FROM (SELECT group_name, sent_at FROM ferrybus_inbox WHERE expires_at < {now} ORDER BY expires_at LIMIT 1000) AS expired
-    WHERE sent_at IS NOT NULL GROUP BY group_name ORDER BY group_name
+    "INSERT INTO ferrybus_inbox_horizons SELECT group_name, max(coalesce(sent_at, expires_at - 2678400000))
+    FROM (SELECT * FROM ferrybus_inbox WHERE expires_at < {now} ORDER BY expires_at LIMIT 1000) AS expired
+    WHERE true GROUP BY group_name ORDER BY group_name
     ON CONFLICT (group_name) DO UPDATE SET forgotten_until = excluded.forgotten_until
     WHERE ferrybus_inbox_horizons.forgotten_until < excluded.forgotten_until",
     "DELETE FROM ferrybus_inbox WHERE expires_at < {now} AND (group_name, identity) IN
     (SELECT group_name, identity FROM ferrybus_inbox WHERE expires_at < {now} ORDER BY expires_at LIMIT 1000)
-    AND (sent_at IS NULL OR sent_at <= (SELECT forgotten_until FROM ferrybus_inbox_horizons AS horizon
-        WHERE horizon.group_name = ferrybus_inbox.group_name)) RETURNING expires_at",
+    AND coalesce(sent_at, expires_at - 2678400000) <= (SELECT forgotten_until FROM ferrybus_inbox_horizons AS horizon
+        WHERE horizon.group_name = ferrybus_inbox.group_name) RETURNING expires_at",
 ];
 
 /// An `async fn(Event, &mut Transaction<'static, DB>, Context<S>) -> Result<T, HandlerError>`. It is
@@ -81,7 +82,7 @@ pub struct Inbox<DB: Database> {
     retention: Duration,
     applies_old_messages: bool,
     /// In place of the handler's timeout, for a handler of ferrybus's own.
-    pub(crate) idle_limit: Option<Duration>,
+    pub(crate) time_limit: Option<Duration>,
     identify: Option<Arc<Identify>>,
     sweeper: Sweeper,
 }
@@ -98,7 +99,7 @@ impl<DB: Database> Inbox<DB> {
             gate: TransactionGate::new(connections),
             retention: Duration::from_secs(31 * 86_400),
             applies_old_messages: false,
-            idle_limit: None,
+            time_limit: None,
             identify: None,
             sweeper: Sweeper::new(SWEEP),
         })
@@ -154,9 +155,9 @@ impl<DB: Database> Inbox<DB> {
                 let identity = Identity::of(&cx, inbox.identify.as_deref())?;
                 let sent = sent_at(cx.message()).map(|time| unix_millis(time) as i64);
                 inbox.sweeper.nudge(&inbox.gate.connections);
-                let idle_limit = inbox.idle_limit.unwrap_or(cx.handler_timeout());
+                let time_limit = inbox.time_limit.unwrap_or(cx.handler_timeout());
                 let record = inbox.record(cx.group(), &identity, sent);
-                let mut admitted = inbox.gate.admit(record, idle_limit).await?;
+                let mut admitted = inbox.gate.admit(record, time_limit).await?;
                 let Some(recorded) = admitted.rows.first() else {
                     identity.check_duplicate::<DB>(&mut admitted.tx, cx.group()).await?;
                     return Ok(admitted.tx.rollback().await.map_err(failed)?);

@@ -14,7 +14,7 @@ DO $$
 DECLARE holder oid;
 BEGIN
     FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
+        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE pg_class.oid = 'ferrybus_inbox'::regclass AND privilege_type IN ('INSERT')
     LOOP
         EXECUTE 'GRANT SELECT, INSERT, UPDATE ON ferrybus_inbox_horizons TO '

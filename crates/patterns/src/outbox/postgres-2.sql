@@ -25,7 +25,7 @@ DO $$
 DECLARE holder oid;
 BEGIN
     FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
+        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
         WHERE pg_class.oid = 'ferrybus_outbox_relay'::regclass AND privilege_type IN ('UPDATE')
     LOOP
         EXECUTE 'GRANT UPDATE ON ferrybus_outbox_limits TO '

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{ErrorKind, Headers, Message, Order, Result, RetryPolicy, Topic};
 use ferrybus_database::{Connections, Database, Row};
 use ferrybus_runtime::Bus;
@@ -44,7 +45,7 @@ fn row_id(row: &Row) -> Result<RowId> {
 }
 
 impl Entry {
-    fn read(row: &Row) -> Result<Self> {
+    fn read(row: &Row, broker: &Capabilities) -> Result<Self> {
         let lane = row.optional_number(4)?;
         let content = || {
             let order = if lane.is_some() { Order::PerKey } else { Order::None };
@@ -57,7 +58,15 @@ impl Entry {
             let waited = message.time().and_then(|made| due.duration_since(made).ok());
             if waited > Some(LONG_AFTER) {
                 let due = humantime::format_rfc3339_millis(due).to_string();
-                message.headers_mut().set(PUBLISH_TIME, Some(due.as_bytes()));
+                let mut marked = message.clone();
+                marked.headers_mut().set(PUBLISH_TIME, Some(due.as_bytes()));
+                // The size was checked without it, so it must not make the row stick.
+                let header_bytes = marked.size() - marked.body().len();
+                if marked.size() <= broker.max_message_bytes
+                    && header_bytes <= broker.max_header_bytes
+                {
+                    message = marked;
+                }
             }
             Ok((if row.number(8)? == 0 { topic } else { topic.allow_no_group() }, message))
         };
@@ -84,7 +93,7 @@ impl<'a, DB: Database> Rounds<'a, DB> {
         let (mut free, mut blocked) = (Vec::new(), Vec::new());
         for row in self.queries.read().await? {
             match row.number(2)? {
-                0 => free.push(Entry::read(&row)?),
+                0 => free.push(Entry::read(&row, self.bus.capabilities())?),
                 _ => blocked.push(row_id(&row)?),
             }
         }

@@ -49,7 +49,7 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         register(&connections, &saga.0).await?;
         // An instance ignores a reply that it has had, however late the repeat comes.
         let mut inbox = Inbox::on(connections.clone()).await?.apply_old_messages();
-        inbox.idle_limit = Some(IDLE_LIMIT);
+        inbox.time_limit = Some(IDLE_LIMIT);
         Ok(Self { connections, inbox, plans: vec![saga.0], data: PhantomData })
     }
 

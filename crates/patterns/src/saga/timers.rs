@@ -46,13 +46,20 @@ impl Hold {
     }
 }
 
+/// The latest look at the relay and the broker.
+#[derive(Clone, Copy)]
+struct Check {
+    at: Instant,
+    is_up: bool,
+    has_pinged: bool,
+}
+
 pub(super) struct Timers<'a, DB: Database> {
     connections: &'a Connections<DB>,
     bus: &'a Bus,
     plans: &'a [Arc<Plan>],
     hold: Hold,
-    /// When the broker and the relay were last checked, and whether both were up.
-    checked: Option<(Instant, bool)>,
+    checked: Option<Check>,
 }
 
 impl<'a, DB: Database> Timers<'a, DB> {
@@ -67,7 +74,7 @@ impl<'a, DB: Database> Timers<'a, DB> {
         for plan in self.plans {
             due.extend(self.oldest_due(plan, true).await?.map(|uid| (plan, uid)));
         }
-        let is_up = gets_replies && (due.is_empty() || self.can_send().await?);
+        let is_up = gets_replies && self.can_send(!due.is_empty()).await?;
         self.hold.note(is_up, Instant::now());
         let (with_timers, mut has_fired) = (self.hold.is_over(Instant::now()), false);
         for (plan, uid) in due {
@@ -87,19 +94,24 @@ impl<'a, DB: Database> Timers<'a, DB> {
         Ok(has_fired)
     }
 
-    async fn can_send(&mut self) -> Result<bool> {
-        if let Some((_, was_up)) = self.checked.filter(|(at, _)| at.elapsed() < CHECK_PERIOD) {
-            return Ok(was_up);
+    /// A ping may cost money, so the broker gets one only when something is due.
+    async fn can_send(&mut self, is_due: bool) -> Result<bool> {
+        if let Some(check) = self.checked.filter(|check| check.at.elapsed() < CHECK_PERIOD)
+            && (check.has_pinged || !is_due)
+        {
+            return Ok(check.is_up);
         }
         let relay = Statement::new("SELECT 1 FROM ferrybus_outbox_relay WHERE expires_at >= {now}");
         let problem = match self.connections.run(relay).await?.is_empty() {
             true => Some("no relay is publishing".to_owned()),
-            false => self.bus.ping().await.err().map(|error| error.to_string()),
+            false if is_due => self.bus.ping().await.err().map(|error| error.to_string()),
+            false => None,
         };
-        if problem.is_some() && self.checked.is_none_or(|(_, was_up)| was_up) {
+        if problem.is_some() && self.checked.is_none_or(|check| check.is_up) {
             tracing::warn!(saga = self.plans[0].name, problem, "timeouts are held back");
         }
-        Ok(self.checked.insert((Instant::now(), problem.is_none())).1)
+        let check = Check { at: Instant::now(), is_up: problem.is_none(), has_pinged: is_due };
+        Ok(self.checked.insert(check).is_up)
     }
 
     /// On SQLite, a look must not take the write lock.

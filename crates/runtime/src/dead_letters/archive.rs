@@ -10,6 +10,8 @@ use super::{DeadLetters, FOREIGN_LABEL, Purpose};
 use crate::Bus;
 use crate::support::within;
 
+const ACCOUNT: &str = ",account=";
+
 #[derive(Clone)]
 pub(super) struct InArchive {
     pub bus: Bus,
@@ -21,9 +23,12 @@ impl Bus {
     /// Each queue that has dead letters of this bus's broker in an archive. If the archive has none
     /// at all, it returns those of other brokers, which this bus can read but cannot replay or discard.
     pub async fn archived_dead_letters(&self, archive: &Bus) -> Result<Vec<DeadLetters>> {
-        let (all, name) = (archive.archived_queues().await?, self.shared.adapter.broker_name());
+        let (all, name) =
+            (archive.archived_queues().await?, self.name_in_archives(Purpose::Read).await?);
         let is_ours = |queue: &ArchivedQueue| {
-            name.is_none() || queue.broker.is_none() || queue.broker.as_deref() == name
+            name.as_ref()
+                .zip(queue.broker.as_ref())
+                .is_none_or(|(own, other)| may_be_same(own, other))
         };
         let is_visiting = !all.iter().any(is_ours);
         let shown = all.iter().filter(|queue| is_visiting || is_ours(queue));
@@ -41,6 +46,21 @@ impl Bus {
             .into_iter()
             .filter_map(open)
             .collect())
+    }
+
+    /// Reading must work while the broker is down, so it does without the account then.
+    async fn name_in_archives(&self, purpose: Purpose) -> Result<Option<String>> {
+        let Some(name) = self.shared.adapter.broker_name() else { return Ok(None) };
+        if name.contains(ACCOUNT) || !name.contains("://") {
+            return Ok(Some(name.to_owned()));
+        }
+        let account = match within(self.timeout, self.shared.adapter.account()).await {
+            Err(_) if purpose == Purpose::Read => None,
+            asked => asked.map_err(|error| {
+                error.context("cannot learn the broker's account; give it a `broker_name`")
+            })?,
+        };
+        Ok(Some(account.map_or(name.to_owned(), |account| format!("{name}{ACCOUNT}{account}"))))
     }
 
     fn as_archive(&self) -> Result<&dyn Archive> {
@@ -71,8 +91,8 @@ impl DeadLetters {
         let mut stored = archive.bus.archived_queues().await?;
         stored.retain(|queue| queue.label == label);
         let is_visiting = archive.is_visiting && purpose == Purpose::Read;
-        let own = self.bus.shared.adapter.broker_name().filter(|_| !is_visiting);
-        let broker = choose_broker(&stored, own, purpose)
+        let own = self.bus.name_in_archives(purpose).await?.filter(|_| !is_visiting);
+        let broker = choose_broker(&stored, own.as_deref(), purpose)
             .map_err(|error| error.context(format_args!("`{label}` in the archive")))?;
         let origin = match purpose {
             Purpose::Replay => Some(self.broker_store().await?),
@@ -80,6 +100,13 @@ impl DeadLetters {
         };
         Ok(archive.bus.as_archive()?.store(&ArchivedQueue::new(&label, broker), origin))
     }
+}
+
+/// A name that was made with no connection lacks the account.
+fn may_be_same(a: &str, b: &str) -> bool {
+    let extends =
+        |long: &str, short| long.split_once(ACCOUNT).is_some_and(|parts| parts.0 == short);
+    a == b || extends(a, b) || extends(b, a)
 }
 
 /// `stored` are the archive's queues with the wanted label.
@@ -93,15 +120,21 @@ fn choose_broker<'a>(
         let text = format!("its dead letters came from {}; {text}", names.join(" and "));
         Error::new(ErrorKind::Config, text)
     };
-    if own.is_none() && matches!(purpose, Purpose::Read | Purpose::Discard) {
-        return match names[..] {
-            [] => Ok(None),
-            [only] => Ok(Some(only)),
-            _ => Err(refusal("choose one by giving its URL as the broker")),
-        };
+    let is_anyones = own.is_none() && purpose != Purpose::Replay;
+    let fits = |name: &&str| is_anyones || own.is_some_and(|own| may_be_same(own, name));
+    match Vec::from_iter(names.iter().copied().filter(fits))[..] {
+        _ if purpose == Purpose::Add || own.is_some_and(|own| names.contains(&own)) => {
+            return Ok(own);
+        }
+        [] => {}
+        [only] => return Ok(Some(only)),
+        _ => {
+            return Err(refusal(
+                "choose one by giving its URL as the broker, with its name as `broker_name`",
+            ));
+        }
     }
-    let is_ours = |queue: &ArchivedQueue| queue.broker.is_none() || queue.broker.as_deref() == own;
-    if purpose != Purpose::Add && !stored.is_empty() && !stored.iter().any(is_ours) {
+    if !stored.is_empty() && stored.iter().all(|queue| queue.broker.is_some()) {
         let error = refusal(&format!(
             "none came from {}. If it is the same broker, add that name to its URL as `broker_name`",
             own.unwrap_or("this broker")
@@ -112,4 +145,20 @@ fn choose_broker<'a>(
         tracing::warn!("the archive has this queue, but {error}");
     }
     Ok(own)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_accounts_behind_one_url_stay_apart() {
+        let [live, test, third] = ["sqs://r,account=1", "sqs://r,account=2", "sqs://r,account=3"];
+        let stored = [live, test].map(|name| ArchivedQueue::new("t/g", Some(name)));
+        let choose = |count, own, purpose| choose_broker(&stored[..count], Some(own), purpose).ok();
+        assert_eq!(choose(2, test, Purpose::Replay), Some(Some(test)));
+        assert_eq!(choose(2, third, Purpose::Replay), None);
+        assert_eq!(choose(1, "sqs://r", Purpose::Read), Some(Some(live)));
+        assert_eq!(choose(2, "sqs://r", Purpose::Discard), None);
+    }
 }
