@@ -113,8 +113,8 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
         self.0.broker_name()
     }
 
-    async fn account(&self) -> Result<Option<String>> {
-        self.0.account().await
+    async fn broker_detail(&self) -> Result<Option<String>> {
+        self.0.broker_detail().await
     }
 
     fn archive(&self) -> Option<&dyn Archive> {

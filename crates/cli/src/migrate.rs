@@ -47,10 +47,13 @@ pub async fn run(Options { parts, database, print, after }: Options) -> Result<(
         )?);
     }
     let pool = ferrybus::database::connect(database.get()?).await?;
-    for schema in chosen {
+    for schema in chosen.clone() {
         schema.migrate(&pool).await?;
-        writeln!(io::stdout(), "the {} tables are up to date", schema.name())?;
     }
     pool.close().await;
+    // A reader that stops early, as `head` does, must not stop the migration.
+    for schema in chosen {
+        writeln!(io::stdout(), "the {} tables are up to date", schema.name())?;
+    }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub async fn connect(url: &str) -> Result<AnyPool> {
     sqlx::any::install_default_drivers();
     match url.split_once("://") {
         #[cfg(feature = "postgres")]
-        Some(("postgres" | "postgresql", _)) => postgres(url).await,
+        Some(("postgres" | "postgresql", _)) => postgres::<Any>(url).await,
         Some(("sqlite", _)) if url.contains("mode=") => sqlite(url).await,
         Some(("sqlite", _)) if url.contains('?') => sqlite(&format!("{url}&mode=rwc")).await,
         Some(("sqlite", _)) => sqlite(&format!("{url}?mode=rwc")).await,
@@ -32,12 +32,19 @@ pub async fn connect(url: &str) -> Result<AnyPool> {
     }
 }
 
+/// As [`connect`], for a program that uses only PostgreSQL. Unlike `PgPool::connect`, it refuses an
+/// unknown option, and checks certificates as psql does.
 #[cfg(feature = "postgres")]
-async fn postgres(url: &str) -> Result<AnyPool> {
-    let mut url = ferrybus_core::adapter::BrokerUrl::parse(url)?;
+pub async fn connect_postgres(url: &str) -> Result<sqlx::PgPool> {
+    postgres(url).await
+}
+
+#[cfg(feature = "postgres")]
+async fn postgres<DB: crate::Database>(url: &str) -> Result<sqlx::Pool<DB>> {
+    let mut url = ferrybus_core::adapter::BrokerUrl::parse_for(&["postgres", "postgresql"], url)?;
     // One URL may serve as the broker's and as the database's.
     url.take::<String>("lease")?;
-    let options = AnyPoolOptions::new().max_connections(10);
+    let options = sqlx::pool::PoolOptions::new().max_connections(10);
     Ok(crate::PostgresUrl::take(&mut url)?.open(options).await?.pool().clone())
 }
 

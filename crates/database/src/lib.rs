@@ -14,6 +14,8 @@ mod schema;
 mod statement;
 
 pub use connect::connect;
+#[cfg(feature = "postgres")]
+pub use connect::connect_postgres;
 pub use connections::{Connections, IDLE_LIMIT, Session, commit, in_time};
 pub use driver::{Database, Dialect, is_in_transaction, script};
 pub use error::{failed, is_lock_conflict, retry_lock_conflicts};

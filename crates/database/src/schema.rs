@@ -7,7 +7,7 @@ use sqlx::Pool;
 
 use crate::connections::{Connections, commit, in_time};
 use crate::driver::{Database, Dialect, script};
-use crate::error::retry_lock_conflicts;
+use crate::error::{is_lock_conflict, retry_lock_conflicts};
 use crate::statement::Statement;
 
 /// Migrations take turns at a lock whose number is `ferrybus` in ASCII. The application's
@@ -108,7 +108,16 @@ impl<DB: Database> Connections<DB> {
             script::<DB>(&mut tx, sql).await?;
             commit(tx).await
         };
-        let doing = format!("cannot prepare the {} tables", schema.part);
-        retry_lock_conflicts(PATIENCE, migrate).await.map_err(|error| error.context(doing))
+        retry_lock_conflicts(PATIENCE, migrate).await.map_err(|error| {
+            let advice = match error.kind() {
+                ErrorKind::Denied => ", which may need an administrator",
+                _ if is_lock_conflict(&error) => ", since other transactions keep them locked",
+                _ => "",
+            };
+            error.context(format_args!(
+                "cannot create or upgrade the {} tables{advice}",
+                schema.part
+            ))
+        })
     }
 }

@@ -115,6 +115,9 @@ pub use sqlx;
 /// The databases that the patterns run on, and their migrations.
 #[cfg(any(feature = "idempotency", feature = "inbox", feature = "outbox"))]
 pub mod database {
+    #[cfg(feature = "postgres")]
+    #[doc(inline)]
+    pub use ferrybus_database::connect_postgres;
     #[doc(inline)]
     pub use ferrybus_database::{Database, Dialect, Schema, connect};
 }
@@ -153,24 +156,25 @@ const SCHEMES: [(&str, &str); 13] = [
 /// Every URL takes `?namespace=NAME`, which prefixes every resource, and `?provision=false`, which
 /// makes a missing topic or group an error. An unreachable broker is an error within 10 s.
 pub async fn connect(url: &str) -> Result<Bus> {
+    // Unboxed, these would take a caller's own futures past the compiler's limit of depth.
     match adapter::BrokerUrl::parse(url)?.scheme() {
         "memory" => Memory::open(url).map(Bus::new),
         #[cfg(feature = "sqlite")]
-        "sqlite" => Sql::connect(url).await.map(Bus::new),
+        "sqlite" => Box::pin(Sql::connect(url)).await.map(Bus::new),
         #[cfg(feature = "kafka")]
-        "kafka" | "kafkas" => Kafka::connect(url).await.map(Bus::new),
+        "kafka" | "kafkas" => Box::pin(Kafka::connect(url)).await.map(Bus::new),
         #[cfg(feature = "rabbitmq")]
-        "amqp" | "amqps" => RabbitMq::connect(url).await.map(Bus::new),
+        "amqp" | "amqps" => Box::pin(RabbitMq::connect(url)).await.map(Bus::new),
         #[cfg(feature = "postgres")]
-        "postgres" | "postgresql" => Sql::connect(url).await.map(Bus::new),
+        "postgres" | "postgresql" => Box::pin(Sql::connect(url)).await.map(Bus::new),
         #[cfg(feature = "sqs")]
-        "sqs" => Sqs::connect(url).await.map(Bus::new),
+        "sqs" => Box::pin(Sqs::connect(url)).await.map(Bus::new),
         #[cfg(feature = "pubsub")]
-        "pubsub" => PubSub::connect(url).await.map(Bus::new),
+        "pubsub" => Box::pin(PubSub::connect(url)).await.map(Bus::new),
         #[cfg(feature = "kinesis")]
-        "kinesis" => Kinesis::connect(url).await.map(Bus::new),
+        "kinesis" => Box::pin(Kinesis::connect(url)).await.map(Bus::new),
         #[cfg(feature = "amqp1")]
-        "amqp1" | "amqp1s" | "servicebus" => Amqp1::connect(url).await.map(Bus::new),
+        "amqp1" | "amqp1s" | "servicebus" => Box::pin(Amqp1::connect(url)).await.map(Bus::new),
         scheme => {
             Err(adapter::errors::bad_url(match SCHEMES.iter().find(|known| known.0 == scheme) {
                 Some((_, feature)) => {

@@ -106,7 +106,10 @@ async fn each_adapter_has_the_name_that_its_url_gives() -> ferrybus::Result<()> 
                 _ => Box::new(PubSub::connect(&url).await?),
             };
             assert_eq!(adapter.broker_name(), Some(BrokerUrl::parse(&url)?.broker_name()));
-            assert_eq!(adapter.account().await?.is_some(), matches!(server, "sqs" | "kinesis"));
+            assert_eq!(
+                adapter.broker_detail().await?.is_some(),
+                matches!(server, "sqs" | "kinesis")
+            );
             adapter.close().await;
         }
     }

@@ -75,7 +75,8 @@ async fn charge(
 }
 
 async fn play(role: &str, database: &str, broker: &str) -> Result<(), BoxError> {
-    let (pool, never) = (PgPool::connect(database).await?, std::future::pending::<()>());
+    let (pool, never) =
+        (ferrybus::database::connect_postgres(database).await?, std::future::pending::<()>());
     match role {
         "writer" => write(pool).await,
         "relay" => {

@@ -149,6 +149,7 @@ async fn postgres_takes_a_private_ca_and_a_client_certificate() {
     let guarded = format!("{guarded}&sslcert={tls}/client.pem&sslkey={tls}/client.key");
     works(&guarded).await;
     ferrybus::database::connect(&guarded).await.unwrap();
+    ferrybus::database::connect_postgres(&guarded).await.unwrap();
 }
 
 #[tokio::test]
@@ -185,7 +186,7 @@ async fn a_mistake_in_the_options_is_named() {
         ("amqp1://a:hunter2@127.0.0.1:1/queue", "host:port"),
         ("servicebus://SharedAccessKeyName=a;SharedAccessKey=hunter2", "endpoint"),
         ("amqp://127.0.0.1:1,", "is empty"),
-        ("postgres://127.0.0.1:1/x?sslmode=require&sslrootcert=ca.pem", "verify-full"),
+        ("postgres://127.0.0.1:1/x?sslmode=prefer&sslrootcert=ca.pem", "verify-full"),
     ] {
         is_refused(url, words).await;
     }

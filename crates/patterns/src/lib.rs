@@ -20,6 +20,6 @@ mod sweeper;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 
-/// A header with the time at which the outbox released a message that was made long before.
+/// A header with the time for which a message was scheduled.
 #[cfg(any(feature = "inbox", feature = "outbox"))]
 const PUBLISH_TIME: &str = "ce_publishtime";

@@ -56,9 +56,12 @@ impl HealthReporter {
         Self(problem)
     }
 
-    /// Replaces its problem.
+    /// Replaces its problem, and logs a new one.
     pub fn report(&self, problem: Option<String>) {
-        *lock(&self.0) = problem;
+        let before = std::mem::replace(&mut *lock(&self.0), problem.clone());
+        if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
+            tracing::warn!("{problem}");
+        }
     }
 }
 

@@ -21,6 +21,11 @@ impl Account {
         Self { client: aws_sdk_sts::Client::new(config), id: Arc::default() }
     }
 
+    /// The same as the URL's option `account`.
+    pub async fn as_broker_detail(&self) -> Result<Option<String>> {
+        Ok(self.id().await?.map(|id| format!("account={id}")))
+    }
+
     /// Its twelve digits. It is cancel-safe.
     pub async fn id(&self) -> Result<Option<String>> {
         let ask =

@@ -103,8 +103,8 @@ impl Adapter for Kinesis {
         self.provision
     }
 
-    async fn account(&self) -> Result<Option<String>> {
-        self.account.id().await
+    async fn broker_detail(&self) -> Result<Option<String>> {
+        self.account.as_broker_detail().await
     }
 
     fn broker_name(&self) -> Option<&str> {

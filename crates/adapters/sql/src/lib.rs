@@ -24,7 +24,7 @@ use ferrybus_core::adapter::{
     Provision, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_database::Statement;
+use ferrybus_database::{Dialect, Statement};
 use tokio::sync::Notify;
 
 use crate::database::{Database, Queue};
@@ -97,6 +97,16 @@ impl Adapter for Sql {
 
     fn broker_name(&self) -> Option<&str> {
         Some(&self.broker_name)
+    }
+
+    /// A role may have a search path of its own.
+    async fn broker_detail(&self) -> Result<Option<String>> {
+        if self.database.dialect() != Dialect::Postgres {
+            return Ok(None);
+        }
+        let sql = "SELECT 'schema=' || CAST(relnamespace AS regnamespace) FROM pg_class
+                   WHERE oid = to_regclass('ferrybus_queues')";
+        self.database.read(Statement::new(sql)).await?.first().map(|row| row.string(0)).transpose()
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {

@@ -119,8 +119,8 @@ impl Adapter for Sqs {
         self.provision
     }
 
-    async fn account(&self) -> Result<Option<String>> {
-        self.clients.caller.id().await
+    async fn broker_detail(&self) -> Result<Option<String>> {
+        self.clients.caller.as_broker_detail().await
     }
 
     fn broker_name(&self) -> Option<&str> {

@@ -85,9 +85,9 @@ pub trait Adapter: Send + Sync + 'static {
         None
     }
 
-    /// The cloud account that the credentials belong to, if the URL does not tell it. An archive
-    /// adds it to the broker's name.
-    async fn account(&self) -> Result<Option<String>> {
+    /// What else tells the broker from others, where the credentials choose it and the URL does not:
+    /// `account=ID` or `schema=NAME`. An archive adds it to the broker's name.
+    async fn broker_detail(&self) -> Result<Option<String>> {
         Ok(None)
     }
 

@@ -13,7 +13,9 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Mode {
@@ -82,7 +84,8 @@ fn certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>
 fn refuse_what_cannot_be_checked(mode: Mode) -> Result<()> {
     let is_required = |name: &&str| variable(name).is_some_and(|value| value == "require");
     let required = ["PGCHANNELBINDING", "PGGSSENCMODE"].into_iter().find(is_required);
-    let authentication = variable("PGREQUIREAUTH").map(|_| "PGREQUIREAUTH");
+    let authentication =
+        ["PGREQUIREAUTH", "PGSERVICE"].into_iter().find(|name| variable(name).is_some());
     let list = std::env::home_dir().filter(|home| home.join(".postgresql/root.crl").exists());
     let revocation = ["PGSSLCRL", "PGSSLCRLDIR"].into_iter().find(|name| variable(name).is_some());
     let revocation =
@@ -127,7 +130,9 @@ impl TlsSettings {
             (mode, _) => mode.unwrap_or(Mode::Prefer),
         };
         if named_root.is_some() && mode < Mode::Require {
-            return Err(bad_url("`sslrootcert` needs `sslmode=verify-full` or `verify-ca`"));
+            return Err(bad_url(
+                "`sslrootcert` needs `sslmode=verify-full`, `verify-ca` or `require`",
+            ));
         }
         refuse_what_cannot_be_checked(mode)?;
         let certificate = url.take::<String>("sslcert")?.or_else(|| variable("PGSSLCERT"));
@@ -172,6 +177,10 @@ impl TlsSettings {
     /// Reads the files as they are now.
     pub fn client_config(&self) -> Result<ClientConfig> {
         let roots = self.root_store()?;
+        let pinned = match &self.roots {
+            Roots::File(path) if self.mode >= Mode::VerifyCa => certificates("sslrootcert", path)?,
+            _ => Vec::new(),
+        };
         // The provider is named, since a program may have two.
         let provider = rustls::crypto::aws_lc_rs::default_provider();
         let algorithms = provider.signature_verification_algorithms;
@@ -182,12 +191,15 @@ impl TlsSettings {
             .with_custom_certificate_verifier(Arc::new(Verifier {
                 mode: self.mode,
                 roots,
+                pinned,
                 algorithms,
             }));
         let Some((chain, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
         let key = PrivateKeyDer::from_pem_slice(&read("sslkey", key)?)
             .map_err(|_| bad_url("the file of `sslkey` has no unencrypted key in PEM"))?;
-        builder.with_client_auth_cert(certificates("sslcert", chain)?, key).map_err(bad_url)
+        builder.with_client_auth_cert(certificates("sslcert", chain)?, key).map_err(|cause| {
+            bad_url(format_args!("the certificate of `sslcert` cannot be used: {cause}"))
+        })
     }
 }
 
@@ -196,6 +208,8 @@ impl TlsSettings {
 struct Verifier {
     mode: Mode,
     roots: RootCertStore,
+    /// The roots as they are written, since a self-signed server shows one of them as its own.
+    pinned: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -211,13 +225,18 @@ impl ServerCertVerifier for Verifier {
         if self.mode >= Mode::VerifyCa {
             let (parsed, algorithms) =
                 (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(
+            match verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 &self.roots,
                 intermediates,
                 now,
                 algorithms,
-            )?;
+            ) {
+                // rustls has checked its dates by then, and objects that it is a CA's.
+                Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
+                    if self.pinned.contains(certificate) => {}
+                verified => verified?,
+            }
             if self.mode == Mode::VerifyFull {
                 verify_server_name(&parsed, name)?;
             }
@@ -260,5 +279,33 @@ mod tests {
         assert!(private.needs_tunnel());
         assert_eq!(private.root_store().unwrap().len(), 1);
         assert!(settings(Roots::Mozilla).root_store().unwrap().len() > 1);
+    }
+
+    #[test]
+    fn a_self_signed_server_is_trusted_if_it_is_the_root_and_has_not_expired() {
+        let settings = TlsSettings {
+            mode: Mode::VerifyCa,
+            roots: Roots::File("fixtures/ca.pem".into()),
+            identity: None,
+        };
+        let own = certificates("", "fixtures/ca.pem".as_ref()).unwrap();
+        let accepts = |pinned, year: u64| {
+            let algorithms =
+                rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
+            let verifier = Verifier {
+                mode: settings.mode,
+                roots: settings.root_store().unwrap(),
+                pinned,
+                algorithms,
+            };
+            let now = UnixTime::since_unix_epoch(std::time::Duration::from_secs(
+                (year - 1970) * 365 * 86_400,
+            ));
+            verifier.verify_server_cert(&own[0], &[], &"db".try_into().unwrap(), &[], now).is_ok()
+        };
+        assert_eq!(
+            [accepts(own.clone(), 2030), accepts(own.clone(), 2200), accepts(Vec::new(), 2030)],
+            [true, false, false]
+        );
     }
 }

@@ -135,17 +135,20 @@ async fn a_duplicate_of_a_forgotten_message_is_not_applied_after_the_retention_i
 }
 
 #[tokio::test]
-async fn an_event_that_was_scheduled_long_ago_is_not_too_old() {
+async fn the_age_of_a_scheduled_event_counts_from_when_it_is_due() {
     on_each(async |pool| {
         let (bus, inbox) = open(&pool, "memory://").await;
         let (_consumer, mut tx) = (start(&bus, &inbox, "a").await, pool.begin().await.unwrap());
         tx.publish_message_at(SystemTime::now(), &JOBS, sent_days_ago(60, "reminder"))
             .await
             .unwrap();
+        tx.publish_message(&JOBS, sent_days_ago(60, "backfill")).await.unwrap();
         tx.commit().await.unwrap();
         let relay = Outbox::open(pool.clone()).await.unwrap().relay(&bus);
         relay
-            .run_until(eventually("the effect", async || effects(&pool).await == ["a reminder"]))
+            .run_until(eventually("the effect", async || {
+                effects(&pool).await == ["a reminder"] && reasons(&bus).await.len() == 1
+            }))
             .await
             .unwrap();
     })

@@ -3,7 +3,10 @@ use std::time::Duration;
 
 use ferrybus::database::Schema;
 use ferrybus::outbox::{Outbox, OutboxExt};
-use ferrybus::{Context, ErrorKind, Message, Topic, eventstore, idempotency, inbox, outbox, saga};
+use ferrybus::{
+    Context, ErrorKind, Filter, HandlerError, Message, Topic, eventstore, idempotency, inbox,
+    outbox, saga,
+};
 use futures_util::future::try_join_all;
 
 use crate::account::{Account, Balances, balances, open};
@@ -141,4 +144,42 @@ async fn a_migration_waits_for_a_long_transaction_and_lets_others_pass_meanwhile
         report.commit().await.unwrap();
     };
     tokio::join!(outbox::SCHEMA.migrate(&pool), passing).0.unwrap();
+}
+
+#[tokio::test]
+async fn an_archive_tells_apart_two_roles_with_schemas_of_their_own() {
+    let Some(server) = common::server("postgres") else { return };
+    let (admin, topic) = (connect(&server).await, Topic::unordered("t"));
+    let (archive, mut queues) = (common::postgres().await.unwrap(), Vec::new());
+    let archive = ferrybus::connect(&archive).await.unwrap();
+    for _ in 0..2 {
+        let role = format!("r{:08x}", fastrand::u32(..));
+        let make =
+            format!("CREATE ROLE {role} LOGIN PASSWORD 'x'; CREATE SCHEMA AUTHORIZATION {role}");
+        run(&admin, &format!("{make}; ALTER ROLE {role} SET search_path = {role}")).await;
+        let bus = ferrybus::connect(&format!("{server}?user={role}&password=x")).await.unwrap();
+        let refuse = async |_: Message, _: Context| Err(HandlerError::permanent("as planned"));
+        let consumer =
+            bus.consumer("g").on_raw(&topic, refuse).max_messages(1).start().await.unwrap();
+        bus.publish_message(&topic, Message::new(role.clone())).await.unwrap();
+        consumer.stopped().await;
+        bus.dead_letters("t", "g").archive(&Filter::all(), &archive).await.unwrap();
+        queues.push(bus.dead_letters("t", "g").in_archive(&archive));
+    }
+    for queue in queues {
+        assert_eq!(queue.replay(&Filter::all()).await.unwrap(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_schema_1_has_scheduled_says_when_it_is_due() {
+    on_each(async |pool| {
+        load_version_1(&pool, "outbox").await;
+        run(&pool, "UPDATE ferrybus_outbox SET state = 1, publish_at = 4102444800123, due_at = 4102444800123").await;
+        outbox::SCHEMA.migrate(&pool).await.unwrap();
+        let headers = ferrybus::sqlx::query_scalar::<_, Vec<u8>>("SELECT headers FROM ferrybus_outbox");
+        let headers = ferrybus::Headers::from_packed(headers.fetch_one(&pool).await.unwrap()).unwrap();
+        assert_eq!(["ce_id", "ce_publishtime"].map(|name| headers.get_str(name)), [Some("1"), Some("2100-01-01T00:00:00.123Z")]);
+    })
+    .await;
 }

@@ -7,15 +7,15 @@ ALTER TABLE ferrybus_keys ALTER COLUMN secret TYPE bytea;
 -- stored in the clear.
 CREATE TABLE ferrybus_key_wrappers (fingerprint bytea PRIMARY KEY);
 
--- Whoever may make keys may use the new table.
+-- Each role gets the rights on the new table that it has on ferrybus_keys. A rotation deletes where it would update.
 DO $$
-DECLARE holder oid;
+DECLARE held record;
 BEGIN
-    FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-        WHERE pg_class.oid = 'ferrybus_keys'::regclass AND privilege_type IN ('INSERT', 'UPDATE')
+    FOR held IN
+        SELECT grantee, privilege_type FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE pg_class.oid = 'ferrybus_keys'::regclass
     LOOP
-        EXECUTE 'GRANT SELECT, INSERT, DELETE ON ferrybus_key_wrappers TO '
-            || CASE holder WHEN 0 THEN 'PUBLIC' ELSE holder::regrole::text END;
+        EXECUTE format('GRANT %s ON ferrybus_key_wrappers TO %s', replace(held.privilege_type, 'UPDATE', 'DELETE'),
+            CASE held.grantee WHEN 0 THEN 'PUBLIC' ELSE held.grantee::regrole::text END);
     END LOOP;
 END $$;

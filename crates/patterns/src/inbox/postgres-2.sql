@@ -9,15 +9,15 @@ CREATE TABLE ferrybus_inbox_horizons (
     forgotten_until bigint NOT NULL
 );
 
--- Whoever may use the inbox may use the new table.
+-- Each role gets the rights on the new table that it has on ferrybus_inbox.
 DO $$
-DECLARE holder oid;
+DECLARE held record;
 BEGIN
-    FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-        WHERE pg_class.oid = 'ferrybus_inbox'::regclass AND privilege_type IN ('INSERT')
+    FOR held IN
+        SELECT grantee, privilege_type FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE pg_class.oid = 'ferrybus_inbox'::regclass
     LOOP
-        EXECUTE 'GRANT SELECT, INSERT, UPDATE ON ferrybus_inbox_horizons TO '
-            || CASE holder WHEN 0 THEN 'PUBLIC' ELSE holder::regrole::text END;
+        EXECUTE format('GRANT %s ON ferrybus_inbox_horizons TO %s', held.privilege_type,
+            CASE held.grantee WHEN 0 THEN 'PUBLIC' ELSE held.grantee::regrole::text END);
     END LOOP;
 END $$;

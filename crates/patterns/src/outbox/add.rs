@@ -4,12 +4,11 @@ use std::time::SystemTime;
 
 use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, Result, Topic};
 use ferrybus_database::{Database, is_in_transaction};
-use ferrybus_runtime::internal::prepare;
 use futures_util::future::BoxFuture;
 use sqlx::Transaction;
 use sqlx::pool::PoolConnection;
 
-use super::insert::insert_if_it_fits;
+use super::insert::{insert_if_it_fits, prepare_row};
 use super::limits::{check_against_relays, explain_refusal};
 use super::relay::expect_commit;
 
@@ -98,7 +97,7 @@ fn add<'a, DB: Database>(
     time: Option<SystemTime>,
 ) -> BoxFuture<'a, Result<()>> {
     let dialect = DB::dialect(connection);
-    let prepared = message.and_then(|message| prepare(topic, message));
+    let prepared = message.and_then(|message| prepare_row(topic, message, time));
     let prepared =
         prepared.map(|message| (insert_if_it_fits(dialect, topic, &message, time), message));
     Box::pin(async move {

@@ -1,6 +1,6 @@
 //! The statement that adds a row, for sqlx and for any other client.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use ferrybus_core::adapter::stable_hash;
 use ferrybus_core::{IntegrationEvent, Message, Result, Topic};
@@ -8,6 +8,7 @@ use ferrybus_database::{Dialect, Statement, Value, millis};
 use ferrybus_runtime::internal::prepare;
 
 use super::limits::{header_bytes, signed};
+use crate::PUBLISH_TIME;
 
 macro_rules! insert {
     () => {
@@ -95,7 +96,8 @@ impl Insert {
             "SELECT ferrybus_outbox_insert($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             insert!(),
         );
-        let (sql, values) = bind(sql, topic, &prepare(topic, message)?, time).into_parts(dialect);
+        let (sql, values) =
+            bind(sql, topic, &prepare_row(topic, message, time)?, time).into_parts(dialect);
         Ok(Self { sql, values })
     }
 
@@ -108,6 +110,25 @@ impl Insert {
     pub fn values(&self) -> &[Value] {
         &self.values
     }
+}
+
+/// Stamps and checks a message. A scheduled one says when it is due, or an inbox might find it too old.
+pub(super) fn prepare_row(
+    topic: &Topic,
+    mut message: Message,
+    time: Option<SystemTime>,
+) -> Result<Message> {
+    if let Some(time) = time {
+        let due = UNIX_EPOCH + Duration::from_millis(due_at(time) as u64);
+        let due = humantime::format_rfc3339_millis(due).to_string();
+        message.headers_mut().set(PUBLISH_TIME, Some(due.as_bytes()));
+    }
+    prepare(topic, message)
+}
+
+/// It is rounded up, so that it is never early.
+fn due_at(time: SystemTime) -> i64 {
+    millis(time.duration_since(UNIX_EPOCH).unwrap_or_default()) + 1
 }
 
 /// For a message that has been prepared. It returns a row unless the message is over a limit.
@@ -135,7 +156,7 @@ fn bind(
     Statement::new(sql)
         .number(lane)
         .number(i64::from(time.is_some()))
-        .number(time.map(|time| millis(time.duration_since(UNIX_EPOCH).unwrap_or_default()) + 1))
+        .number(time.map(due_at))
         .number(signed(message.size()))
         .number(i64::from(topic.partitions()))
         .number(millis(topic.retention()))

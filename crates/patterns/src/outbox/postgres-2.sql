@@ -4,6 +4,11 @@ ALTER TABLE ferrybus_outbox ADD COLUMN nonce bigint;
 ALTER TABLE ferrybus_outbox ALTER COLUMN nonce SET DEFAULT CAST(1 + random() * 9e15 AS bigint);
 CREATE INDEX ferrybus_outbox_refused ON ferrybus_outbox (id) WHERE attempts > 0;
 
+-- A scheduled message now says when it is due, or an inbox might find it too old. This adds that header.
+UPDATE ferrybus_outbox SET size = size + 46, headers = headers || int4send(14) || 'ce_publishtime' || int4send(24)
+    || convert_to(to_char(to_timestamp(publish_at / 1000.0) AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"'), 'UTF8')
+WHERE state = 1;
+
 -- A table in a logical publication cannot be updated without a primary key.
 ALTER TABLE ferrybus_outbox_relay ADD COLUMN id smallint PRIMARY KEY DEFAULT 1;
 
@@ -20,16 +25,16 @@ CREATE TABLE ferrybus_outbox_limits (
 INSERT INTO ferrybus_outbox_limits (outbox_id) VALUES (CAST(random() * 9e15 AS bigint));
 GRANT SELECT ON ferrybus_outbox_limits TO PUBLIC;
 
--- Whoever may relay may store the limits.
+-- Each role gets the rights on the new table that it has on ferrybus_outbox_relay.
 DO $$
-DECLARE holder oid;
+DECLARE held record;
 BEGIN
-    FOR holder IN
-        SELECT DISTINCT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-        WHERE pg_class.oid = 'ferrybus_outbox_relay'::regclass AND privilege_type IN ('UPDATE')
+    FOR held IN
+        SELECT grantee, privilege_type FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+        WHERE pg_class.oid = 'ferrybus_outbox_relay'::regclass
     LOOP
-        EXECUTE 'GRANT UPDATE ON ferrybus_outbox_limits TO '
-            || CASE holder WHEN 0 THEN 'PUBLIC' ELSE holder::regrole::text END;
+        EXECUTE format('GRANT %s ON ferrybus_outbox_limits TO %s', held.privilege_type,
+            CASE held.grantee WHEN 0 THEN 'PUBLIC' ELSE held.grantee::regrole::text END);
     END LOOP;
 END $$;
 
@@ -46,11 +51,11 @@ END $$;
 -- The oldest ready rows, from one snapshot. Those behind a stuck row of their key have no content.
 CREATE FUNCTION ferrybus_outbox_read(max_bytes bigint) RETURNS TABLE (
     id bigint, nonce bigint, is_blocked bigint, attempts bigint, lane bigint, topic text, partitions bigint,
-    retention_ms bigint, allows_no_group bigint, publish_at bigint, key bytea, headers bytea, payload bytea
+    retention_ms bigint, allows_no_group bigint, key bytea, headers bytea, payload bytea
 ) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 BEGIN
     RETURN QUERY SELECT next.id, coalesce(stored.nonce, 0), next.is_blocked, stored.attempts, stored.lane, stored.topic,
-        stored.partitions, stored.retention_ms, stored.allows_no_group, stored.publish_at,
+        stored.partitions, stored.retention_ms, stored.allows_no_group,
         CASE next.is_blocked WHEN 0 THEN stored.key END,
         CASE next.is_blocked WHEN 0 THEN stored.headers END,
         CASE next.is_blocked WHEN 0 THEN stored.payload END
@@ -160,6 +165,9 @@ BEGIN
         'ce_specversion', '1.0', 'ce_id', id, 'ce_type', type, 'ce_source', source, 'ce_dataversion', version,
         'ce_time', to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"'),
         'content-type', coalesce(content_type, CASE WHEN payload_bytes IS NULL THEN 'application/json' ELSE 'application/octet-stream' END));
+    IF publish_at IS NOT NULL THEN
+        own := own || jsonb_build_object('ce_publishtime', to_char(publish_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"'));
+    END IF;
     problem := CASE
         WHEN num_nulls(topic, ordered, type, version, source, partitions, retention) > 0 THEN
             'topic, ordered, type, version, source, partitions and retention may not be NULL'
@@ -173,6 +181,8 @@ BEGIN
             'version, partitions or retention is out of range'
         WHEN NOT isfinite(publish_at) THEN 'publish_at must be a finite time'
         WHEN jsonb_typeof(headers) <> 'object' THEN 'headers must be a JSON object'
+        WHEN headers ->> 'ce_time' !~ '^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$' THEN
+            'the header ce_time must be a time like 2030-01-31T12:00:00Z'
     END;
     IF problem IS NULL THEN
         SELECT format('the header name %L must have 1 to 255 bytes, and not start with "ferrybus-" or repeat an argument', left(name, 40))

@@ -13,7 +13,7 @@ const ROUND_BYTES: i64 = 8 << 20;
 /// Failing rows may be slow to fail, so they get only a part of a round.
 const DUE: &str = "SELECT * FROM (SELECT id FROM ferrybus_outbox WHERE due_at <= {now} AND state IN (1, 3) ORDER BY due_at LIMIT 1000) AS waiting
     UNION ALL SELECT * FROM (SELECT id FROM ferrybus_outbox WHERE due_at <= {now} AND state = 2 ORDER BY due_at LIMIT 100) AS failing";
-const READ_ON_SQLITE: &str = "SELECT id, 0, is_blocked, attempts, lane, topic, partitions, retention_ms, allows_no_group, publish_at,
+const READ_ON_SQLITE: &str = "SELECT id, 0, is_blocked, attempts, lane, topic, partitions, retention_ms, allows_no_group,
         iif(is_blocked, NULL, key), iif(is_blocked, NULL, headers), iif(is_blocked, NULL, payload)
     FROM (SELECT id, is_blocked, sum(size * (1 - is_blocked)) OVER (ORDER BY id) - size AS bytes_before FROM ferrybus_outbox_next)
     CROSS JOIN ferrybus_outbox USING (id) WHERE is_blocked OR bytes_before < $1";

@@ -7,7 +7,6 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{ErrorKind, Headers, Message, Order, Result, RetryPolicy, Topic};
 use ferrybus_database::{Connections, Database, Row};
 use ferrybus_runtime::Bus;
@@ -15,7 +14,6 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::queries::{Deferral, Queries, RowId};
-use crate::PUBLISH_TIME;
 
 /// A key's rows go one at a time. After this long, the rest of a busy key wait for the next round.
 const ROUND_TIME: Duration = Duration::from_millis(500);
@@ -24,8 +22,6 @@ const BACKOFF: RetryPolicy =
     RetryPolicy::new().attempts(u32::MAX).max_backoff(Duration::from_secs(60));
 /// A held row is released with the row before it. If that is lost to a race, it is looked at again after this.
 const HOLD: Duration = Duration::from_secs(60);
-/// A message that is due this long after its own time says so, or an inbox might find it too old.
-const LONG_AFTER: Duration = Duration::from_secs(3600);
 
 pub(crate) enum Found {
     Nothing,
@@ -45,29 +41,16 @@ fn row_id(row: &Row) -> Result<RowId> {
 }
 
 impl Entry {
-    fn read(row: &Row, broker: &Capabilities) -> Result<Self> {
+    fn read(row: &Row) -> Result<Self> {
         let lane = row.optional_number(4)?;
         let content = || {
             let order = if lane.is_some() { Order::PerKey } else { Order::None };
             let topic = Topic::new(row.text(5)?.unwrap_or_default(), order)
                 .with_partitions(row.number(6)? as u16)
                 .with_retention(Duration::from_millis(row.number(7)? as u64));
-            let headers = Headers::from_packed(row.bytes(11)?.unwrap_or_default())?;
-            let (key, payload) = (row.bytes(10)?.map(Into::into), row.bytes(12)?.map(Into::into));
-            let (mut message, due) = (Message::from_parts(key, headers, payload), row.time(9)?);
-            let waited = message.time().and_then(|made| due.duration_since(made).ok());
-            if waited > Some(LONG_AFTER) {
-                let due = humantime::format_rfc3339_millis(due).to_string();
-                let mut marked = message.clone();
-                marked.headers_mut().set(PUBLISH_TIME, Some(due.as_bytes()));
-                // The size was checked without it, so it must not make the row stick.
-                let header_bytes = marked.size() - marked.body().len();
-                if marked.size() <= broker.max_message_bytes
-                    && header_bytes <= broker.max_header_bytes
-                {
-                    message = marked;
-                }
-            }
+            let headers = Headers::from_packed(row.bytes(10)?.unwrap_or_default())?;
+            let (key, payload) = (row.bytes(9)?.map(Into::into), row.bytes(11)?.map(Into::into));
+            let message = Message::from_parts(key, headers, payload);
             Ok((if row.number(8)? == 0 { topic } else { topic.allow_no_group() }, message))
         };
         Ok(Self { row: row_id(row)?, attempts: row.number(3)?, lane, content: content() })
@@ -93,7 +76,7 @@ impl<'a, DB: Database> Rounds<'a, DB> {
         let (mut free, mut blocked) = (Vec::new(), Vec::new());
         for row in self.queries.read().await? {
             match row.number(2)? {
-                0 => free.push(Entry::read(&row, self.bus.capabilities())?),
+                0 => free.push(Entry::read(&row)?),
                 _ => blocked.push(row_id(&row)?),
             }
         }

@@ -1,5 +1,10 @@
 CREATE INDEX ferrybus_outbox_refused ON ferrybus_outbox (id) WHERE attempts > 0;
 
+-- A scheduled message now says when it is due, or an inbox might find it too old. This adds that header.
+UPDATE ferrybus_outbox SET size = size + 46, headers = unhex(hex(headers) || '0000000e' || hex('ce_publishtime') || '00000018'
+    || hex(strftime('%Y-%m-%dT%H:%M:%fZ', publish_at / 1000.0, 'unixepoch')))
+WHERE state = 1;
+
 -- One row: how large a message may be, in bytes. NULL is no limit.
 CREATE TABLE ferrybus_outbox_limits (
     -- A random number, which tells this outbox from others.

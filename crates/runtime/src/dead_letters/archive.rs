@@ -10,7 +10,8 @@ use super::{DeadLetters, FOREIGN_LABEL, Purpose};
 use crate::Bus;
 use crate::support::within;
 
-const ACCOUNT: &str = ",account=";
+/// What may end a name, and comes from `Adapter::broker_detail`.
+const DETAILS: [&str; 2] = [",account=", ",schema="];
 
 #[derive(Clone)]
 pub(super) struct InArchive {
@@ -48,19 +49,20 @@ impl Bus {
             .collect())
     }
 
-    /// Reading must work while the broker is down, so it does without the account then.
+    /// Reading must work while the broker is down, so it does without the detail then.
     async fn name_in_archives(&self, purpose: Purpose) -> Result<Option<String>> {
         let Some(name) = self.shared.adapter.broker_name() else { return Ok(None) };
-        if name.contains(ACCOUNT) || !name.contains("://") {
+        // A name that the user has made up, or copied from the archive, is complete.
+        if !name.contains("://") || without_detail(name) != name {
             return Ok(Some(name.to_owned()));
         }
-        let account = match within(self.timeout, self.shared.adapter.account()).await {
+        let detail = match within(self.timeout, self.shared.adapter.broker_detail()).await {
             Err(_) if purpose == Purpose::Read => None,
             asked => asked.map_err(|error| {
-                error.context("cannot learn the broker's account; give it a `broker_name`")
+                error.context("cannot identify the broker; give it a `broker_name`")
             })?,
         };
-        Ok(Some(account.map_or(name.to_owned(), |account| format!("{name}{ACCOUNT}{account}"))))
+        Ok(Some(detail.map_or(name.to_owned(), |detail| format!("{name},{detail}"))))
     }
 
     fn as_archive(&self) -> Result<&dyn Archive> {
@@ -102,11 +104,13 @@ impl DeadLetters {
     }
 }
 
-/// A name that was made with no connection lacks the account.
+fn without_detail(name: &str) -> &str {
+    DETAILS.iter().find_map(|start| name.split_once(start)).map_or(name, |parts| parts.0)
+}
+
+/// A name that was made with no connection lacks the detail.
 fn may_be_same(a: &str, b: &str) -> bool {
-    let extends =
-        |long: &str, short| long.split_once(ACCOUNT).is_some_and(|parts| parts.0 == short);
-    a == b || extends(a, b) || extends(b, a)
+    a == b || without_detail(a) == b || without_detail(b) == a
 }
 
 /// `stored` are the archive's queues with the wanted label.
