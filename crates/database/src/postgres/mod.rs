@@ -2,6 +2,7 @@
 
 mod tls;
 mod tunnel;
+mod verifier;
 
 use std::num::NonZeroU16;
 

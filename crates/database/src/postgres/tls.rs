@@ -7,18 +7,14 @@ use std::sync::Arc;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::BrokerUrl;
 use ferrybus_core::adapter::errors::bad_url;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+
+use super::verifier::Verifier;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Mode {
+pub(super) enum Mode {
     Disable,
     Allow,
     Prefer,
@@ -203,70 +199,6 @@ impl TlsSettings {
     }
 }
 
-/// Checks as much of the server's certificate as the mode asks for.
-#[derive(Debug)]
-struct Verifier {
-    mode: Mode,
-    roots: RootCertStore,
-    /// The roots as they are written, since a self-signed server shows one of them as its own.
-    pinned: Vec<CertificateDer<'static>>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if self.mode >= Mode::VerifyCa {
-            let (parsed, algorithms) =
-                (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
-            match verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.roots,
-                intermediates,
-                now,
-                algorithms,
-            ) {
-                // rustls has checked its dates by then, and objects that it is a CA's.
-                Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
-                    if self.pinned.contains(certificate) => {}
-                verified => verified?,
-            }
-            if self.mode == Mode::VerifyFull {
-                verify_server_name(&parsed, name)?;
-            }
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -279,33 +211,5 @@ mod tests {
         assert!(private.needs_tunnel());
         assert_eq!(private.root_store().unwrap().len(), 1);
         assert!(settings(Roots::Mozilla).root_store().unwrap().len() > 1);
-    }
-
-    #[test]
-    fn a_self_signed_server_is_trusted_if_it_is_the_root_and_has_not_expired() {
-        let settings = TlsSettings {
-            mode: Mode::VerifyCa,
-            roots: Roots::File("fixtures/ca.pem".into()),
-            identity: None,
-        };
-        let own = certificates("", "fixtures/ca.pem".as_ref()).unwrap();
-        let accepts = |pinned, year: u64| {
-            let algorithms =
-                rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms;
-            let verifier = Verifier {
-                mode: settings.mode,
-                roots: settings.root_store().unwrap(),
-                pinned,
-                algorithms,
-            };
-            let now = UnixTime::since_unix_epoch(std::time::Duration::from_secs(
-                (year - 1970) * 365 * 86_400,
-            ));
-            verifier.verify_server_cert(&own[0], &[], &"db".try_into().unwrap(), &[], now).is_ok()
-        };
-        assert_eq!(
-            [accepts(own.clone(), 2030), accepts(own.clone(), 2200), accepts(Vec::new(), 2030)],
-            [true, false, false]
-        );
     }
 }
