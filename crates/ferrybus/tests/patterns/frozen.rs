@@ -25,6 +25,10 @@ fn freeze_if_asked() {
     if url_to_freeze_on().is_some() {
         let stop = ["-STOP".to_owned(), std::process::id().to_string()];
         std::process::Command::new("kill").args(stop).status().expect("a signal");
+        // Another thread takes the signal, so this one could otherwise commit before it stops.
+        loop {
+            std::thread::park();
+        }
     }
 }
 
