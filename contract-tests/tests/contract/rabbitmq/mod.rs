@@ -8,8 +8,12 @@ mod sharing;
 mod tampering;
 
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message, RetryPolicy, RunningConsumer};
+use ferrybus::adapter::Adapter;
+use ferrybus::{
+    Bus, ErrorKind, Filter, HandlerError, Message, RabbitMq, RetryPolicy, RunningConsumer,
+};
 use ferrybus_contract_tests::{Fixture, JOBS, Target};
+use futures_util::future::{join, join_all};
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ExchangeKind};
@@ -22,6 +26,7 @@ crate::native_cases!(
     a_wrong_password_is_named_and_not_shown,
     a_user_with_no_admin_rights_can_use_someone_elses_queue,
     custom_bindings_select_by_routing_key,
+    a_group_is_deleted_whole_while_its_records_are_being_read,
 );
 
 /// `is_native` says whether `rabbitmqctl` can reach the server.
@@ -251,4 +256,18 @@ async fn custom_bindings_select_by_routing_key(t: Fixture) -> Result<()> {
     ensure!(texts == ["order.placed", "refund.eu.made"], "{texts:?}");
     bus.delete_group(&JOBS, "workers").await?;
     Ok(channel.exchange_delete(exchange.into(), Default::default()).await?)
+}
+
+async fn a_group_is_deleted_whole_while_its_records_are_being_read(t: Fixture) -> Result<()> {
+    let adapter = RabbitMq::connect(&t.url("")).await?;
+    let records = adapter.records("jobs", "workers").context("no records")?;
+    // The reads must meet a gap of a few milliseconds.
+    for _ in 0..10 {
+        drop(t.group(&JOBS, "workers").await?);
+        let reading = join_all((0..8).map(async |_| while records.read().await.is_ok() {}));
+        join(adapter.delete_group(&JOBS, "workers"), reading).await.0?;
+        let dead = format!("{}--jobs--workers--dead", t.namespace());
+        ensure!(ready_count(&channel(&t).await?, &dead).await.is_err(), "a queue is left");
+    }
+    Ok(())
 }

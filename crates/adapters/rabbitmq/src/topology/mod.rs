@@ -181,7 +181,6 @@ pub(crate) async fn counts(rabbit: &RabbitMq, topic: &str, group: &str) -> Resul
 
 pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) -> Result<()> {
     let layout = find_layout(rabbit, topic, Some(group)).await?.unwrap_or(Layout::of(topic));
-    let channel = rabbit.link.channel().await?;
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);
     // A stop moves prefetched messages there, which no handler has seen.
     if let ([main], [first, ..]) = (&queues.shards[..], &queues.rungs[..])
@@ -193,11 +192,24 @@ pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) 
         );
         return Err(Error::new(ErrorKind::Conflict, text));
     }
-    for queue in queues.all().filter(|queue| !rabbit.names.is_alias(queue)) {
-        channel.queue_delete(queue.as_str().into(), Default::default()).await.map_err(failed)?;
+    let delete = async || {
+        let channel = rabbit.link.channel().await?;
+        for queue in queues.all().filter(|queue| !rabbit.names.is_alias(queue)) {
+            let deletion = channel.queue_delete(queue.as_str().into(), Default::default());
+            deletion.await.map_err(failed)?;
+        }
+        let marker = bindings::marker(rabbit, topic, group);
+        channel.exchange_delete(marker.into(), Default::default()).await.map_err(failed)
+    };
+    // The broker closes a connection that begins to read a stream while the stream is being deleted.
+    // A consumer of this bus may be reading the group's records, on the same connection.
+    let mut result = delete().await;
+    for _ in 0..3 {
+        if result.as_ref().is_err_and(Error::is_temporary) {
+            result = delete().await;
+        }
     }
-    let marker = bindings::marker(rabbit, topic, group);
-    channel.exchange_delete(marker.into(), Default::default()).await.map_err(failed)?;
+    result?;
     // A note that stays behind does no harm.
     let _ = catalogue::remove(rabbit, topic.name(), group).await;
     Ok(())
