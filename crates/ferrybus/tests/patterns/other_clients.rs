@@ -158,6 +158,9 @@ async fn other_clients_can_schedule_and_are_told_what_is_wrong() {
         ("'jobs', false, 't', '{}', headers => '[]'", "object"),
         (r#"'jobs', false, 't', '{}', headers => '{"ferrybus-key":1}'"#, "ferrybus-key"),
         (r#"'jobs', false, 't', '{}', headers => '{"ce_id":1}'"#, "ce_id"),
+        (r#"'jobs', false, 't', '{}', headers => '{"ce_time":null}'"#, "ce_time"),
+        (r#"'jobs', false, 't', '{}', headers => '{"ce_time":"tomorrow"}'"#, "ce_time"),
+        (r#"'jobs', false, 't', '{}', headers => '{"ce_time":"2030-02-30T12:00:00Z"}'"#, "02-30"),
         ("'jobs', false, 't', to_json(repeat('x', 1000))", "the limit is 1000"),
     ] {
         let error =
@@ -175,6 +178,7 @@ async fn other_clients_can_schedule_and_are_told_what_is_wrong() {
         .unwrap();
     tx.commit().await.unwrap();
     let later = r"'jobs', false, 't', payload_bytes => '\x00ff', publish_at => now() + '1 day'";
+    let later = format!(r#"{later}, headers => '{{"ce_time":"2030-01-31T12:00:00.5+01:00"}}'"#);
     psql(&url, &format!("SELECT ferrybus_outbox_publish({later})")).unwrap();
     let status = outbox.status().await.unwrap();
     assert_eq!((status.scheduled, status.backlog), (2, 0));

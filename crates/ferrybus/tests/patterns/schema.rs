@@ -104,27 +104,26 @@ async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds(
         ("outbox", "outbox_relay", "outbox_limits", ["SELECT", "UPDATE"]),
         ("inbox", "inbox", "inbox_horizons", ["INSERT", "UPDATE"]),
         ("idempotency", "idempotency", "idempotency_leases", ["UPDATE", "DELETE"]),
-        ("keys", "keys", "key_wrappers", ["SELECT", "INSERT"]),
+        ("keys", "keys", "key_wrappers", ["INSERT", "DELETE"]),
     ] {
-        for means in ["GRANT ALL ON ferrybus_NAME", "ALTER TABLE ferrybus_NAME OWNER"] {
+        let least = if part == "idempotency" { "UPDATE, DELETE" } else { "SELECT, INSERT, UPDATE" };
+        for (means, expected) in [
+            (format!("GRANT {least} ON ferrybus_{table}"), rights.map(|right| (right, 1))),
+            (format!("ALTER TABLE ferrybus_{table} OWNER"), rights.map(|right| (right, 1))),
+            (format!("GRANT SELECT ON ferrybus_{table}"), [("SELECT", 1), (rights[1], 0)]),
+        ] {
             let Some(url) = common::postgres().await else { return };
             let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
             run(&pool, "CREATE TABLE effects (what text)").await;
             load_version_1(&pool, part).await;
-            run(&pool, &format!("CREATE ROLE {role}; {} TO {role}", means.replace("NAME", table)))
-                .await;
-            SCHEMAS
-                .iter()
-                .find(|schema| schema.name() == part)
-                .unwrap()
-                .migrate(&pool)
-                .await
-                .unwrap();
-            for right in rights {
+            run(&pool, &format!("CREATE ROLE {role}; {means} TO {role}")).await;
+            let schema = SCHEMAS.iter().find(|schema| schema.name() == part).unwrap();
+            schema.migrate(&pool).await.unwrap();
+            for (right, holders) in expected {
                 let has = format!(
                     "has_table_privilege('{role}', 'ferrybus_{new_table}', '{right}') AS has WHERE has"
                 );
-                assert_eq!(count(&pool, &has).await, 1, "{right} on {new_table}");
+                assert_eq!(count(&pool, &has).await, holders, "{right} after {means}");
             }
         }
     }

@@ -181,7 +181,7 @@ BEGIN
             'version, partitions or retention is out of range'
         WHEN NOT isfinite(publish_at) THEN 'publish_at must be a finite time'
         WHEN jsonb_typeof(headers) <> 'object' THEN 'headers must be a JSON object'
-        WHEN headers ->> 'ce_time' !~ '^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$' THEN
+        WHEN coalesce((own || headers) ->> 'ce_time', '') !~ '^\d{4}-\d\d-\d\dT([01]\d|2[0-3]):\d\d:[0-5]\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)$' THEN
             'the header ce_time must be a time like 2030-01-31T12:00:00Z'
     END;
     IF problem IS NULL THEN
@@ -192,6 +192,8 @@ BEGIN
     IF problem IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = 'cannot add to the outbox: ' || problem;
     END IF;
+    -- The cast refuses a date that does not exist.
+    PERFORM CAST(headers ->> 'ce_time' AS timestamptz);
     -- Each name and each value stands behind its length. A length of -1 means that there is no value.
     SELECT string_agg(int4send(length(name)) || name || int4send(coalesce(length(value), -1)) || coalesce(value, ''), '' ORDER BY name)
     INTO packed FROM (

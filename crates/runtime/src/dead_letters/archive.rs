@@ -83,7 +83,7 @@ impl DeadLetters {
         Self { archive: Some(InArchive { bus: archive.clone(), is_visiting: false }), ..self }
     }
 
-    /// An archive needs the broker only for replays.
+    /// Reading does without the broker. A change may need it to say who it is, and a replay always does.
     pub(super) async fn archived_store(
         &self,
         archive: &InArchive,
