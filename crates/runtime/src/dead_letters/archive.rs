@@ -83,7 +83,7 @@ impl DeadLetters {
         Self { archive: Some(InArchive { bus: archive.clone(), is_visiting: false }), ..self }
     }
 
-    /// Reading does without the broker. A change may need it to say who it is, and a replay always does.
+    /// Reading needs no broker. A change may ask it for its account or schema, and a replay publishes to it.
     pub(super) async fn archived_store(
         &self,
         archive: &InArchive,

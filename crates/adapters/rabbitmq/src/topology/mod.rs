@@ -203,13 +203,13 @@ pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) 
     };
     // The broker closes a connection that begins to read a stream while the stream is being deleted.
     // A consumer of this bus may be reading the group's records, on the same connection.
-    let mut result = delete().await;
-    for _ in 0..3 {
-        if result.as_ref().is_err_and(Error::is_temporary) {
-            result = delete().await;
+    let mut retries_left = 3;
+    while let Err(error) = delete().await {
+        if !error.is_temporary() || retries_left == 0 {
+            return Err(error);
         }
+        retries_left -= 1;
     }
-    result?;
     // A note that stays behind does no harm.
     let _ = catalogue::remove(rabbit, topic.name(), group).await;
     Ok(())
