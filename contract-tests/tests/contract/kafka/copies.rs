@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use ferrybus::{Filter, Message, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
-use rdkafka::admin::{AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 
-use super::{WAIT, admin, client, create, setting};
+use super::{WAIT, admin, alter, client, create, setting};
 
 crate::native_cases!(
     a_record_that_fits_only_compressed_is_retried_dead_lettered_and_replayed,
@@ -15,15 +15,6 @@ crate::native_cases!(
     retries_and_replays_last_as_long_as_their_source,
     a_deleted_dead_letter_topic_is_made_again,
 );
-
-async fn alter(t: &Fixture, topic: &str, name: &str, value: &str) -> Result<()> {
-    let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
-    let changed = admin(t)?.alter_configs([&change], &AdminOptions::new()).await?;
-    ensure!(changed[0].is_ok(), "{changed:?}");
-    let has_changed =
-        async || Ok((setting(&client(t)?, topic, name).await? == value).then_some(()));
-    t.eventually("the setting", has_changed).await
-}
 
 /// Has a foreign producer send `body`, which fails three times, and is then replayed.
 async fn copy_everywhere(t: &Fixture, topic: &Topic, body: &[u8]) -> Result<()> {
@@ -56,7 +47,8 @@ async fn an_ordered_record_that_fits_only_compressed_is_dead_lettered_and_replay
 /// The source's limit is raised after its group was made, and the record does not compress.
 async fn a_copy_that_does_not_fit_raises_its_topics_limit(t: Fixture) -> Result<()> {
     drop(t.group(&JOBS, "workers").await?);
-    alter(&t, &format!("{}--jobs", t.namespace()), "max.message.bytes", "3000000").await?;
+    alter(&t, &client(&t)?, &format!("{}--jobs", t.namespace()), "max.message.bytes", "3000000")
+        .await?;
     copy_everywhere(&t, &JOBS, &Vec::from_iter((0..2_000_000).map(|_| fastrand::u8(..)))).await
 }
 
@@ -70,7 +62,7 @@ async fn retries_and_replays_last_as_long_as_their_source(t: Fixture) -> Result<
         drop(t.group(topic, "workers").await?);
         ensure!(setting(&client, &copies, "retention.ms").await? == MONTH);
 
-        alter(&t, &source, "retention.ms", "-1").await?;
+        alter(&t, &client, &source, "retention.ms", "-1").await?;
         t.connect("").await?.provision(topic, "workers").await?;
         let is_for_ever =
             async || Ok((setting(&client, &copies, "retention.ms").await? == "-1").then_some(()));

@@ -5,13 +5,16 @@ mod copies;
 mod members;
 mod offsets;
 mod release_1;
+mod reply_gate;
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::{Bus, ErrorKind, HandlerError, Kafka, Message};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Target};
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, StreamConsumer};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -65,6 +68,21 @@ async fn setting(client: &ClientConfig, topic: &str, name: &str) -> Result<Strin
     let mut found =
         admin.describe_configs([&ResourceSpecifier::Topic(topic)], &AdminOptions::new()).await?;
     found.remove(0)?.get(name).and_then(|entry| entry.value.clone()).context("it is not set")
+}
+
+async fn alter(
+    t: &Fixture,
+    client: &ClientConfig,
+    topic: &str,
+    name: &str,
+    value: &str,
+) -> Result<()> {
+    let admin: AdminClient<_> = client.create()?;
+    let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
+    let changed = admin.alter_configs([&change], &AdminOptions::new()).await?;
+    ensure!(changed[0].is_ok(), "{changed:?}");
+    let has_changed = async || Ok((setting(client, topic, name).await? == value).then_some(()));
+    t.eventually("the setting", has_changed).await
 }
 
 /// The offset and metadata of the group's commit in a topic's first partition.
@@ -151,9 +169,13 @@ async fn a_topics_own_size_limit_is_honoured(t: Fixture) -> Result<()> {
 }
 
 async fn settings_that_break_a_guarantee_are_refused(t: Fixture) -> Result<()> {
-    for (property, value) in
-        [("acks", "1"), ("enable.auto.commit", "true"), ("sasl.pasword", "hunter2")]
-    {
+    for (property, value) in [
+        ("acks", "1"),
+        ("enable.auto.commit", "true"),
+        ("max.in.flight", "5"),
+        ("max.in.flight.requests.per.connection", "5"),
+        ("sasl.pasword", "hunter2"),
+    ] {
         let builder = Kafka::builder(&t.url("")).set(property, value);
         let shown = format!(
             "{builder:?} {:?}",

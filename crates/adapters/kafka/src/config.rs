@@ -18,12 +18,15 @@ use crate::{Kafka, security};
 pub(crate) const BATCH_BYTES: usize = 1_000_000;
 
 /// Settings that the guarantees rest on.
-const FIXED_FOR_PRODUCERS: [(&str, &str); 4] = [
+const FIXED_FOR_PRODUCERS: [(&str, &str); 5] = [
     ("enable.idempotence", "true"),
     ("acks", "all"),
     // A message that expired in the client could be overtaken by the next of its key.
     ("message.timeout.ms", "0"),
     ("delivery.report.only.error", "false"),
+    // A partition accepts any sequence number from a producer that it does not know. If it refused one
+    // request and stored the next, librdkafka would report both as stored.
+    ("max.in.flight.requests.per.connection", "1"),
 ];
 const FIXED_FOR_CONSUMERS: [(&str, &str); 5] = [
     ("enable.auto.commit", "false"),
@@ -34,10 +37,11 @@ const FIXED_FOR_CONSUMERS: [(&str, &str); 5] = [
     // It gives a partition and its replay partition to the same instance.
     ("partition.assignment.strategy", "range"),
 ];
-const ALSO_FIXED: [&str; 5] = [
+const ALSO_FIXED: [&str; 6] = [
     "group.id",
     "request.required.acks",
     "delivery.timeout.ms",
+    "max.in.flight",
     "transactional.id",
     "enable.partition.eof",
 ];
