@@ -11,10 +11,8 @@ use futures_util::future::{join_all, try_join_all};
 use rdkafka::admin::{NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, TopicPartitionList};
-use tokio::time::sleep;
 
-use super::reply_gate::ReplyGate;
-use super::{WAIT, alter, create, setting};
+use super::{WAIT, create, setting};
 
 crate::native_cases!(
     ; alone:
@@ -22,7 +20,6 @@ crate::native_cases!(
     a_topic_made_while_a_node_is_down_has_three_replicas,
     every_call_works_while_a_bootstrap_server_is_down,
     a_repeat_of_a_send_that_timed_out_makes_no_second_copy,
-    a_refused_first_send_is_not_confirmed_by_the_next,
 );
 
 /// The node that the cases stop comes first.
@@ -35,7 +32,7 @@ pub fn stop() {
     NODES.lock().unwrap_or_else(PoisonError::into_inner).clear();
 }
 
-fn client() -> ClientConfig {
+pub(super) fn client() -> ClientConfig {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", SERVERS).set("group.id", "cluster-tests");
     config
@@ -54,7 +51,7 @@ fn start() -> Result<Vec<TestBroker>> {
 }
 
 /// Leaves three nodes running, or two, and waits until the others know.
-async fn run_nodes(t: &Fixture, count: usize) -> Result<()> {
+pub(super) async fn run_nodes(t: &Fixture, count: usize) -> Result<()> {
     let change = move || {
         let mut nodes = NODES.lock().unwrap_or_else(PoisonError::into_inner);
         if nodes.is_empty() {
@@ -71,7 +68,7 @@ async fn run_nodes(t: &Fixture, count: usize) -> Result<()> {
     t.eventually("the cluster to settle", has_settled).await
 }
 
-async fn connect(t: &Fixture) -> Result<Bus> {
+pub(super) async fn connect(t: &Fixture) -> Result<Bus> {
     Ok(ferrybus::connect(&format!("kafka://{SERVERS}?namespace={}", t.namespace())).await?)
 }
 
@@ -174,40 +171,5 @@ async fn a_repeat_of_a_send_that_timed_out_makes_no_second_copy(t: Fixture) -> R
     seen.sort();
     let expected = [("first", false), ("first", true), ("second", false)];
     ensure!(seen == expected.map(|(text, is_typed)| (text.to_owned(), is_typed)), "{seen:?}");
-    Ok(())
-}
-
-/// A partition accepts any sequence number from a producer that it has not seen yet.
-async fn a_refused_first_send_is_not_confirmed_by_the_next(t: Fixture) -> Result<()> {
-    // librdkafka repeats a refused request within a second.
-    const UNTIL_SENT: Duration = Duration::from_secs(2);
-    run_nodes(&t, 2).await?;
-    let name = format!("{}--jobs", t.namespace());
-    let topic = NewTopic::new(&name, 1, TopicReplication::Fixed(3));
-    create(&t, &client(), topic.set("min.insync.replicas", "3")).await?;
-    let (direct, probe, mut gate) = (connect(&t).await?, t.probe(), ReplyGate::default());
-    direct.provision(&JOBS, "workers").await?;
-    gate.forward(19195, 19194).await?;
-    gate.forward(19295, 19294).await?;
-    let url = format!("kafka://127.0.0.1:19195?namespace={}", t.namespace());
-    let bus = ferrybus::connect(&url).await?.with_timeout(2 * WAIT);
-
-    let first = bus.publish_message(&JOBS, Message::new("first"));
-    sleep(UNTIL_SENT).await;
-    let closed = gate.close().await;
-    sleep(UNTIL_SENT).await;
-    alter(&t, &client(), &name, "min.insync.replicas", "2").await?;
-    direct.publish_message(&JOBS, Message::new("writable")).await?;
-    let second = bus.publish_message(&JOBS, Message::new("second"));
-    sleep(UNTIL_SENT).await;
-    drop(closed);
-    tokio::try_join!(first, second)?;
-
-    let running = direct.consumer("workers").on_raw(&JOBS, probe.accepting()).start().await?;
-    probe.count(3).await?;
-    t.finish(running).await?;
-    let mut seen = probe.texts();
-    seen.sort();
-    ensure!(seen == ["first", "second", "writable"], "{seen:?}");
     Ok(())
 }

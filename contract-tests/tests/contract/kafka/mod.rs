@@ -2,6 +2,7 @@
 
 pub mod cluster;
 mod copies;
+mod first_sends;
 mod members;
 mod offsets;
 mod release_1;
@@ -39,7 +40,8 @@ crate::native_cases!(
 pub fn add_all(target: Target, is_native: bool) -> Target {
     let anywhere = [add_cases, copies::add_cases, offsets::add_cases, release_1::add_cases];
     let target = anywhere.iter().fold(target, |target, add| add(target));
-    if is_native { cluster::add_cases(members::add_cases(target)) } else { target }
+    let native = [members::add_cases, cluster::add_cases, first_sends::add_cases];
+    if is_native { native.iter().fold(target, |target, add| add(target)) } else { target }
 }
 
 pub fn client(t: &Fixture) -> Result<ClientConfig> {
@@ -174,6 +176,11 @@ async fn settings_that_break_a_guarantee_are_refused(t: Fixture) -> Result<()> {
         ("enable.auto.commit", "true"),
         ("max.in.flight", "5"),
         ("max.in.flight.requests.per.connection", "5"),
+        ("retries", "1"),
+        ("message.send.max.retries", "1"),
+        ("topic.message.timeout.ms", "1000"),
+        ("topic.delivery.timeout.ms", "1000"),
+        ("topic.auto.offset.reset", "latest"),
         ("sasl.pasword", "hunter2"),
     ] {
         let builder = Kafka::builder(&t.url("")).set(property, value);

@@ -24,8 +24,8 @@ const FIXED_FOR_PRODUCERS: [(&str, &str); 5] = [
     // A message that expired in the client could be overtaken by the next of its key.
     ("message.timeout.ms", "0"),
     ("delivery.report.only.error", "false"),
-    // A partition accepts any sequence number from a producer that it does not know. If it refused one
-    // request and stored the next, librdkafka would report both as stored.
+    // A partition accepts any sequence number from a producer that it does not know, so a second
+    // request could overtake one that was refused.
     ("max.in.flight.requests.per.connection", "1"),
 ];
 const FIXED_FOR_CONSUMERS: [(&str, &str); 5] = [
@@ -37,14 +37,23 @@ const FIXED_FOR_CONSUMERS: [(&str, &str); 5] = [
     // It gives a partition and its replay partition to the same instance.
     ("partition.assignment.strategy", "range"),
 ];
-const ALSO_FIXED: [&str; 6] = [
+const ALSO_FIXED: [&str; 8] = [
     "group.id",
     "request.required.acks",
     "delivery.timeout.ms",
     "max.in.flight",
+    "retries",
+    "message.send.max.retries",
     "transactional.id",
     "enable.partition.eof",
 ];
+
+fn is_fixed(property: &str) -> bool {
+    // librdkafka takes a topic's property with or without this prefix.
+    let property = property.strip_prefix("topic.").unwrap_or(property);
+    let fixed = FIXED_FOR_PRODUCERS.iter().chain(&FIXED_FOR_CONSUMERS).map(|setting| setting.0);
+    fixed.chain(ALSO_FIXED).any(|fixed| fixed == property)
+}
 
 /// Describes a connection to Kafka.
 #[derive(Clone)]
@@ -73,10 +82,7 @@ impl KafkaBuilder {
 
     fn into_config(self) -> Result<Config> {
         let mut url = BrokerUrl::parse_for(&["kafka", "kafkas"], &self.url)?;
-        let fixed = FIXED_FOR_PRODUCERS.iter().chain(&FIXED_FOR_CONSUMERS).map(|setting| setting.0);
-        if let Some(property) =
-            fixed.chain(ALSO_FIXED).find(|property| self.native.contains_key(*property))
-        {
+        if let Some(property) = self.native.keys().find(|property| is_fixed(property)) {
             return Err(Error::new(
                 ErrorKind::Config,
                 format!("`{property}` cannot be set: the guarantees depend on it"),

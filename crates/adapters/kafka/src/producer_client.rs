@@ -11,11 +11,11 @@ use std::time::Duration;
 use ferrybus_core::{Error, ErrorKind, Result};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::message::OwnedMessage;
+use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{
     BaseRecord, DeliveryResult, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
 };
-use rdkafka::{ClientConfig, ClientContext, Message as _, Timestamp};
+use rdkafka::{ClientConfig, ClientContext, Message as _, Offset, Timestamp};
 
 use crate::certificates::Certificates;
 use crate::client::{Detached, Logging, create, failed, lock, refused};
@@ -48,7 +48,10 @@ impl ProducerContext for Reporting {
     type DeliveryOpaque = Box<Report>;
 
     fn delivery(&self, result: &DeliveryResult<'_>, report: Box<Report>) {
-        let Err((cause, record)) = result else { return report.finish(None) };
+        let (cause, record) = match result {
+            Ok(record) => return report.finish(check_confirmed(record).err()),
+            Err(failure) => failure,
+        };
         match lock(&self.held).as_mut() {
             Some(held) if cause.rdkafka_error_code() == Some(Code::PurgeQueue) => {
                 held.push((record.detach(), report));
@@ -56,6 +59,16 @@ impl ProducerContext for Reporting {
             _ => report.finish(Some(failed(cause.clone()))),
         }
     }
+}
+
+/// librdkafka reports a record as stored, with no offset, once a later one of its partition is. That
+/// proves nothing, since a partition accepts any sequence number from a producer that it does not know.
+fn check_confirmed(record: &BorrowedMessage<'_>) -> Result<()> {
+    if Offset::from_raw(record.offset()) == Offset::Invalid {
+        let text = "Kafka stored a later message without confirming this one";
+        return Err(Error::new(ErrorKind::Unavailable, text));
+    }
+    Ok(())
 }
 
 pub(crate) struct ReplaceableProducer {
