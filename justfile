@@ -16,6 +16,10 @@ contract *brokers:
 chaos *arguments:
     cargo run --locked --release -p ferrybus-chaos -- "$@"
 
+# Run the runtime over simulated brokers under seeded faults: just simulate [PROFILE] [--seeds N | --seed N]
+simulate *arguments:
+    cargo run --locked --profile simulation -p ferrybus-simulation -- "$@"
+
 # Fuzz the parsers: just fuzz [SECONDS] [PARSER...]
 fuzz *arguments:
     scripts/fuzz "$@"

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrybus::adapter::{
-    Adapter, Archive, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand,
+    Adapter, Archive, BlockedKey, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand,
     GroupRecords, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
     async_trait,
 };
@@ -167,12 +167,8 @@ impl Subscription for Intercepted<Box<dyn Subscription>> {
         self.0.extend(unfinished).await
     }
 
-    async fn begin_trial(&self, delivery: Receipt, topic: usize, message: &Message) -> Result<u32> {
-        self.0.begin_trial(delivery, topic, message).await
-    }
-
-    async fn end_trial(&self, delivery: Receipt) -> Result<()> {
-        self.0.end_trial(delivery).await
+    fn set_blocked_keys(&self, keys: &[BlockedKey]) {
+        self.0.set_blocked_keys(keys);
     }
 
     async fn close(&self) {

@@ -30,7 +30,6 @@ const APPLICATION_PROPERTIES: u64 = 0x74;
 const DATA: u64 = 0x75;
 const VALUE: u64 = 0x77;
 const WINDOW: Value = Uint(100_000);
-const NOTES: &str = "--trials";
 const RECORDS: &str = "--records";
 const SESSION_FILTER: &str = "com.microsoft:session-filter";
 
@@ -46,8 +45,6 @@ pub struct Script {
 #[derive(Default)]
 struct Shared {
     script: Script,
-    /// The sections of what was sent to a queue of trial notes.
-    notes: Vec<Vec<Value>>,
     /// The application properties of what was sent to a queue of records.
     records: Vec<Value>,
     log: Vec<String>,
@@ -264,7 +261,6 @@ impl Session {
                     ];
                     self.transfer(true, reply.map(|(code, value)| described(code, value)).into())?;
                 }
-                shared.notes.extend(self.address.ends_with(NOTES).then(|| sections.into()));
                 if self.address.ends_with(RECORDS) {
                     let properties = sections.iter().find(|it| code(it) == APPLICATION_PROPERTIES);
                     shared.records.extend(properties.cloned());
@@ -273,9 +269,6 @@ impl Session {
             }
             DISPOSITION if !self.address.contains('$') => {
                 let outcome = if code(&at(4)) == ACCEPTED { "accepted" } else { "released" };
-                if outcome == "accepted" && self.address.ends_with(NOTES) {
-                    shared.notes.clear();
-                }
                 shared.log.push(format!("{outcome} from {}", self.address));
                 self.send(DISPOSITION, vec![Bool(false), at(1), at(2), Bool(true), at(4)]);
             }
@@ -301,9 +294,6 @@ impl Session {
             let ours = messages.extract_if(.., |it| it.0 == self.address && it.1 == session);
             let data = |text| vec![described(DATA, Value::Binary(Vec::from(text).into()))];
             (self.outgoing, self.waiting) = (Some(at(1)), ours.map(|it| data(it.2)).collect());
-            if self.address.ends_with(NOTES) {
-                self.waiting.extend(shared.notes.clone());
-            }
             self.is_refused = session.is_none() && show(&source).contains(SESSION_FILTER);
             if let Some(session) = session {
                 let mut fields = vec![Null; 8];

@@ -19,7 +19,6 @@ crate::native_cases!(
     service_bus_sessions_run_side_by_side_and_are_let_go_when_empty,
     service_bus_losing_a_session_cancels_its_handler,
     service_bus_must_confirm_a_discard,
-    service_bus_counts_the_trials_that_never_ended,
     service_bus_entities_are_made_found_and_counted,
     service_bus_records_are_peeked_page_by_page,
 );
@@ -191,18 +190,6 @@ async fn service_bus_losing_a_session_cancels_its_handler(t: Fixture) -> Result<
     Ok(())
 }
 
-async fn service_bus_counts_the_trials_that_never_ended(_: Fixture) -> Result<()> {
-    let azure = Namespace::start(Script::default()).await?;
-    let request = Subscribe::new("workers".into(), vec![JOBS], 1, Monitor::new(drop));
-    let instance = Amqp1::connect(&azure.url()).await?.subscribe(request).await?;
-    let (receipt, suspect) = (Receipt::new(0, 0), Message::new("suspect"));
-    let begin = async || instance.begin_trial(receipt, 0, &suspect).await;
-    ensure!([begin().await?, begin().await?, begin().await?] == [0, 1, 2]);
-    instance.end_trial(receipt).await?;
-    ensure!(begin().await? == 0);
-    Ok(())
-}
-
 /// Gives back what was put, with the counts that Service Bus adds.
 fn management(asked: &Asked, log: &[Asked]) -> Answer {
     let entry = |put: &Asked| {
@@ -254,10 +241,10 @@ async fn service_bus_entities_are_made_found_and_counted(_: Fixture) -> Result<(
     let bus = azure.connect().await?;
     let plan =
         Vec::from_iter(bus.provision_plan(&JOBS, "workers").await?.iter().map(ToString::to_string));
-    let [dead, trials, retry, records] =
-        ["dead", "trials", "retry", "records"].map(|role| format!("queue jobs--workers--{role}"));
+    let [dead, retry, records] =
+        ["dead", "retry", "records"].map(|role| format!("queue jobs--workers--{role}"));
     let main = format!("subscription {JOBS_MAIN}");
-    ensure!(plan == ["topic jobs".into(), dead, trials, retry, main, records], "{plan:?}");
+    ensure!(plan == ["topic jobs".into(), dead, retry, main, records], "{plan:?}");
     for (topic, group) in [(&JOBS, "workers"), (&ORDERS, "workers"), (&ORDERS, "Workers")] {
         bus.provision(topic, group).await?;
         ensure!(bus.provision_plan(topic, group).await?.is_empty());

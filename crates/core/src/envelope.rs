@@ -48,27 +48,28 @@ pub fn stamp(message: &mut Message, source: &str) {
         (TIME, &time),
         (TYPE, UNTYPED.as_bytes()),
     ]
+    .map(|(name, value)| (name.as_bytes(), value))
     .into_iter()
     .peekable();
-    let rank = |header: &(&'_ str, Option<&[u8]>)| !header.0.starts_with(PREFIX);
-    let is_before = |a: &(&str, _), b: &(&str, _)| rank(b) || (!rank(a) && a.0 <= b.0);
-    if !message.headers().iter().is_sorted_by(is_before) {
+    let rank = |header: &(&'_ [u8], Option<&[u8]>)| !header.0.starts_with(PREFIX.as_bytes());
+    let is_before = |a: &(&[u8], _), b: &(&[u8], _)| rank(b) || (!rank(a) && a.0 <= b.0);
+    if !message.headers().entries().is_sorted_by(is_before) {
         let mut headers = Vec::from_iter(message.headers().iter());
-        headers.sort_by_key(|header| (rank(header), if rank(header) { "" } else { header.0 }));
+        headers.sort_by_key(|(name, _)| name.strip_prefix(PREFIX).ok_or(()));
         *message.headers_mut() = headers.into_iter().collect();
     }
     let room = message.headers().as_packed().len() + source.len() + 170;
     let mut stamped = Headers::with_capacity(room);
-    for header in message.headers().iter() {
+    for header in message.headers().entries() {
         while let Some((name, value)) = defaults.next_if(|next| rank(&header) || next.0 <= header.0)
         {
             if name != header.0 {
-                stamped.append(name, Some(value));
+                stamped.append_entry(name, Some(value));
             }
         }
-        stamped.append(header.0, header.1);
+        stamped.append_entry(header.0, header.1);
     }
-    defaults.for_each(|(name, value)| stamped.append(name, Some(value)));
+    defaults.for_each(|(name, value)| stamped.append_entry(name, Some(value)));
     *message.headers_mut() = stamped;
 }
 

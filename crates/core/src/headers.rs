@@ -28,18 +28,23 @@ impl Headers {
     /// If the name or the value is 4 GiB or longer.
     #[inline]
     pub fn append(&mut self, name: &str, value: Option<&[u8]>) {
-        self.append_field(Some(name.as_bytes()));
-        self.append_field(value);
+        self.append_entry(name.as_bytes(), value);
     }
 
+    /// The name must come from a `str`, or from [`entries`](Self::entries).
     #[inline]
-    fn append_field(&mut self, field: Option<&[u8]>) {
-        let length = field.map_or(NO_VALUE, |bytes| {
-            assert!(bytes.len() < NO_VALUE as usize, "a header must be shorter than 4 GiB");
-            bytes.len() as u32
+    pub(crate) fn append_entry(&mut self, name: &[u8], value: Option<&[u8]>) {
+        // Both are checked before either is written, so that a panic leaves the list whole.
+        let lengths = [Some(name), value].map(|field| {
+            field.map_or(NO_VALUE, |bytes| {
+                assert!(bytes.len() < NO_VALUE as usize, "a header must be shorter than 4 GiB");
+                bytes.len() as u32
+            })
         });
-        self.packed.extend_from_slice(&length.to_be_bytes());
-        self.packed.extend_from_slice(field.unwrap_or_default());
+        self.packed.extend_from_slice(&lengths[0].to_be_bytes());
+        self.packed.extend_from_slice(name);
+        self.packed.extend_from_slice(&lengths[1].to_be_bytes());
+        self.packed.extend_from_slice(value.unwrap_or_default());
     }
 
     /// Replaces every header of this name with one at the end.
@@ -61,13 +66,13 @@ impl Headers {
     }
 
     /// Every header, in order.
-    #[allow(unsafe_code, reason = "checking again costs about 2 % of a Kafka publish")]
     pub fn iter(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
-        // SAFETY: a name comes from a `str` in `append`, or was checked in `from_packed`.
-        self.entries().map(|(name, value)| (unsafe { str::from_utf8_unchecked(name) }, value))
+        // A name comes from a `str` in `append`, or was checked in `from_packed`.
+        self.entries().map(|(name, value)| (str::from_utf8(name).unwrap_or_default(), value))
     }
 
-    fn entries(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+    /// As [`iter`](Self::iter), without the cost of checking that each name is text.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
         let mut rest = self.packed.as_slice();
         std::iter::from_fn(move || take_entry(&mut rest))
     }
@@ -142,6 +147,17 @@ mod tests {
         let mut headers = Headers::from_iter([("a", Some(&b"1"[..])), ("b", None), ("a", None)]);
         headers.set("a", Some(b"2"));
         assert_eq!(headers.iter().collect::<Vec<_>>(), [("b", None), ("a", Some(&b"2"[..]))]);
+    }
+
+    #[test]
+    #[cfg(target_pointer_width = "64")]
+    fn a_value_that_is_too_long_leaves_the_list_as_it_was() {
+        // Its pages are never touched, so it takes no memory.
+        let (mut headers, huge) = (Headers::new(), vec![0; NO_VALUE as usize]);
+        let appending = std::panic::AssertUnwindSafe(|| headers.append("a", Some(&huge)));
+        assert!(std::panic::catch_unwind(appending).is_err());
+        headers.append("b", Some(b"\xff"));
+        assert_eq!(headers.iter().collect::<Vec<_>>(), [("b", Some(&b"\xff"[..]))]);
     }
 
     proptest! {

@@ -1,6 +1,8 @@
 //! The vocabulary of ferrybus: messages, events, topics, failures, and the traits that an adapter
 //! implements. It does no I/O. Applications depend on the `ferrybus` crate, which re-exports it.
 
+#![forbid(unsafe_code)]
+
 pub mod adapter;
 mod codec;
 mod dead_letter;

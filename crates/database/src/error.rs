@@ -95,6 +95,11 @@ pub(crate) fn discredits_connection(error: &Error) -> bool {
         || code_of(error).is_some_and(|code| is_lost(&code))
 }
 
+/// Whether the database cannot be reached, or takes no writes at present.
+pub fn is_outage(error: &Error) -> bool {
+    discredits_connection(error) || matches!(cause_of(error), Some(sqlx::Error::PoolTimedOut))
+}
+
 /// Whether the work was undone only because of someone else's lock: a deadlock, a lock timeout, or
 /// a busy SQLite file.
 pub fn is_lock_conflict(error: &Error) -> bool {

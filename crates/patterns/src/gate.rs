@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_database::{Connections, Database, Row, Statement, commit};
+use ferrybus_database::{Connections, Database, Row, Statement, commit, is_outage};
+use ferrybus_runtime::{HandlerError, HandlerResult, ResultExt};
 use sqlx::Transaction;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-const ERROR_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct TransactionGate<DB: Database> {
     pub connections: Connections<DB>,
@@ -31,38 +30,41 @@ impl<DB: Database> TransactionGate<DB> {
         Self { connections, writers: Arc::new(Semaphore::new(writers)) }
     }
 
-    /// Begins a transaction with this statement. It waits out trouble with the database: the
-    /// handler has not run yet, so that must not use up its attempts.
+    /// Begins a transaction with this statement. The handler has not run yet, so trouble with the
+    /// database uses none of the message's attempts.
     ///
     /// If this process freezes, PostgreSQL frees the transaction's locks after `time_limit`.
-    pub async fn admit(&self, first: Statement, time_limit: Duration) -> Result<Admitted<DB>> {
+    pub async fn admit(
+        &self,
+        first: Statement,
+        time_limit: Duration,
+    ) -> Result<Admitted<DB>, HandlerError> {
         let closed = |_| Error::new(ErrorKind::Closed, "the database is closed");
-        let _turn = self.writers.clone().acquire_owned().await.map_err(closed)?;
-        loop {
-            let admitting = async {
-                let mut tx = self.connections.begin(Some(time_limit)).await?;
-                first.clone().on::<DB>(&mut tx).await.map(|rows| (tx, rows))
-            };
-            match admitting.await {
-                Ok((tx, rows)) => return Ok(Admitted { tx, rows, _turn }),
-                Err(error) if error.kind() == ErrorKind::Closed => return Err(error),
-                Err(error) => {
-                    self.connections.observe(&error);
-                    tracing::warn!(%error, "a handler is waiting for the database");
-                }
-            }
-            tokio::time::sleep(ERROR_PAUSE).await;
-        }
+        let admitting = async {
+            let _turn = self.writers.clone().acquire_owned().await.map_err(closed)?;
+            let mut tx = self.connections.begin(Some(time_limit)).await?;
+            first.on::<DB>(&mut tx).await.map(|rows| Admitted { tx, rows, _turn })
+        };
+        admitting.await.inspect_err(|error| self.connections.observe(error)).unavailable()
     }
 }
 
 impl<DB: Database> Admitted<DB> {
     /// Commits what the handler did.
-    pub async fn commit(mut self) -> Result<()> {
-        // After an error that the handler swallowed, PostgreSQL would turn the commit into a silent rollback.
-        Statement::new("SELECT 1").on::<DB>(&mut self.tx).await?;
-        commit(self.tx).await
+    pub async fn commit(mut self) -> HandlerResult {
+        let committing = async {
+            // After an error that the handler swallowed, PostgreSQL would turn the commit into a silent rollback.
+            Statement::new("SELECT 1").on::<DB>(&mut self.tx).await?;
+            commit(self.tx).await
+        };
+        committing.await.map_err(database_failure)
     }
+}
+
+/// A database that has gone away is no fault of the message. A conflict with another transaction
+/// may be, if it keeps happening.
+pub(crate) fn database_failure(error: Error) -> HandlerError {
+    if is_outage(&error) { HandlerError::unavailable(error) } else { error.into() }
 }
 
 impl<DB: Database> Clone for TransactionGate<DB> {

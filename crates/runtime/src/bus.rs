@@ -50,8 +50,8 @@ pub(crate) struct Shared {
     pub publisher: Publisher,
     pub consumers: Mutex<Vec<Weak<ConsumerStatus>>>,
     pub reporters: Mutex<Vec<Weak<Mutex<Option<String>>>>>,
-    /// Keeps one consumer's suspect from being blamed for another's crash.
-    pub trial: tokio::sync::Mutex<()>,
+    /// Held while a consumer runs a message alone, so that it is not blamed for another's crash.
+    pub isolation: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Bus {
@@ -67,7 +67,7 @@ impl Bus {
             adapter,
             consumers: Mutex::default(),
             reporters: Mutex::default(),
-            trial: tokio::sync::Mutex::default(),
+            isolation: Arc::default(),
         };
         Self { shared: Arc::new(shared), source: PROGRAM.clone(), timeout: Duration::from_secs(30) }
     }
@@ -93,8 +93,33 @@ impl Bus {
     /// The call itself queues the event, so the order of calls is the order of publishing, and
     /// dropping the future takes nothing back. Events that are queued together are sent together.
     pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
-        Message::from_event(event)
-            .map_or_else(Publish::refused, |message| self.publish_message(E::TOPIC, message))
+        self.encode(event, |message| self.publish_message(E::TOPIC, message))
+    }
+
+    /// As [`publish`](Self::publish), but it first waits while 32 MiB are queued for the topic. So a
+    /// caller that is faster than the broker slows down, and never gets `Overloaded` from its own queue.
+    ///
+    /// It returns once the event is queued. The [`Publish`] then says whether it was stored. Callers
+    /// take turns in the order in which they began to wait. Cancel-safe: nothing is queued before it returns.
+    pub async fn publish_when_ready<E: IntegrationEvent>(&self, event: &E) -> Result<Publish> {
+        self.publish_message_when_ready(E::TOPIC, Message::from_event(event)?).await
+    }
+
+    /// Publishes a message of your own making, in the same way as
+    /// [`publish_when_ready`](Self::publish_when_ready).
+    pub async fn publish_message_when_ready(&self, topic: &Topic, message: Message) -> Result<Publish> {
+        self.shared.publisher.when_ready(topic, || self.publish_message(topic, message)).await
+    }
+
+    /// An event that cannot be encoded fails as any other publish of its key does.
+    pub(crate) fn encode<E: IntegrationEvent>(
+        &self,
+        event: &E,
+        publish: impl FnOnce(Message) -> Publish,
+    ) -> Publish {
+        let key = || event.key().map(Into::into);
+        let refuse = |error| self.shared.publisher.refuse(E::TOPIC, key(), error, self.timeout);
+        Message::from_event(event).map_or_else(refuse, publish)
     }
 
     /// Publishes a message of your own making, in the same way as [`publish`](Self::publish).
@@ -172,10 +197,11 @@ impl Bus {
         within(PING_TIMEOUT, self.shared.adapter.ping()).await
     }
 
-    /// [Pings](Self::ping) the broker, and looks at this bus's consumers and relays.
+    /// [Pings](Self::ping) the broker, and looks at this bus's publishers, consumers and relays.
     pub async fn health(&self) -> Health {
         let unreachable = self.ping().await.err();
         let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
+        problems.extend(self.shared.publisher.problems());
         let consumers = lock(&self.shared.consumers);
         problems.extend(
             consumers.iter().filter_map(Weak::upgrade).flat_map(|status| status.problems()),

@@ -21,8 +21,9 @@ pub struct Health {
 }
 
 impl Health {
-    /// Whether the broker answers, and every running consumer is receiving and settling messages
-    /// and has found none lost in the last minute, and no relay to this bus has a stuck row.
+    /// Whether the broker answers, and every running consumer is receiving and settling messages.
+    /// None may be paused, have a key that has been blocked for a minute, be isolating a message, or
+    /// have found any lost in the last minute. No relay to this bus may have a stuck row.
     pub fn is_healthy(&self) -> bool {
         self.problems.is_empty()
     }
@@ -68,6 +69,15 @@ impl HealthReporter {
 /// The activity that [`ConsumerStatus::is_ready`] looks at.
 pub(crate) const RECEIVING: &str = "receive messages";
 
+/// Something that keeps messages waiting, although the consumer works.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Condition {
+    PausedByCaller,
+    Outage,
+    BlockedKeys,
+    Suspects,
+}
+
 /// What one consumer cannot do at present, and why.
 pub(crate) struct ConsumerStatus {
     group: String,
@@ -75,6 +85,8 @@ pub(crate) struct ConsumerStatus {
     has_been_ready: AtomicBool,
     /// Recent losses, each with when it was found.
     losses: Mutex<Vec<(Instant, String)>>,
+    /// Each text goes on from "group `NAME`".
+    conditions: Mutex<BTreeMap<Condition, Vec<String>>>,
 }
 
 impl ConsumerStatus {
@@ -85,6 +97,7 @@ impl ConsumerStatus {
             problems: watch::Sender::new(joining),
             has_been_ready: AtomicBool::new(false),
             losses: Mutex::default(),
+            conditions: Mutex::default(),
         }
     }
 
@@ -121,6 +134,18 @@ impl ConsumerStatus {
         losses.push((Instant::now(), text));
     }
 
+    /// Replaces what is shown of a condition, and returns the texts that are new.
+    pub fn show(&self, condition: Condition, mut texts: Vec<String>) -> Vec<String> {
+        let before = lock(&self.conditions).insert(condition, texts.clone()).unwrap_or_default();
+        texts.retain(|text| !before.contains(text));
+        texts
+    }
+
+    /// A consumer that has stopped keeps nothing waiting.
+    pub fn stopped(&self) {
+        lock(&self.conditions).clear();
+    }
+
     pub fn has_been_ready(&self) -> bool {
         self.has_been_ready.load(Ordering::Relaxed)
     }
@@ -144,6 +169,10 @@ impl ConsumerStatus {
         let describe = |(activity, why)| format!("group `{}` cannot {activity}: {why}", self.group);
         let losses = lock(&self.losses);
         let recent = losses.iter().filter(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
-        self.problems.borrow().iter().map(describe).chain(recent.map(|it| it.1.clone())).collect()
+        let mut all = Vec::from_iter(self.problems.borrow().iter().map(describe));
+        let conditions = lock(&self.conditions);
+        all.extend(conditions.values().flatten().map(|it| format!("group `{}` {it}", self.group)));
+        all.extend(recent.map(|(_, text)| text.clone()));
+        all
     }
 }

@@ -1,6 +1,8 @@
 //! The policy of ferrybus, written once for every broker: publish batching, the consumer engine,
 //! retries and dead letters. Applications depend on the `ferrybus` crate, which re-exports it.
 
+#![forbid(unsafe_code)]
+
 mod bus;
 mod consumer;
 mod dead_letters;

@@ -1,5 +1,6 @@
 //! Deadlines, pauses between tries, and locks.
 
+use std::any::Any;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -31,19 +32,25 @@ fn no_answer(limit: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format!("the broker did not answer within {limit:.1?}"))
 }
 
-/// The pause before asking a broker again, which doubles from 50 ms to 2 s.
+/// The wait before asking a broker again, which doubles from 50 ms to 2 s.
 #[derive(Default)]
-pub(crate) struct Pause(Duration);
+pub(crate) struct Backoff(Duration);
 
-impl Pause {
-    pub fn next(&mut self) -> Duration {
+impl Backoff {
+    /// `random` is from 0 to 1. It takes up to half off, so that a fleet does not come back in step.
+    pub fn next(&mut self, random: f64) -> Duration {
         self.0 = (self.0 * 2).clamp(Duration::from_millis(50), Duration::from_secs(2));
-        self.0
+        self.0.mul_f64(1.0 - random / 2.0)
     }
 
     pub async fn wait(&mut self) {
-        tokio::time::sleep(self.next()).await;
+        tokio::time::sleep(self.next(fastrand::f64())).await;
     }
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<&str>().copied();
+    text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message")
 }
 
 /// No user code runs under these locks, and shutdown must work even after a bug of ours.

@@ -102,6 +102,49 @@ impl GroupMetrics {
     }
 }
 
+/// The metrics of a consumer as a whole, which may have several topics.
+pub(crate) struct ConsumerMetrics(Vec<Label>);
+
+impl ConsumerMetrics {
+    pub fn new(system: &'static str, group: &str) -> Self {
+        Self(with(&[Label::new("messaging.system", system)], "messaging.consumer.group.name", group))
+    }
+
+    pub fn paused(&self, reason: &str) -> Level {
+        Level::new(gauge!("ferrybus.paused", with(&self.0, "reason", reason)))
+    }
+
+    pub fn blocked_keys(&self) -> Level {
+        Level::new(gauge!("ferrybus.blocked_keys", self.0.clone()))
+    }
+
+    pub fn spilled(&self) -> Level {
+        Level::new(gauge!("ferrybus.spilled", self.0.clone()))
+    }
+}
+
+/// One consumer's part of a gauge that others of its group may share. Dropping it takes the part out.
+pub(crate) struct Level {
+    gauge: Gauge,
+    value: usize,
+}
+
+impl Level {
+    fn new(gauge: Gauge) -> Self {
+        Self { gauge, value: 0 }
+    }
+
+    pub fn set(&mut self, value: usize) {
+        self.gauge.increment(value as f64 - std::mem::replace(&mut self.value, value) as f64);
+    }
+}
+
+impl Drop for Level {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
 pub(crate) fn report_counts(system: &'static str, topic: &str, group: &str, counts: Counts) {
     for (name, count) in [
         ("ferrybus.consumer.lag", counts.backlog),

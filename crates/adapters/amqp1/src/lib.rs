@@ -10,7 +10,6 @@ mod dead_letters;
 mod errors;
 mod feed;
 mod inlet;
-mod notes;
 mod outlet;
 mod records;
 mod rpc;
@@ -33,7 +32,6 @@ use crate::admin::{Admin, Entity};
 use crate::artemis::lanes::Lanes;
 use crate::connection::Peer;
 use crate::feed::Feed;
-use crate::notes::Notes;
 use crate::outlet::Out;
 
 const LONGEST_DELAY: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -107,12 +105,7 @@ impl Amqp1 {
             }
             None => self.subscription_outlet(&entities.main, topic.is_ordered()),
         };
-        Ok(GroupQueues {
-            retries,
-            dead: Arc::new(self.feed(&entities.dead, false)),
-            trials: entities.trials.map(|queue| Arc::new(Notes(self.outlet(&queue, false))) as _),
-            feeds,
-        })
+        Ok(GroupQueues { retries, dead: Arc::new(self.feed(&entities.dead, false)), feeds })
     }
 }
 
@@ -155,6 +148,10 @@ impl Adapter for Amqp1 {
     async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
         // The main one goes last, so that a running instance subscribes again after all have gone.
         self.admin.delete(&self.records_queue(topic.name(), group)).await?;
+        // The first release made this queue for each group on Service Bus.
+        self.admin
+            .delete(&Entity::Queue(self.names.of_group(topic.name(), group, "trials")))
+            .await?;
         for entity in self.entities(topic, group).all() {
             self.admin.delete(&entity).await?;
         }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ferrybus_core::adapter::{GroupRecords, async_trait, errors};
+use ferrybus_core::adapter::{
+    CRASH_RECORD_LIFE, CRASH_RECORD_PREFIX, GroupRecords, async_trait, errors,
+};
 use ferrybus_core::{Message, Result};
 use ferrybus_support::{Outlet, Parcel, found};
 
@@ -11,6 +13,8 @@ use crate::admin::Entity;
 
 /// Holds `NAME=VALUE`, or `NAME=` to remove a record.
 const PROPERTY: &str = "record";
+/// Holds the name alone, by which Artemis drops the earlier messages.
+pub(crate) const NAME: &str = "record_name";
 
 pub(crate) struct Records {
     pub amqp: Amqp1,
@@ -33,7 +37,9 @@ impl GroupRecords for Records {
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
         let parcels = Vec::from_iter(changes.iter().map(|(name, value)| {
             let change = format!("{name}={}", value.as_deref().unwrap_or_default());
-            Parcel::from(Message::new("-").with_header(PROPERTY, change))
+            let message = Message::new("-").with_header(PROPERTY, change).with_header(NAME, name);
+            let life = name.starts_with(CRASH_RECORD_PREFIX).then_some(CRASH_RECORD_LIFE);
+            Parcel { life, ..message.into() }
         }));
         self.amqp.outlet(&self.queue, false).put(&parcels).await.into_iter().collect()
     }

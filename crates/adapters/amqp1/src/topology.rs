@@ -14,14 +14,12 @@ pub(crate) struct Entities {
     /// For an unordered topic, where nothing can be sent to `main` alone.
     pub retries: Option<Entity>,
     pub dead: Entity,
-    /// Where the broker counts deliveries.
-    pub trials: Option<Entity>,
 }
 
 impl Entities {
     /// The main one is last, so a group that gets messages has the rest.
     pub fn all(self) -> impl Iterator<Item = Entity> {
-        [Some(self.dead), self.trials, self.retries, Some(self.main)].into_iter().flatten()
+        [Some(self.dead), self.retries, Some(self.main)].into_iter().flatten()
     }
 }
 
@@ -38,7 +36,6 @@ impl Amqp1 {
             main: Entity::Subscription { topic: topic.name().to_owned(), group: group.to_owned() },
             retries: has_retries.then(|| queue("retry")),
             dead: queue(DEAD),
-            trials: self.admin.capabilities(self.terms).counts_deliveries.then(|| queue("trials")),
         }
     }
 }

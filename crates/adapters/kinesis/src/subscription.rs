@@ -44,7 +44,7 @@ impl Consumer {
             }
             // An ordered topic's retries wait in the runtime.
             let retries = feeds.first().unwrap_or(&dead).clone();
-            queues.push(GroupQueues { feeds, retries, dead, trials: None });
+            queues.push(GroupQueues { feeds, retries, dead });
             leases.push(Leases { table: kinesis.table(topic.name()), group: group.clone() });
         }
         let shared = Arc::new(Shared::new(request.clone(), leases, kinesis.poll));
@@ -101,12 +101,7 @@ impl Subscription for Consumer {
         tokio::select! {
             // Retries are due, and asking for them must go on under a backlog of records.
             biased;
-            retries = self.queues.receive(demand) => {
-                let mut retries = retries?;
-                // Crashes are not counted for records, so not for their retries either.
-                retries.iter_mut().for_each(|retry| retry.redeliveries = 0);
-                Ok(retries)
-            }
+            retries = self.queues.receive(demand) => retries,
             records = self.records(demand) => Ok(records),
         }
     }

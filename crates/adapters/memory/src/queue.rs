@@ -21,6 +21,8 @@ pub(crate) struct Queue {
     taken: HashMap<u64, (u64, Entry)>,
     /// On an ordered topic: which instance has messages of a key, and how many.
     key_owners: HashMap<Bytes, (u64, usize)>,
+    /// Keys whose messages stay here for now, each with the instance that asked for that.
+    blocked: HashMap<Bytes, u64>,
     pub dead: BTreeMap<u64, DeadLetter>,
     pub records: BTreeMap<String, String>,
 }
@@ -51,6 +53,9 @@ impl Queue {
         self.ready.extend(due.map(|((_, number), entry)| (number, entry)));
         let mut free = self.ready.extract_if(.., |_, entry| {
             let Some(key) = entry.message.key().filter(|_| self.ordered) else { return true };
+            if self.blocked.contains_key(key) {
+                return false;
+            }
             let (owner, count) = self.key_owners.entry(key.clone()).or_insert((instance, 0));
             *count += usize::from(*owner == instance);
             *owner == instance
@@ -79,7 +84,13 @@ impl Queue {
         Some(entry)
     }
 
+    pub fn block(&mut self, instance: u64, keys: impl IntoIterator<Item = Bytes>) {
+        self.blocked.retain(|_, asker| *asker != instance);
+        self.blocked.extend(keys.into_iter().map(|key| (key, instance)));
+    }
+
     pub fn give_back(&mut self, instance: u64) {
+        self.block(instance, []);
         let held = self.taken.extract_if(|_, (owner, _)| *owner == instance);
         self.ready.extend(held.map(|(number, (_, entry))| (number, entry)));
         self.key_owners.retain(|_, (owner, _)| *owner != instance);

@@ -2,8 +2,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{
-    Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
-    errors,
+    BlockedKey, Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription,
+    async_trait, errors,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -109,6 +109,14 @@ impl Subscription for Instance {
             queue.dead.insert(self.memory.broker.next_number(), burial.letter.clone());
         };
         self.settle(batch, |burial| burial.receipt, store)
+    }
+
+    fn set_blocked_keys(&self, keys: &[BlockedKey]) {
+        for topic in 0..self.request.topics.len() {
+            let keys = keys.iter().filter(|it| it.topic == topic).map(|it| it.key.clone());
+            self.with_queue(topic, |queue| queue.block(self.number, keys));
+        }
+        self.memory.broker.changed.notify_waiters();
     }
 
     async fn close(&self) {

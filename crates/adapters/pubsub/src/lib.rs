@@ -165,7 +165,7 @@ impl Adapter for PubSub {
             let dead = Arc::new(PubSubQueue { audience: Audience::wary(), ..dead });
             // An ordered retry waits in the consumer, so there it is never used.
             let retries = feeds[feeds.len() - 1].clone();
-            topics.push(GroupQueues { feeds, retries, dead, trials: None });
+            topics.push(GroupQueues { feeds, retries, dead });
         }
         Ok(Box::new(Instance::join(request, self.terms, topics)))
     }

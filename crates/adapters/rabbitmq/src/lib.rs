@@ -183,7 +183,7 @@ impl Adapter for RabbitMq {
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
         let stream = self.names.of_group(topic, group, "records");
-        Some(Box::new(records::Records { link: self.link.clone(), stream }))
+        Some(Box::new(records::Records::new(self.link.clone(), stream)))
     }
 
     async fn groups(&self) -> Result<Vec<(String, String)>> {

@@ -103,14 +103,18 @@ pub(crate) trait Database: Send + Sync {
     async fn has_silent_peer(&self, owner: i64) -> Result<bool>;
     async fn leave(&self, owner: i64) -> Result<()>;
 
-    /// Takes the oldest due messages. On an ordered queue, it skips keys that another instance has.
-    async fn claim(&self, member: Member, queue: Queue, demand: Demand) -> Result<Vec<Claimed>>;
+    /// Takes the oldest due messages. On an ordered queue, it skips keys that another instance has,
+    /// and where it can, the blocked ones.
+    async fn claim(
+        &self,
+        member: Member,
+        queue: Queue,
+        demand: Demand,
+        blocked: &[Bytes],
+    ) -> Result<Vec<Claimed>>;
     async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()>;
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()>;
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()>;
-    /// Counts one more trial, and gives how many there were before.
-    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32>;
-    async fn end_trial(&self, owner: i64, id: i64) -> Result<()>;
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64>;
     async fn dead_letters(

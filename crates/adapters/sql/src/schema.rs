@@ -26,14 +26,31 @@ pub(crate) async fn prepare<DB: Database>(
     connections: &Connections<DB>,
     mode: Provision,
 ) -> Result<()> {
-    let prepare = async |schema| match mode {
-        Provision::Create => connections.migrate(schema).await,
-        _ => connections.has(schema).await?.then_some(()).ok_or_else(missing_tables),
-    };
-    prepare(&BROKER).await?;
+    prepare_part(connections, &BROKER, mode).await?;
     // The broker works without the records' table. Consumers say what they then do.
-    match prepare(&RECORDS).await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) => Ok(()),
-        prepared => prepared,
+    prepare_optional(connections, &RECORDS, mode).await.map(drop)
+}
+
+/// Returns whether the part is there. It has a version of its own, so an instance of an earlier
+/// release can still connect.
+pub(crate) async fn prepare_optional<DB: Database>(
+    connections: &Connections<DB>,
+    part: &'static Schema,
+    mode: Provision,
+) -> Result<bool> {
+    match prepare_part(connections, part, mode).await {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Denied) => Ok(false),
+        prepared => prepared.map(|()| true),
+    }
+}
+
+async fn prepare_part<DB: Database>(
+    connections: &Connections<DB>,
+    part: &'static Schema,
+    mode: Provision,
+) -> Result<()> {
+    match mode {
+        Provision::Create => connections.migrate(part).await,
+        _ => connections.has(part).await?.then_some(()).ok_or_else(missing_tables),
     }
 }

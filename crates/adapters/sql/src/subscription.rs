@@ -1,11 +1,13 @@
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
-    errors,
+    BlockedKey, Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription,
+    async_trait, errors,
 };
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
+use ferrybus_support::lock;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -34,6 +36,7 @@ pub(crate) struct Instance {
     turn: AtomicUsize,
     /// For each queue, whether its last claim got all that it asked for.
     has_backlog: Vec<AtomicBool>,
+    blocked: Mutex<Vec<BlockedKey>>,
 }
 
 impl Instance {
@@ -46,9 +49,19 @@ impl Instance {
         let (lease, ready, turn) =
             (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
         let has_backlog = queues.iter().map(|_| AtomicBool::new(false)).collect();
-        let locked_renewals = AtomicUsize::new(0);
-        let instance =
-            Self { sql, request, queues, member, lease, ready, locked_renewals, turn, has_backlog };
+        let (locked_renewals, blocked) = Default::default();
+        let instance = Self {
+            sql,
+            request,
+            queues,
+            member,
+            lease,
+            ready,
+            locked_renewals,
+            turn,
+            has_backlog,
+            blocked,
+        };
         instance.check_ready().await?;
         Ok(instance)
     }
@@ -81,8 +94,10 @@ impl Instance {
             && self.has_backlog[topic].load(Ordering::Relaxed);
         let parts = if is_split { database.writers() } else { 1 };
         let share = Demand::new(demand.messages / parts, demand.bytes.div_ceil(parts));
-        let claims =
-            try_join_all((0..parts).map(|_| database.claim(self.member, queue, share))).await?;
+        let of_topic = |blocked: &BlockedKey| (blocked.topic == topic).then(|| blocked.key.clone());
+        let blocked = Vec::from_iter(lock(&self.blocked).iter().filter_map(of_topic));
+        let claim = |_| database.claim(self.member, queue, share, &blocked);
+        let claims = try_join_all((0..parts).map(claim)).await?;
         let is_full = claims.iter().all(|rows| rows.len() == share.messages);
         self.has_backlog[topic].store(is_full, Ordering::Relaxed);
         Ok(claims.into_iter().flatten().collect())
@@ -120,7 +135,7 @@ impl Subscription for Instance {
             if !deliveries.is_empty() {
                 return Ok(deliveries);
             }
-            // A search through other instances' keys must not take most of the time.
+            // A search through blocked keys and other instances' must not take most of the time.
             if began.elapsed() > FIRST_POLL && self.queues.iter().any(|queue| queue.ordered) {
                 sleep((4 * began.elapsed()).min(LONGEST_REST)).await;
             }
@@ -169,17 +184,9 @@ impl Subscription for Instance {
         self.check_ready().await
     }
 
-    async fn begin_trial(
-        &self,
-        delivery: Receipt,
-        _topic: usize,
-        _message: &Message,
-    ) -> Result<u32> {
-        self.sql.database.begin_trial(self.member.id, delivery.position() as i64).await
-    }
-
-    async fn end_trial(&self, delivery: Receipt) -> Result<()> {
-        self.sql.database.end_trial(self.member.id, delivery.position() as i64).await
+    fn set_blocked_keys(&self, keys: &[BlockedKey]) {
+        keys.clone_into(&mut lock(&self.blocked));
+        self.sql.changed.notify_waiters();
     }
 
     async fn close(&self) {

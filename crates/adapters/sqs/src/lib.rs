@@ -78,19 +78,12 @@ impl Sqs {
     }
 
     async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
-        let GroupPlaces { main, dead, trials } = self.group_places(topic, group);
-        let optional = async { permitted(self.find(&trials).await).map(Option::flatten) };
-        let urls = tokio::try_join!(self.find(&main), self.find(&dead), optional)?;
-        let (Some(main), Some(dead), trials) = urls else {
+        let GroupPlaces { main, dead } = self.group_places(topic, group);
+        let (Some(main), Some(dead)) = tokio::try_join!(self.find(&main), self.find(&dead))? else {
             return Err(errors::missing_group(topic.name(), group));
         };
         let main = self.queue(main, true);
-        Ok(GroupQueues {
-            feeds: vec![main.clone()],
-            retries: main,
-            dead: self.queue(dead, false),
-            trials: trials.map(|url| self.queue(url, false)),
-        })
+        Ok(GroupQueues { feeds: vec![main.clone()], retries: main, dead: self.queue(dead, false) })
     }
 }
 

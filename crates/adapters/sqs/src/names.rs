@@ -9,7 +9,6 @@ pub(crate) struct GroupPlaces {
     pub main: Place,
     /// Never FIFO, where one borrowed message would hide the rest of its key.
     pub dead: Place,
-    pub trials: Place,
 }
 
 impl Sqs {
@@ -23,7 +22,12 @@ impl Sqs {
         };
         let main =
             if self.fanout { of("main", topic.is_ordered()) } else { self.topic_place(topic) };
-        GroupPlaces { main, dead: of("dead", false), trials: of("trials", false) }
+        GroupPlaces { main, dead: of("dead", false) }
+    }
+
+    /// The first release made this queue for each group, and it goes with its group.
+    pub(crate) fn trials_place(&self, topic: &str, group: &str) -> Place {
+        self.clients.queues.place(self.names.of_group(topic, group, "trials"), false)
     }
 
     pub(crate) fn records_place(&self, topic: &str, group: &str) -> Place {

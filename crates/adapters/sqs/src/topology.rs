@@ -10,7 +10,6 @@ use serde_json::json;
 use crate::names::GroupPlaces;
 use crate::{DEFAULT_MESSAGE_BYTES, Sqs};
 
-const TRIAL_NOTE_LIFE: &str = "86400";
 /// Names the one group of a topic that is a queue.
 const GROUP_TAG: &str = "ferrybus-group";
 
@@ -154,7 +153,7 @@ pub(crate) async fn provision_group(
     group: &str,
     mode: Provision,
 ) -> Result<()> {
-    let (source, GroupPlaces { main, dead, trials }) =
+    let (source, GroupPlaces { main, dead }) =
         (sqs.topic_place(topic), sqs.group_places(topic, group));
     let lacks = |resource| Err(errors::missing_resource(topic.name(), group, &resource));
     if main.is_fifo() != topic.is_ordered() {
@@ -182,18 +181,13 @@ pub(crate) async fn provision_group(
         permitted(sqs.clients.queues.create(&records, LONGEST_RETENTION, None).await)?;
     }
     let policy = Some(sqs.policy(&source, &main));
-    let queues = [
-        (&dead, LONGEST_RETENTION, None),
-        (&trials, TRIAL_NOTE_LIFE, None),
-        (&main, LONGEST_RETENTION, policy),
-    ];
     let mut is_new = false;
-    for (queue, retention, policy) in queues {
+    for (queue, policy) in [(&dead, None), (&main, policy)] {
         is_new = sqs.find(queue).await?.is_none();
         if is_new && *queue == main && main.is_alias {
             return lacks(Resource::new("queue", &queue.name));
         } else if is_new {
-            sqs.clients.queues.create(queue, retention, policy).await?;
+            sqs.clients.queues.create(queue, LONGEST_RETENTION, policy).await?;
         }
     }
     sqs.clients.queues.tag_if_hashed(topic.name(), group, "dead").await?;
@@ -212,17 +206,16 @@ pub(crate) async fn provision_group(
 }
 
 pub(crate) async fn missing(sqs: &Sqs, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
-    let (source, GroupPlaces { main, dead, trials }) =
+    let (source, GroupPlaces { main, dead }) =
         (sqs.topic_place(topic), sqs.group_places(topic, group));
     let mut missing = Vec::new();
     if found(provision_topic(sqs, topic, Provision::Verify).await)?.is_none() && sqs.fanout {
         missing.push(Resource::new("topic", &source.name));
     }
-    for queue in [&main, &dead, &trials, &sqs.records_place(topic.name(), group)] {
+    for queue in [&main, &dead, &sqs.records_place(topic.name(), group)] {
         if sqs.find(queue).await?.is_none() {
-            let retention = if *queue == trials { TRIAL_NOTE_LIFE } else { LONGEST_RETENTION };
             let policy = (*queue == main && sqs.fanout).then(|| sqs.policy(&source, &main));
-            missing.push(queue.resource(retention, policy));
+            missing.push(queue.resource(LONGEST_RETENTION, policy));
         }
     }
     if sqs.lacks_subscription(&source, &main).await? {
@@ -246,7 +239,7 @@ pub(crate) async fn as_created(sqs: &Sqs, topic: &str, group: &str) -> Result<To
 }
 
 pub(crate) async fn delete_group(sqs: &Sqs, topic: &Topic, group: &str) -> Result<()> {
-    let GroupPlaces { main, dead, trials } = sqs.group_places(topic, group);
+    let GroupPlaces { main, dead } = sqs.group_places(topic, group);
     if sqs.fanout {
         if !main.is_alias
             && let Some(arn) = sqs.subscription(&sqs.topic_place(topic), &main).await?
@@ -270,8 +263,8 @@ pub(crate) async fn delete_group(sqs: &Sqs, topic: &Topic, group: &str) -> Resul
             .map_err(failed)?;
     }
     let (queues, records) = (&sqs.clients.queues, sqs.records_place(topic.name(), group));
-    tokio::try_join!(queues.delete(&dead), queues.delete(&trials), queues.delete(&records))
-        .map(drop)
+    let trials = async { permitted(queues.delete(&sqs.trials_place(topic.name(), group)).await) };
+    tokio::try_join!(queues.delete(&dead), trials, queues.delete(&records)).map(drop)
 }
 
 pub(crate) async fn delete_topic(sqs: &Sqs, topic: &Topic) -> Result<()> {

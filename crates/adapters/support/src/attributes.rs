@@ -74,7 +74,7 @@ fn part_name(name: &str, part: usize) -> String {
 impl Rules {
     /// `native_key` is the ordering key that the broker will give back with the message, if any.
     pub fn spread(&self, parcel: &Parcel, native_key: Option<&str>) -> Attributed {
-        let Parcel { message, failure, wait_until, dead_letter, target } = parcel;
+        let Parcel { message, failure, wait_until, dead_letter, target, life: _ } = parcel;
         let mut attributes = Vec::with_capacity(10);
         if let Some(json) = failure {
             let json = json.replace('\u{fffe}', "\\ufffe").replace('\u{ffff}', "\\uffff");
@@ -234,6 +234,7 @@ fn read_own(
         ),
     };
     Some(Parcel {
+        life: None,
         message: Message::from_parts(key, headers, payload),
         failure: text(FAILURE),
         wait_until: text(WAIT_UNTIL).and_then(|millis| millis.parse().ok()),
@@ -279,6 +280,7 @@ mod tests {
             ("ferrybus-target", "g"),
         ];
         let expected = Parcel {
+            life: None,
             message: Message::default().with_header("a", "b"),
             failure: Some("{}".into()),
             wait_until: Some(5),

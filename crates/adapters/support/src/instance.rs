@@ -11,15 +11,13 @@ use ferrybus_core::adapter::{
     BrokerUrl, Burial, Capabilities, Delays, Delivery, Demand, Lease, Receipt, Retry, Signal,
     Subscribe, Subscription, async_trait, errors, stable_hash, unix_millis,
 };
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::holdings::{Holdings, Loan};
-
-use crate::trials::Trial;
 use crate::{Fetched, Outlet, Parcel, Queue, json, lock};
 
 /// A stop waits this long for the last poll.
@@ -37,8 +35,6 @@ pub struct GroupQueues {
     pub retries: Arc<dyn Outlet>,
     /// Where dead letters go.
     pub dead: Arc<dyn Queue>,
-    /// Notes about suspects, where the broker counts deliveries.
-    pub trials: Option<Arc<dyn Queue>>,
 }
 
 /// How long messages are borrowed for.
@@ -97,7 +93,6 @@ struct Shared {
 /// are not its own, whose receipts have a source past its feeds.
 pub struct Instance {
     shared: Arc<Shared>,
-    trial: Mutex<Option<Trial>>,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
@@ -131,7 +126,7 @@ impl Instance {
             drop(done);
         });
         let _close_on_drop = shared.closing.clone().drop_guard();
-        Self { shared, trial: Mutex::default(), closed, _close_on_drop }
+        Self { shared, closed, _close_on_drop }
     }
 
     fn is_own(&self, receipt: Receipt) -> bool {
@@ -400,18 +395,6 @@ impl Subscription for Instance {
         renewal.await.map_err(|cause| {
             Error::new(ErrorKind::Unavailable, cause.to_string()).with_source(cause)
         })?
-    }
-
-    async fn begin_trial(&self, _: Receipt, topic: usize, message: &Message) -> Result<u32> {
-        let Some(queue) = &self.shared.topics[topic].trials else { return Ok(0) };
-        let trial = Trial::new(queue.clone(), message);
-        *lock(&self.trial) = Some(trial.clone());
-        trial.begin().await
-    }
-
-    async fn end_trial(&self, _: Receipt) -> Result<()> {
-        let Some(trial) = lock(&self.trial).take() else { return Ok(()) };
-        trial.end().await
     }
 
     async fn close(&self) {

@@ -17,7 +17,6 @@ mod targeted;
 mod tls;
 #[cfg(feature = "rustls")]
 mod tls_client;
-mod trials;
 
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -24,6 +24,8 @@ pub struct Parcel {
     pub dead_letter: Option<String>,
     /// The one group that a replay is for.
     pub target: Option<String>,
+    /// How long after it is stored the broker may drop it. It is not read back.
+    pub life: Option<Duration>,
 }
 
 impl From<Message> for Parcel {

@@ -48,7 +48,9 @@ pub struct Capabilities {
     pub delays: Delays,
     /// How messages are acknowledged.
     pub acknowledgement: Acknowledgement,
-    /// Whether deliveries are counted, so that a message that crashes the process can be found.
+    /// Whether every message that a dead instance held comes back with
+    /// [`redeliveries`](super::Delivery::redeliveries) above 0. The search for a message that
+    /// crashes the process then leaves all others alone.
     pub counts_deliveries: bool,
     /// Whether the topic is a log that can be rewound: it stores messages with no group, and a new
     /// group gets its history.

@@ -29,9 +29,11 @@ pub use dead_letters::{
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::{Names, check_name};
 pub use offsets::OffsetTracker;
-pub use records::GroupRecords;
+pub use records::{CRASH_RECORD_LIFE, CRASH_RECORD_PREFIX, GroupRecords};
 pub use resource::Resource;
-pub use subscription::{Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription};
+pub use subscription::{
+    BlockedKey, Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription,
+};
 
 pub use self::url::BrokerUrl;
 #[doc(inline)]
@@ -79,6 +81,12 @@ pub trait Adapter: Send + Sync + 'static {
         Provision::Create
     }
 
+    /// The time that the runtime writes into retries and group records, for other instances to
+    /// read. Only a simulated broker needs another than the system's.
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
     /// What tells this broker from others: [`BrokerUrl::broker_name`]. An archive stores it with
     /// each dead letter, and replays that to no other broker. With `None`, it cannot check.
     fn broker_name(&self) -> Option<&str> {
@@ -123,7 +131,8 @@ pub trait Adapter: Send + Sync + 'static {
     /// [alias](Names::is_alias) stays.
     async fn delete_topic(&self, topic: &Topic) -> Result<()>;
 
-    /// Opens the way to a provisioned topic. It is used for the life of the bus, across outages.
+    /// Opens the way to a provisioned topic. It is used across outages, and dropped once the topic
+    /// has been idle for 10 minutes.
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>>;
 
     /// Joins a provisioned group as one instance.

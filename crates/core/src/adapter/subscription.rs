@@ -1,6 +1,7 @@
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 
 use super::{Lease, Monitor};
 use crate::{DeadLetter, FailureRecord, Message, Result, Topic};
@@ -13,7 +14,7 @@ pub struct Subscribe {
     pub group: String,
     /// Its topics. Deliveries name them by their place in this list.
     pub topics: Vec<Topic>,
-    /// The most unfinished messages that the runtime will hold.
+    /// The most unfinished messages that the runtime will hold in memory.
     pub prefetch: usize,
     /// The same in bytes. An adapter that fetches ahead keeps no more than this in memory.
     pub prefetch_bytes: usize,
@@ -178,6 +179,15 @@ impl Burial {
     }
 }
 
+/// A key of an ordered topic, whose oldest unfinished message is stuck in this instance.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BlockedKey {
+    /// Its topic's place in [`Subscribe::topics`].
+    pub topic: usize,
+    /// The key.
+    pub key: Bytes,
+}
+
 /// One instance of a group.
 ///
 /// Different methods overlap, but no method overlaps itself. A method that takes a batch gives one
@@ -210,22 +220,11 @@ pub trait Subscription: Send + Sync {
         Ok(())
     }
 
-    /// Durably notes that a delivery is about to run alone. Gives how many earlier trials of that
-    /// message never ended. It is called only for deliveries with several
-    /// [`redeliveries`](Delivery::redeliveries).
-    async fn begin_trial(
-        &self,
-        _delivery: Receipt,
-        _topic: usize,
-        _message: &Message,
-    ) -> Result<u32> {
-        Ok(0)
-    }
-
-    /// Forgets the trials of the delivery that has just run alone.
-    async fn end_trial(&self, _delivery: Receipt) -> Result<()> {
-        Ok(())
-    }
+    /// Names the keys whose messages would only wait, because an earlier one is stuck. Each call
+    /// replaces the last. An adapter that can leave their further messages in the broker should,
+    /// also in a `receive` that is already waiting. The runtime moves any that still come to a
+    /// temporary file. It must not block.
+    fn set_blocked_keys(&self, _keys: &[BlockedKey]) {}
 
     /// Leaves the group, and gives every unfinished delivery back. Dropping the subscription must
     /// lead to the same, and never blocks.

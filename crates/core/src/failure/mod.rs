@@ -1,6 +1,7 @@
 mod readable;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -14,6 +15,8 @@ const FORMAT: u32 = 1;
 const REASON_BYTES: usize = 2048;
 const ATTEMPT_REASON_BYTES: usize = 200;
 const ATTEMPTS_KEPT: usize = 16;
+/// A message that keeps failing while untried ones succeed is itself the likelier cause.
+const MOST_REFUNDS: u8 = 2;
 
 /// How an attempt failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -137,6 +140,8 @@ pub struct FailureRecord {
     retry_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     deferred_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    refunds: Option<u8>,
 }
 
 impl FailureRecord {
@@ -157,6 +162,7 @@ impl FailureRecord {
             history: Vec::new(),
             retry_ms: None,
             deferred_ms: None,
+            refunds: None,
         }
     }
 
@@ -169,7 +175,13 @@ impl FailureRecord {
 
     /// Adds an attempt that has just failed.
     pub fn push(&mut self, kind: FailureKind, reason: &str, duration: Duration) {
-        let at_ms = unix_millis(SystemTime::now());
+        self.push_at(SystemTime::now(), kind, reason, duration);
+    }
+
+    /// Adds an attempt that failed at this time.
+    #[doc(hidden)]
+    pub fn push_at(&mut self, at: SystemTime, kind: FailureKind, reason: &str, duration: Duration) {
+        let at_ms = unix_millis(at);
         if self.attempts == 0 {
             self.first_failed_ms = at_ms;
         }
@@ -186,6 +198,40 @@ impl FailureRecord {
             kind,
             reason: shorten(reason, ATTEMPT_REASON_BYTES),
         });
+    }
+
+    /// Takes back the attempts that an outage explains, and returns whether there were any. If no
+    /// untried message confirmed the outage, that is done twice at most.
+    #[doc(hidden)]
+    pub fn refund(&mut self, outage: &RangeInclusive<SystemTime>, is_confirmed: bool) -> bool {
+        let millis = unix_millis(*outage.start())..=unix_millis(*outage.end());
+        let is_explained = |attempt: &FailedAttempt| {
+            millis.contains(&attempt.at_ms)
+                && matches!(attempt.kind, FailureKind::Transient | FailureKind::Timeout)
+        };
+        let refunds = self.refunds.unwrap_or(0).saturating_add(u8::from(!is_confirmed));
+        if (refunds > MOST_REFUNDS && !is_confirmed) || !self.history.iter().any(is_explained) {
+            return false;
+        }
+        let mut refunded = 0;
+        self.history.retain_mut(|attempt| {
+            refunded += u32::from(is_explained(attempt));
+            attempt.number = attempt.number.saturating_sub(refunded);
+            !is_explained(attempt)
+        });
+        (self.attempts, self.refunds) = (self.attempts.saturating_sub(refunded), Some(refunds));
+        (self.kind, self.reason, self.last_failed_ms) = match self.history.last() {
+            Some(last) => (last.kind, last.reason.clone(), last.at_ms),
+            None => (FailureKind::Unknown, String::new(), 0),
+        };
+        true
+    }
+
+    /// The record as a dead letter keeps it, without what only a retry needs.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn concluded(self) -> Self {
+        Self { retry_ms: None, deferred_ms: None, refunds: None, ..self }
     }
 
     /// The group that failed.
@@ -341,6 +387,25 @@ mod tests {
     fn history_keeps_the_first_attempt_and_the_latest() {
         let numbers: Vec<_> = failed(40, "x").history().iter().map(FailedAttempt::number).collect();
         assert_eq!(numbers, [1].into_iter().chain(26..=40).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_refund_takes_back_only_what_the_outage_explains_and_only_twice_on_trust() {
+        let (mut record, at) = (FailureRecord::new("t", "g"), |secs: u64| time_of(1000 * secs));
+        for (secs, kind) in
+            [(1, FailureKind::Transient), (5, FailureKind::Timeout), (6, FailureKind::Panic)]
+        {
+            record.push_at(at(secs), kind, kind.as_str(), Duration::ZERO);
+        }
+        assert!(record.refund(&(at(2)..=at(9)), false) && !record.refund(&(at(2)..=at(9)), false));
+        let history = Vec::from_iter(record.history().iter().map(|it| (it.number(), it.reason())));
+        assert_eq!((record.attempts(), history), (2, vec![(1, "transient"), (2, "panic")]));
+        let refunded = [(10, false), (20, false), (30, true)].map(|(secs, is_confirmed)| {
+            record.push_at(at(secs), FailureKind::Transient, "again", Duration::ZERO);
+            record = FailureRecord::decode(&record.encode(usize::MAX)).unwrap();
+            record.refund(&(at(secs)..=at(secs)), is_confirmed)
+        });
+        assert_eq!((refunded, record.attempts()), ([true, false, true], 3));
     }
 
     #[test]

@@ -83,6 +83,7 @@ impl TryFrom<Readable> for FailureRecord {
             history: record.history.into_iter().map(attempt).collect::<Result<_, String>>()?,
             retry_ms: None,
             deferred_ms: None,
+            refunds: None,
         })
     }
 }

@@ -103,7 +103,7 @@ impl<DB: Database> Participant<DB> {
                 let (tx, known) = (&mut admitted.tx, &admitted.rows[0]);
                 let (outcome, json) = match (Outcome::named(&known.string(0)?), known.text(1)?) {
                     (Some(outcome), Some(json)) => (outcome, json),
-                    _ if known.string(0)? == FORBIDDEN => return Ok(admitted.commit().await?),
+                    _ if known.string(0)? == FORBIDDEN => return admitted.commit().await,
                     _ if sent_at(message).and_then(|time| time.elapsed().ok())
                         > Some(this.retention) =>
                     {
@@ -134,7 +134,7 @@ impl<DB: Database> Participant<DB> {
                     caused_by_current(wire::reply(uid, outcome, json)).caused_by(message),
                 )
                 .await?;
-                Ok(admitted.commit().await?)
+                admitted.commit().await
             })
         }
     }

@@ -8,9 +8,8 @@ use ferrybus_core::{
 use tower::{Layer, Service, ServiceExt};
 
 use super::engine::{Engine, Hook, Wrap};
-use super::ready::Batching;
 use super::routes::{Accepts, Route, Routes, decode_event, decode_raw};
-use super::settings::Settings;
+use super::settings::{Batching, Rate, Settings};
 use super::{RunningConsumer, Unhandled};
 use crate::middleware::{Next, Request, Response};
 use crate::{Batch, BatchResult, Bus, Context, HandlerResult};
@@ -166,8 +165,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
         self
     }
 
-    /// Sets how many unfinished messages the instance may hold. The default is 1,024, or twice the
-    /// concurrency or the largest batch if that is more.
+    /// Sets how many unfinished messages the instance may hold in memory. The default is 1,024, or
+    /// twice the concurrency or the largest batch if that is more.
     pub fn prefetch(mut self, messages: usize) -> Self {
         self.plan.settings.prefetch = Some(messages);
         self
@@ -185,8 +184,31 @@ impl<S: Send + Sync + 'static> Consumer<S> {
         self
     }
 
+    /// Turns the circuit breaker off, or on again. With it, a consumer whose messages all fail with
+    /// transient errors or timeouts pauses until one succeeds, and those failures use no attempt.
+    /// Without it, each follows the retry policy, so an outage can dead-letter them all.
+    pub fn circuit_breaker(mut self, is_on: bool) -> Self {
+        self.plan.settings.has_breaker = is_on;
+        self
+    }
+
+    /// Sets how long the [circuit breaker](Self::circuit_breaker) may pause the consumer. After
+    /// that, failures follow the retry policy until a message succeeds. The default is an hour, and
+    /// the most is a year.
+    pub fn max_pause(mut self, longest: Duration) -> Self {
+        self.plan.settings.max_pause = longest.min(RetryPolicy::LONGEST_DELAY);
+        self
+    }
+
+    /// Starts handlers for at most so many messages in this time, evenly spaced. Retries count, and
+    /// so does each message of a batch. The limit is this instance's own, and not the group's.
+    pub fn rate_limit(mut self, messages: u32, per: Duration) -> Self {
+        self.plan.settings.rate = Some(Rate { messages, per });
+        self
+    }
+
     /// Sets how long one call may take before it is cancelled and counts as a failed attempt. The
-    /// default is 5 min.
+    /// default is 5 min. A wait for a pause, the rate limit or a layer's `poll_ready` is no part of it.
     pub fn handler_timeout(mut self, timeout: Duration) -> Self {
         self.plan.settings.handler_timeout = timeout;
         self
@@ -211,6 +233,7 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     pub async fn run_until(self, shutdown: impl Future) -> Result<()> {
         let running = self.start().await?;
         tokio::select! {
+            biased;
             _ = shutdown => {}
             () = running.stopped() => {}
         }

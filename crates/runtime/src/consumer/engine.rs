@@ -2,22 +2,25 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
+use ferrybus_core::adapter::Delivery;
 use ferrybus_core::{DeadLetter, Result};
 use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{Notify, Semaphore};
+use tokio::time::Instant;
 
-use super::board::{Board, Need};
+use super::state::{Arrival, Clock, ConsumerState, Need};
 use super::builder::Plan;
-use super::records::TopicRecords;
+use super::type_records::TopicRecords;
 use super::routes::Routes;
 use super::settings::Settings;
-use crate::handler::Origin;
+use crate::handler::{Origin, Received};
 use crate::health::ConsumerStatus;
 use crate::middleware::Next;
 use crate::support::lock;
-use crate::telemetry::GroupMetrics;
+use crate::telemetry::{ConsumerMetrics, GroupMetrics};
 use crate::{Bus, HandlerError, Unhandled};
 
 pub(super) type Wrap = Box<dyn FnOnce(Next) -> Next + Send + Sync>;
@@ -35,13 +38,15 @@ pub(super) struct Engine {
     pub hooks: Vec<Hook>,
     pub settings: Settings,
     pub status: Arc<ConsumerStatus>,
-    /// Tells running handlers to look at their leases, and at `cancelling`.
+    pub metrics: ConsumerMetrics,
+    /// Tells workers to look at their leases, and at these two flags.
     pub interruption: Notify,
+    pub draining: AtomicBool,
     pub cancelling: AtomicBool,
     /// Whether the latest handler call took long enough to be worth another worker.
     pub wants_help: AtomicBool,
-    /// The board, and how many tasks wait for each need.
-    state: Mutex<(Board, [usize; Need::ALL.len()])>,
+    /// The state, and how many tasks wait for each need.
+    state: Mutex<(ConsumerState, [usize; Need::ALL.len()])>,
     wakeups: [Semaphore; Need::ALL.len()],
 }
 
@@ -72,7 +77,9 @@ impl Engine {
         consumers.retain(|status| status.strong_count() > 0);
         consumers.push(Arc::downgrade(&status));
         drop(consumers);
-        let board = Board::new(&settings, bus.capabilities(), &routes);
+        let clock = Clock { instant: Instant::now(), wall: bus.shared.adapter.now() };
+        let jitter = Duration::from_millis(fastrand::u64(..1000));
+        let state = ConsumerState::new(&settings, bus.capabilities(), &routes, clock, jitter);
         let with_raw = settings.unhandled != Some(Unhandled::Skip);
         let records = routes.topics.iter().enumerate().map(|(index, topic)| {
             TopicRecords::new(&bus, topic.name(), &group, routes.handled_types(index, with_raw))
@@ -81,9 +88,11 @@ impl Engine {
             origins: origins.collect(),
             records: records.collect(),
             interruption: Notify::new(),
+            metrics: ConsumerMetrics::new(bus.capabilities().system, &group),
+            draining: AtomicBool::new(false),
             cancelling: AtomicBool::new(false),
             wants_help: AtomicBool::new(true),
-            state: Mutex::new((board, Default::default())),
+            state: Mutex::new((state, Default::default())),
             wakeups: Need::ALL.map(|_| Semaphore::new(0)),
             bus,
             group,
@@ -95,25 +104,25 @@ impl Engine {
         })
     }
 
-    /// Changes the board, and wakes one task for each need that it now meets.
-    pub fn update<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
+    /// Changes the state, and wakes one task for each need that it now meets.
+    pub fn update<T>(&self, change: impl FnOnce(&mut ConsumerState) -> T) -> T {
         self.update_and_wake(true, change)
     }
 
     /// As `update`, but another worker is woken only if `wants_help`.
-    pub fn update_and_wake<T>(&self, wants_help: bool, change: impl FnOnce(&mut Board) -> T) -> T {
-        let mut state = lock(&self.state);
-        let (board, parked) = &mut *state;
-        let result = change(board);
+    pub fn update_and_wake<T>(&self, wants_help: bool, change: impl FnOnce(&mut ConsumerState) -> T) -> T {
+        let mut guard = lock(&self.state);
+        let (state, parked) = &mut *guard;
+        let result = change(state);
         let mut woken = 0_u32;
         for need in Need::ALL {
             let is_wanted = wants_help || !matches!(need, Need::Job);
-            if is_wanted && parked[need as usize] > 0 && board.meets(need) {
+            if is_wanted && parked[need as usize] > 0 && state.meets(need) {
                 parked[need as usize] -= 1;
                 woken |= 1 << need as u32;
             }
         }
-        drop(state);
+        drop(guard);
         while woken != 0 {
             self.wakeups[woken.trailing_zeros() as usize].add_permits(1);
             woken &= woken - 1;
@@ -121,7 +130,7 @@ impl Engine {
         result
     }
 
-    /// Waits until the board meets a need. If the future is dropped, a later wait wakes once for nothing.
+    /// Waits until the state meets a need. If the future is dropped, a later wait wakes once for nothing.
     pub async fn until(&self, need: Need) {
         loop {
             {
@@ -143,6 +152,33 @@ impl Engine {
             self.bus.prepare(topic, &self.group, self.bus.shared.adapter.provision()).await?;
         }
         Ok(())
+    }
+
+    pub fn wall_clock(&self) -> SystemTime {
+        self.bus.shared.adapter.now()
+    }
+
+    /// Finds a delivery's handler.
+    pub fn route(&self, delivery: Delivery, now: Instant) -> Arrival {
+        let Delivery { receipt, lease, topic, message, failure, position, .. } = delivery;
+        let origin = self.origins[topic].clone();
+        let (destination, unwrapped) = self.routes.find(topic, &message);
+        origin.metrics.in_flight.increment(1);
+        Arrival {
+            receipt,
+            received: Arc::new(Received { origin, lease, original: message, position, unwrapped }),
+            destination,
+            failure,
+            is_redelivered: delivery.redeliveries > 0,
+            since: delivery.received_at.map_or(now, Into::into),
+        }
+    }
+
+    /// Starts no more handlers.
+    pub fn drain(&self) {
+        self.update(|state| state.drain(Instant::now()));
+        self.draining.store(true, Ordering::SeqCst);
+        self.interruption.notify_waiters();
     }
 
     pub fn cancel_handlers(&self) {

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
@@ -9,6 +9,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::engine::Engine;
 use super::session::{Session, supervise};
+use crate::health::Condition;
+use crate::support::lock;
+use crate::telemetry::Level;
 
 /// A consumer at work. Dropping it starts a clean stop in the background.
 #[must_use = "the consumer stops when this is dropped"]
@@ -17,19 +20,45 @@ pub struct RunningConsumer {
     task: JoinHandle<Result<()>>,
     stop: DropGuard,
     stopped: CancellationToken,
+    /// Its lock also keeps calls that overlap from leaving health and the state at odds.
+    paused: Mutex<Level>,
 }
 
 impl RunningConsumer {
     pub(super) async fn start(engine: Arc<Engine>) -> Result<Self> {
-        let session = Session::open(&engine).await?;
+        let (session, crashes) = Session::first(&engine).await?;
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (supervising, mark_stopped) =
-            (supervise(session, stop.clone()), stopped.clone().drop_guard());
+            (supervise(session, crashes, stop.clone()), stopped.clone().drop_guard());
         let task = tokio::spawn(async move {
             let _on_exit = mark_stopped;
             supervising.await
         });
-        Ok(Self { engine, task, stop: stop.drop_guard(), stopped })
+        let paused = engine.metrics.paused("caller").into();
+        Ok(Self { engine, task, stop: stop.drop_guard(), stopped, paused })
+    }
+
+    /// Starts no more handlers, and fetches nothing more, until [`resume`](Self::resume). Running
+    /// handlers finish. The instance stays in its group, and keeps the messages and keys that it has.
+    pub fn pause(&self) {
+        self.set_paused(true);
+    }
+
+    /// Undoes [`pause`](Self::pause). It does not end a pause for an outage.
+    pub fn resume(&self) {
+        self.set_paused(false);
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        let (engine, mut gauge) = (&self.engine, lock(&self.paused));
+        if self.stopped.is_cancelled() || !engine.update(|it| it.set_paused(is_paused, Instant::now())) {
+            return;
+        }
+        gauge.set(is_paused.into());
+        let text = is_paused.then(|| "is paused, since the program called `pause`".to_owned());
+        engine.status.show(Condition::PausedByCaller, Vec::from_iter(text));
+        let done = if is_paused { "paused" } else { "resumed" };
+        tracing::info!(group = engine.group, "{done}, since the program asked for that");
     }
 
     /// Waits until the instance has joined its group, or has stopped. Cancel-safe.
@@ -38,7 +67,7 @@ impl RunningConsumer {
     }
 
     /// Waits until the consumer has had nothing to do for `quiet`, or has stopped. The time counts
-    /// from this call, while it is ready, holds no message, and no retry that it scheduled is
+    /// from this call, while it is ready and not paused, holds no message, and no retry that it scheduled is
     /// pending. Cancel-safe.
     pub async fn idle_for(&self, quiet: Duration) {
         let called = Instant::now();
@@ -46,7 +75,7 @@ impl RunningConsumer {
             loop {
                 let since = self
                     .engine
-                    .update(|board| board.idle_since())
+                    .update(|state| state.idle_since())
                     .filter(|_| self.engine.status.is_ready());
                 if since.is_some_and(|since| {
                     Instant::now().checked_duration_since(since.max(called)) >= Some(quiet)

@@ -1,24 +1,24 @@
 //! The consumer engine.
 //!
-//! The [`board`] holds every unfinished message and makes every decision, with no I/O. Small async
-//! loops around it fetch ([`session`]), run handlers ([`worker`]) and report back ([`courier`]).
+//! The [`state`] holds every unfinished message and makes every decision, with no I/O. Small async
+//! loops around it fetch ([`session`]), run handlers ([`worker`]) and report back ([`settlement`]).
 
-mod board;
 mod builder;
-mod courier;
+mod crash_tracker;
+mod crashes;
 mod engine;
 mod handle;
-mod keys;
-mod ready;
-mod records;
+mod notices;
 mod routes;
 mod session;
 mod settings;
+mod settlement;
+mod spill;
+mod spiller;
+mod state;
+mod type_records;
 mod worker;
 
 pub use builder::Consumer;
 pub use handle::RunningConsumer;
 pub use routes::Unhandled;
-
-/// A message's place on the board.
-type Slot = usize;

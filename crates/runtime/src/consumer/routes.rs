@@ -11,7 +11,7 @@ use ferrybus_core::{
 };
 use futures_util::future::BoxFuture;
 
-use super::ready::Batching;
+use super::settings::Batching;
 use crate::handled_types::{ANY_TYPE, TypeKey};
 use crate::middleware::{Messages, Request, Response};
 use crate::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming};

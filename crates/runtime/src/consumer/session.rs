@@ -8,20 +8,23 @@ use std::time::Duration;
 use ferrybus_core::adapter::{Delivery, Monitor, Signal, Subscribe, Subscription};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::board::{Arrival, Need};
+use super::state::{Arrival, Need};
 use super::engine::Engine;
-use super::{courier, records, worker};
-use crate::handler::Received;
+use super::crash_tracker::CrashTracker;
+use super::{notices, settlement, spiller, type_records, worker};
 use crate::health::RECEIVING;
-use crate::support::{Pause, within};
+use crate::support::{Backoff, within};
 
 /// How long each step after the handlers may take: reporting results, closing, and calling hooks.
 const WIND_DOWN_STEP: Duration = Duration::from_secs(4);
+/// How long a stop waits for a handler that blocks its thread, and so cannot be cancelled.
+const BLOCKED_HANDLER_WAIT: Duration = Duration::from_secs(1);
 /// A subscription that lasted this long was no failed attempt to reconnect.
 const SETTLED: Duration = Duration::from_secs(10);
 /// Instances that have left their group return within this long of each other, and not all at once.
@@ -53,20 +56,44 @@ fn is_fatal(engine: &Engine, error: &Error) -> bool {
     }
 }
 
-/// Runs one session after another, until `stop` or an error that waiting cannot mend.
-pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result<()> {
+/// Runs the consumer, until `stop` or an error that waiting cannot fix.
+pub(super) async fn supervise(
+    first: Session,
+    mut crashes: Option<CrashTracker>,
+    stop: CancellationToken,
+) -> Result<()> {
     let engine = first.engine.clone();
     let (alerts, letters) = mpsc::channel(1024);
     let mut alerting = JoinSet::new();
     let for_hooks = engine.clone();
-    alerting.spawn(async move { courier::alert(&for_hooks, letters).await });
+    alerting.spawn(async move { settlement::alert(&for_hooks, letters).await });
+    let watching = async {
+        tokio::join!(notices::show(&engine), OptionFuture::from(crashes.as_mut().map(CrashTracker::follow)));
+        pending().await
+    };
+    let result = tokio::select! {
+        biased;
+        result = run_sessions(first, &stop, alerts) => result,
+        never = watching => never,
+    };
+    let signing_off = OptionFuture::from(crashes.map(CrashTracker::sign_off));
+    let _ = timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), signing_off) }).await;
+    engine.status.stopped();
+    result
+}
 
-    let mut pause = Pause::default();
+async fn run_sessions(
+    first: Session,
+    stop: &CancellationToken,
+    alerts: mpsc::Sender<DeadLetter>,
+) -> Result<()> {
+    let engine = first.engine.clone();
+    let mut backoff = Backoff::default();
     let mut opened = Some(Ok(first));
-    let result = loop {
+    loop {
         let started = Instant::now();
         let ending = match opened {
-            Some(Ok(session)) => session.run(&stop, alerts.clone()).await,
+            Some(Ok(session)) => session.run(stop, alerts.clone()).await,
             Some(Err(error)) => Ending::Failed(error),
             None => Ending::Stop,
         };
@@ -80,7 +107,7 @@ pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result
                     ?absence,
                     "leaving the group for a moment, so that an instance with other handlers can take over",
                 );
-                engine.update(|board| board.absent_until(Instant::now() + absence));
+                engine.update(|state| state.absent_until(Instant::now() + absence));
                 stop.run_until_cancelled(sleep(absence)).await;
             }
             Ending::Failed(error) => {
@@ -89,27 +116,49 @@ pub(super) async fn supervise(first: Session, stop: CancellationToken) -> Result
                     break Err(error.context(format_args!("group `{}` stopped", engine.group)));
                 }
                 if started.elapsed() > SETTLED {
-                    pause = Pause::default();
+                    backoff = Backoff::default();
                 }
-                stop.run_until_cancelled(pause.wait()).await;
+                stop.run_until_cancelled(backoff.wait()).await;
             }
         }
         engine.status.resubscribing();
         opened = stop.run_until_cancelled(Session::open(&engine)).await;
-    };
-    drop(alerts);
-    let _ = timeout(WIND_DOWN_STEP, alerting.join_next()).await;
-    result
+    }
 }
 
 impl Session {
-    pub async fn open(engine: &Arc<Engine>) -> Result<Self> {
-        let (bus, topics) = (&engine.bus, &engine.routes.topics);
-        if bus.shared.publisher.is_closed() {
+    /// Opens a consumer's first session.
+    pub async fn first(engine: &Arc<Engine>) -> Result<(Self, Option<CrashTracker>)> {
+        Self::prepare(engine).await?;
+        let Some(mut crashes) = CrashTracker::new(engine) else {
+            return Ok((Self::subscribe(engine).await?, None));
+        };
+        // The first message may be the one that kills the process.
+        crashes.check_in().await;
+        match Self::subscribe(engine).await {
+            Ok(session) => Ok((session, Some(crashes))),
+            Err(error) => {
+                crashes.sign_off().await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn open(engine: &Arc<Engine>) -> Result<Self> {
+        Self::prepare(engine).await?;
+        Self::subscribe(engine).await
+    }
+
+    async fn prepare(engine: &Engine) -> Result<()> {
+        if engine.bus.shared.publisher.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the bus is closed"));
         }
         engine.provision().await?;
-        records::announce_before_consuming(engine).await?;
+        type_records::announce_before_consuming(engine).await
+    }
+
+    async fn subscribe(engine: &Arc<Engine>) -> Result<Self> {
+        let (bus, topics) = (&engine.bus, &engine.routes.topics);
         let (fail, failures) = mpsc::channel(1);
         let listener = Arc::downgrade(engine);
         let monitor = Monitor::new(move |signal| {
@@ -118,7 +167,7 @@ impl Session {
             match signal {
                 Signal::Ready => {
                     if !engine.status.is_ready() {
-                        engine.update(|board| board.touch(Instant::now()));
+                        engine.update(|state| state.touch(Instant::now()));
                     }
                     engine.status.report(RECEIVING, None);
                 }
@@ -131,7 +180,7 @@ impl Session {
                     engine.status.report_loss(origin.topic.name(), count, &cause);
                 }
                 _ => {
-                    engine.update(|board| board.sweep());
+                    engine.update(|state| state.sweep(Instant::now()));
                     engine.interruption.notify_waiters();
                 }
             }
@@ -143,7 +192,7 @@ impl Session {
             monitor,
         );
         request.prefetch_bytes = engine.settings.prefetch_bytes;
-        request.concurrency = engine.update(|board| board.appetite());
+        request.concurrency = engine.update(|state| state.appetite());
         request.shutdown_timeout = engine.settings.shutdown_timeout;
         let subscription = within(bus.timeout, bus.shared.adapter.subscribe(request)).await?.into();
         Ok(Self { engine: engine.clone(), subscription, failures })
@@ -151,25 +200,30 @@ impl Session {
 
     async fn run(self, stop: &CancellationToken, alerts: mpsc::Sender<DeadLetter>) -> Ending {
         let Self { engine, subscription, mut failures } = self;
+        engine.draining.store(false, Ordering::SeqCst);
         engine.cancelling.store(false, Ordering::SeqCst);
         let mut tasks = JoinSet::new();
         for _ in 0..engine.settings.concurrency {
-            tasks.spawn(worker::work(engine.clone(), subscription.clone()));
+            tasks.spawn(worker::work(engine.clone()));
         }
         let (shared, reporting) = (engine.clone(), subscription.clone());
         tasks.spawn(async move {
             tokio::join!(
-                courier::report(&shared, &*reporting, alerts),
+                settlement::report(&shared, &*reporting, alerts),
                 keep_time(&shared),
-                records::follow(&shared),
+                type_records::follow(&shared),
             );
         });
         let broken = async {
             tokio::select! {
-            Some(error) = failures.recv() => error,
-            error = keep_leases(&engine, &*subscription) => error,
-            Some(Err(cause)) = tasks.join_next() => {
-                Error::new(ErrorKind::Unavailable, format!("a consumer task died: {cause}")) } }
+                biased;
+                Some(error) = failures.recv() => error,
+                error = keep_leases(&engine, &*subscription) => error,
+                error = spiller::spill(&engine, &*subscription) => error,
+                Some(Err(cause)) = tasks.join_next() => {
+                    Error::new(ErrorKind::Unavailable, format!("a consumer task died: {cause}"))
+                }
+            }
         };
         let mut broken = Box::pin(broken.fuse());
 
@@ -181,12 +235,12 @@ impl Session {
             error = fetch(&engine, &*subscription) => Ending::Failed(error),
             () = hold_runs_out(&engine) => Ending::Renew,
             () = engine.until(Need::HandOver) => {
-                let until = engine.update(|board| board.deferrals.away_until());
+                let until = engine.update(|state| state.deferrals.away_until());
                 Ending::HandOver { until: until.unwrap_or_else(Instant::now) }
             }
         };
         let will_return = matches!(ending, Ending::Renew | Ending::HandOver { .. });
-        engine.update(|board| board.drain());
+        engine.drain();
         if let Ending::Failed(error) = &ending {
             engine.status.report(RECEIVING, Some(error));
         } else {
@@ -197,6 +251,7 @@ impl Session {
                 sleep(engine.settings.shutdown_timeout).await;
             };
             tokio::select! {
+                biased;
                 () = engine.until(Need::NoneRunning) => {}
                 () = out_of_time => {}
                 error = &mut broken => if will_return { ending = Ending::Failed(error) },
@@ -210,6 +265,7 @@ impl Session {
             };
             // A renewal that is left halfway may hold a lock that the reports need.
             tokio::select! {
+                biased;
                 () = reporting => {}
                 () = (&mut broken).then(|_| pending()) => {}
             }
@@ -221,8 +277,18 @@ impl Session {
             );
         }
         drop(broken);
-        tasks.abort_all();
-        let unfinished = engine.update(|board| board.to_give_back());
+        // Nothing may still use a message once the broker has it back. A handler that blocks its
+        // thread cannot be cancelled, though, and must not hold up a stop.
+        let out_of_patience = async {
+            stop.cancelled().await;
+            sleep(BLOCKED_HANDLER_WAIT).await;
+        };
+        let have_ended = tokio::select! {
+            biased;
+            () = tasks.shutdown() => true,
+            () = out_of_patience => false,
+        };
+        let unfinished = engine.update(|state| state.to_give_back());
         let closing = async {
             subscription.release(&unfinished).await;
             subscription.close().await;
@@ -233,10 +299,8 @@ impl Session {
                 "the broker did not confirm the end of the subscription"
             );
         }
-        // A handler that blocks its thread cannot be cancelled. It must not outlive its place on the
-        // board, but it must not hold up a stop either.
-        if stop.run_until_cancelled(tasks.shutdown()).await.is_some() {
-            engine.update(|board| board.reset());
+        if have_ended {
+            engine.update(|state| state.reset(Instant::now()));
         }
         ending
     }
@@ -245,18 +309,23 @@ impl Session {
 async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
     loop {
         engine.until(Need::Room).await;
-        let Some(demand) = engine.update(|board| board.demand()) else { continue };
+        let Some(demand) = engine.update(|state| state.demand()) else { continue };
         let deliveries = match subscription.receive(demand).await {
             Ok(deliveries) => deliveries,
             Err(error) => return error,
         };
         let now = Instant::now();
-        let arrivals: Vec<Arrival> =
-            deliveries.into_iter().map(|delivery| route(engine, delivery, now)).collect();
+        let route = |delivery: Delivery| {
+            engine.origins[delivery.topic].metrics.consumed.increment(1);
+            engine.route(delivery, now)
+        };
+        let arrivals: Vec<Arrival> = deliveries.into_iter().map(route).collect();
         if !arrivals.is_empty() {
-            engine.update(|board| {
-                board.touch(now);
-                arrivals.into_iter().for_each(|arrival| board.admit(arrival));
+            let wall = engine.wall_clock();
+            engine.update(|state| {
+                state.set_clock(now, wall);
+                state.touch(now);
+                arrivals.into_iter().for_each(|arrival| state.admit(arrival));
             });
         }
         // Quick handlers then run while these are in the processor's cache.
@@ -264,37 +333,10 @@ async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
     }
 }
 
-fn route(engine: &Engine, delivery: Delivery, now: Instant) -> Arrival {
-    let Delivery {
-        receipt,
-        lease,
-        topic,
-        message,
-        failure,
-        redeliveries,
-        received_at,
-        position,
-        ..
-    } = delivery;
-    let origin = engine.origins[topic].clone();
-    let (destination, unwrapped) = engine.routes.find(topic, &message);
-    origin.metrics.consumed.increment(1);
-    origin.metrics.in_flight.increment(1);
-    let received = Arc::new(Received { origin, lease, original: message, position, unwrapped });
-    Arrival {
-        receipt,
-        received,
-        destination,
-        failure,
-        redeliveries,
-        since: received_at.map_or(now, Into::into),
-    }
-}
-
-/// Wakes waiting retries and partial batches.
+/// Tells the state the time, whenever something is due.
 async fn keep_time(engine: &Engine) {
     loop {
-        match engine.update(|board| board.tick(Instant::now())) {
+        match engine.update(|state| state.tick(Instant::now())) {
             Some(alarm) => {
                 drop(tokio::time::timeout_at(alarm, engine.until(Need::EarlierAlarm)).await)
             }
@@ -317,7 +359,7 @@ async fn keep_leases(engine: &Engine, subscription: &dyn Subscription) -> Error 
                 .unwrap_or_else(|| Error::new(ErrorKind::Timeout, "the process was paused"));
             return error.context("the lease ran out");
         }
-        let unfinished = engine.update(|board| board.unfinished());
+        let unfinished = engine.update(|state| state.unfinished());
         last_error = within(expires - asked, subscription.extend(&unfinished)).await.err();
         engine.status.report("renew its lease", last_error.as_ref());
         if last_error.is_none() {
@@ -330,7 +372,7 @@ async fn hold_runs_out(engine: &Engine) {
     let Some(longest) = engine.settings.longest_hold(engine.bus.capabilities()) else {
         return pending().await;
     };
-    while engine.update(|board| board.oldest()).is_none_or(|oldest| oldest.elapsed() < longest) {
+    while engine.update(|state| state.oldest()).is_none_or(|oldest| oldest.elapsed() < longest) {
         sleep(longest / 32).await;
     }
 }

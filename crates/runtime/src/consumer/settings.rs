@@ -4,9 +4,22 @@ use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Result, RetryPolicy};
 
 use super::Unhandled;
-use super::ready::Batching;
 
 const MAX_WINDOW: usize = 65_535;
+const A_DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// When a batch is handed over: at `size` messages, or once the first has waited for `wait`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Batching {
+    pub size: usize,
+    pub wait: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rate {
+    pub messages: u32,
+    pub per: Duration,
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -21,6 +34,9 @@ pub(super) struct Settings {
     /// `None` unless the program chose.
     pub unhandled: Option<Unhandled>,
     pub unhandled_timeout: Duration,
+    pub has_breaker: bool,
+    pub max_pause: Duration,
+    pub rate: Option<Rate>,
 }
 
 impl Default for Settings {
@@ -36,6 +52,9 @@ impl Default for Settings {
             max_messages: None,
             unhandled: None,
             unhandled_timeout: Duration::from_secs(15 * 60),
+            has_breaker: true,
+            max_pause: Duration::from_secs(3600),
+            rate: None,
         }
     }
 }
@@ -44,6 +63,11 @@ impl Settings {
     pub fn prefetch(&self) -> usize {
         let ample = self.concurrency.max(self.largest_batch).saturating_mul(2);
         self.prefetch.unwrap_or(ample.clamp(1024, MAX_WINDOW))
+    }
+
+    /// `None` if the consumer never pauses by itself.
+    pub fn max_pause(&self) -> Option<Duration> {
+        Some(self.max_pause).filter(|longest| self.has_breaker && !longest.is_zero())
     }
 
     /// How long a message may be held before the consumer gives everything back. The handlers that
@@ -66,6 +90,9 @@ impl Settings {
         }
         if self.prefetch_bytes == 0 || self.handler_timeout.is_zero() {
             return refuse("prefetch_bytes and handler_timeout must be more than zero".to_owned());
+        }
+        if self.rate.is_some_and(|it| it.messages == 0 || it.per.is_zero() || it.per > A_DAY) {
+            return refuse("a rate limit needs 1 message or more, in a time from 1 ns to a day".to_owned());
         }
         if let Some(ceiling) = broker.max_hold.filter(|ceiling| self.handler_timeout > *ceiling / 2)
         {

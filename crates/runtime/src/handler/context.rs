@@ -138,8 +138,8 @@ impl<S> Context<S> {
     /// Publishes an event as [`Bus::publish`] does, marked as caused by this message. That holds
     /// in a task that the handler spawned, too.
     pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
-        Message::from_event(event)
-            .map_or_else(Publish::refused, |message| self.publish_message(E::TOPIC, message))
+        let bus = &self.incoming.received.origin.bus;
+        bus.encode(event, |message| self.publish_message(E::TOPIC, message))
     }
 
     /// Publishes a message of your own making, marked as caused by this one.

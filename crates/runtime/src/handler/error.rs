@@ -17,6 +17,7 @@ pub struct HandlerError(Failure);
 struct Failure {
     kind: FailureKind,
     delay: Option<Duration>,
+    is_unavailable: bool,
     cause: Arc<dyn std::error::Error + Send + Sync>,
 }
 
@@ -39,8 +40,26 @@ impl HandlerError {
         })
     }
 
+    /// A failure that is not the message's: something that the handler depends on is down. It uses
+    /// no attempt, so the message is tried again until it has another result. If nothing else
+    /// succeeds meanwhile, the consumer pauses.
+    pub fn unavailable(cause: impl Into<HandlerError>) -> Self {
+        Self(Failure { is_unavailable: true, ..Self::transient(cause).0 })
+    }
+
     pub(crate) fn of_kind(kind: FailureKind, cause: impl Into<HandlerError>) -> Self {
-        Self(Failure { kind, delay: None, cause: cause.into().0.cause })
+        Self(Failure { kind, delay: None, is_unavailable: false, cause: cause.into().0.cause })
+    }
+
+    /// Whether it is [`unavailable`](Self::unavailable). Its kind is then `Transient`.
+    pub fn is_unavailable(&self) -> bool {
+        self.0.is_unavailable
+    }
+
+    /// Whether an outage could explain it. A handler that chose a delay has judged the message itself.
+    pub(crate) fn may_be_an_outage(&self) -> bool {
+        matches!(self.kind(), FailureKind::Transient | FailureKind::Timeout)
+            && self.0.delay.is_none()
     }
 
     /// How the attempt failed.
@@ -76,7 +95,7 @@ impl<E: Into<BoxError>> From<E> for HandlerError {
         Self(match cause.into().downcast::<Failure>() {
             Ok(failure) => *failure,
             Err(cause) => {
-                Failure { kind: FailureKind::Transient, delay: None, cause: cause.into() }
+                Failure { kind: FailureKind::Transient, delay: None, is_unavailable: false, cause: cause.into() }
             }
         })
     }
@@ -103,6 +122,9 @@ pub trait ResultExt<T>: sealed::Sealed {
 
     /// See [`HandlerError::retry_after`].
     fn retry_after(self, delay: Duration) -> Result<T, HandlerError>;
+
+    /// See [`HandlerError::unavailable`].
+    fn unavailable(self) -> Result<T, HandlerError>;
 }
 
 impl<T, E: Into<HandlerError>> ResultExt<T> for Result<T, E> {
@@ -112,6 +134,10 @@ impl<T, E: Into<HandlerError>> ResultExt<T> for Result<T, E> {
 
     fn retry_after(self, delay: Duration) -> Result<T, HandlerError> {
         self.map_err(|cause| HandlerError::retry_after(delay, cause))
+    }
+
+    fn unavailable(self) -> Result<T, HandlerError> {
+        self.map_err(HandlerError::unavailable)
     }
 }
 

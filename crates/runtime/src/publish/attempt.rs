@@ -6,50 +6,38 @@ use ferrybus_core::adapter::Sender;
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use tokio::time::Instant;
 
-use super::Caller;
 use super::queue::{Batch, SendQueue};
-use crate::support::{Pause, each_within};
+use crate::support::Backoff;
 
-pub(super) struct Attempt {
-    sender: Arc<dyn Sender>,
-    pub batch: Batch<Caller>,
-    deadline: Instant,
-    pause: Pause,
+pub(super) struct Attempt<C> {
+    pub sender: Arc<dyn Sender>,
+    pub batch: Batch<C>,
+    pub deadline: Instant,
+    backoff: Backoff,
     pub not_before: Option<Instant>,
     /// Whether it counts against the adapter's limit on overlapping sends.
     pub takes_slot: bool,
 }
 
-impl Attempt {
-    pub fn first(sender: Arc<dyn Sender>, batch: Batch<Caller>, deadline: Instant) -> Self {
-        Self {
-            sender,
-            batch,
-            deadline,
-            pause: Pause::default(),
-            not_before: None,
-            takes_slot: true,
-        }
-    }
-
-    pub async fn send(&self) -> Vec<Result<()>> {
-        let messages = &self.batch.messages;
-        each_within(self.deadline - Instant::now(), messages.len(), self.sender.send(messages))
-            .await
+impl<C> Attempt<C> {
+    pub fn first(sender: Arc<dyn Sender>, batch: Batch<C>, deadline: Instant) -> Self {
+        Self { sender, batch, deadline, backoff: Backoff::default(), not_before: None, takes_slot: true }
     }
 
     /// Returns the messages whose results are final, and leaves those in `results`. The rest make up
     /// the next attempt, so that they hold back no other message's result or key.
-    pub fn conclude(
+    pub fn split(
         mut self,
-        queue: &mut SendQueue<Caller>,
+        queue: &mut SendQueue<C>,
         results: &mut Vec<Result<()>>,
-    ) -> (Batch<Caller>, Option<Self>) {
+        now: Instant,
+        random: f64,
+    ) -> (Batch<C>, Option<Self>) {
         if results.iter().all(Result::is_ok) {
             return (self.batch, None);
         }
         let again = to_repeat(&self.batch.messages, results);
-        let next_try = Instant::now() + self.pause.next();
+        let next_try = now + self.backoff.next(random);
         if next_try >= self.deadline || !again.contains(&true) {
             let unknown = |cause| {
                 let text = format!("timed out, and the outcome is unknown: {cause}");

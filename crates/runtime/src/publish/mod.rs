@@ -1,15 +1,19 @@
-//! Publishing: checks at the call, then one lane for each topic.
+//! Publishing: checks at the call, then one task for each topic.
 
 mod attempt;
-mod lane;
+mod checks;
 mod queue;
+mod refusals;
+mod state;
+mod topic;
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferrybus_core::adapter::{Adapter, Capabilities};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use foldhash::HashMap;
@@ -18,20 +22,44 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::checks::{check_key, check_message, check_size, publishing_to, too_large};
+use self::refusals::Refusals;
+use self::state::Caller;
+use self::topic::{Arrivals, Reply, TopicPublisher, TopicStatus};
 use crate::support::lock;
 
 /// How many bytes may wait for one topic.
 const QUEUE_BYTES: usize = 512 << 20;
-const MAX_HEADER_NAME: usize = 255;
+/// Callers that wait for room stop here, which leaves the rest to those that cannot wait.
+const ROOM_BYTES: usize = 32 << 20;
 
 /// A message on its way to the broker. It gives `Ok` once the broker has stored the message.
 #[derive(Debug)]
 #[must_use = "only the result tells whether the message was stored"]
-pub struct Publish(Result<oneshot::Receiver<Result<()>>>);
+pub struct Publish(Stage);
+
+#[derive(Debug)]
+enum Stage {
+    Queued(oneshot::Receiver<Result<()>>),
+    /// While this lasts, the key's later messages fail too.
+    Refused(Arc<Error>),
+    Reported(Error),
+}
 
 impl Publish {
-    pub(crate) fn refused(error: Error) -> Self {
-        Self(Err(error))
+    /// Reports a refusal at the call at once.
+    pub(crate) fn unless_refused(mut self) -> Result<Self> {
+        self.take_refusal().map_or(Ok(self), Err)
+    }
+
+    fn take_refusal(&mut self) -> Option<Error> {
+        let error = match &self.0 {
+            Stage::Queued(_) => return None,
+            Stage::Refused(error) => Error::clone(error),
+            Stage::Reported(error) => error.clone(),
+        };
+        self.0 = Stage::Reported(error.clone());
+        Some(error)
     }
 }
 
@@ -42,31 +70,32 @@ impl Future for Publish {
         let abandoned =
             |_| Err(Error::new(ErrorKind::Closed, "the publisher stopped; the outcome is unknown"));
         match &mut self.0 {
-            Ok(reply) => Pin::new(reply).poll(cx).map(|result| result.unwrap_or_else(abandoned)),
-            Err(error) => Poll::Ready(Err(error.clone())),
+            Stage::Queued(reply) => Pin::new(reply).poll(cx).map(|it| it.unwrap_or_else(abandoned)),
+            _ => Poll::Ready(self.take_refusal().map_or(Ok(()), Err)),
         }
     }
 }
 
-/// Who waits for a message's result, and since when.
-struct Caller {
-    reply: oneshot::Sender<Result<()>>,
-    since: Instant,
-    timeout: Duration,
+/// The way to a topic's task.
+struct SenderHandle {
+    queue: mpsc::UnboundedSender<(Message, Caller<Reply>)>,
+    status: Arc<TopicStatus>,
+    refusals: Refusals,
 }
 
-struct Entrance {
-    queue: mpsc::UnboundedSender<(Message, Caller)>,
-    queued_bytes: Arc<AtomicUsize>,
-}
+/// Unordered topics and ordered ones, by name. `None` once the bus is closed.
+type Handles = Option<[HashMap<String, SenderHandle>; 2]>;
 
 pub(crate) struct Publisher {
     adapter: Arc<dyn Adapter>,
     capabilities: Capabilities,
-    /// Unordered lanes and ordered ones, by topic. `None` once closed.
-    lanes: Mutex<Option<[HashMap<String, Entrance>; 2]>>,
+    handles: Arc<Mutex<Handles>>,
     tasks: TaskTracker,
     runtime: Handle,
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the bus is closed")
 }
 
 impl Publisher {
@@ -74,55 +103,84 @@ impl Publisher {
         Self {
             capabilities: adapter.capabilities(),
             adapter,
-            lanes: Mutex::new(Some(Default::default())),
+            handles: Arc::new(Mutex::new(Some(Default::default()))),
             tasks: TaskTracker::new(),
             runtime: Handle::current(),
         }
     }
 
     pub fn enqueue(&self, topic: &Topic, message: Message, timeout: Duration) -> Publish {
-        Publish(
-            self.try_enqueue(topic, message, timeout).map_err(|error| publishing_to(topic, error)),
-        )
-    }
-
-    fn try_enqueue(
-        &self,
-        topic: &Topic,
-        message: Message,
-        timeout: Duration,
-    ) -> Result<oneshot::Receiver<Result<()>>> {
-        check_key(topic, &message)?;
-        check_message(&message, &self.capabilities)?;
+        let checked = check_key(topic, &message).and_then(|()| check_message(&message, &self.capabilities));
         let (reply, result) = oneshot::channel();
-        let caller = Caller { reply, since: Instant::now(), timeout };
-        let closed = || Error::new(ErrorKind::Closed, "the bus is closed");
-
-        let mut lanes = lock(&self.lanes);
-        let lanes = &mut lanes.as_mut().ok_or_else(closed)?[usize::from(topic.is_ordered())];
-        let lane = match lanes.get(topic.name()) {
-            Some(lane) => lane,
-            None => lanes.entry(topic.name().to_owned()).or_insert(self.open_lane(topic)?),
-        };
-        if lane.queued_bytes.load(Ordering::Relaxed) >= QUEUE_BYTES {
-            let text = format!(
-                "{} MiB are already waiting; await earlier publishes first",
-                QUEUE_BYTES >> 20
-            );
-            return Err(Error::new(ErrorKind::Overloaded, text));
-        }
-        lane.queued_bytes.fetch_add(message.size(), Ordering::Relaxed);
-        lane.queue.send((message, caller)).map_err(|_| closed())?;
-        Ok(result)
+        let since = Instant::now();
+        let queued = self.with_handle(topic, |handle| {
+            let checked = checked.and_then(|()| check_room(&handle.status));
+            if let Err(error) = checked {
+                return Ok(handle.refuse(topic, message.key().cloned(), error, since + timeout));
+            }
+            handle.refusals.check(message.key(), since)?;
+            handle.status.queued_bytes.fetch_add(message.size(), Ordering::Relaxed);
+            handle.queue.send((message, Caller { reply, since, timeout })).map_err(|_| closed())?;
+            Ok(Publish(Stage::Queued(result)))
+        });
+        queued.unwrap_or_else(|error| Publish(Stage::Reported(publishing_to(topic, error))))
     }
 
-    fn open_lane(&self, topic: &Topic) -> Result<Entrance> {
+    /// Fails a publish whose message could not be made.
+    pub fn refuse(&self, topic: &Topic, key: Option<Bytes>, error: Error, timeout: Duration) -> Publish {
+        let expires = Instant::now() + timeout;
+        self.with_handle(topic, |handle| Ok(handle.refuse(topic, key, error, expires)))
+            .unwrap_or_else(|error| Publish(Stage::Reported(publishing_to(topic, error))))
+    }
+
+    /// Calls `enqueue` once the topic has room, and in the order in which callers began to wait.
+    pub async fn when_ready(&self, topic: &Topic, enqueue: impl FnOnce() -> Publish) -> Result<Publish> {
+        let status = self.with_handle(topic, |handle| Ok(handle.status.clone()));
+        let status = status.map_err(|error| publishing_to(topic, error))?;
+        let _turn = status.turn.lock().await;
+        loop {
+            let drained = status.drained.notified();
+            if status.queued_bytes.load(Ordering::Relaxed) < ROOM_BYTES {
+                return enqueue().unless_refused();
+            }
+            drained.await;
+        }
+    }
+
+    /// Starts the topic's task, if it has none.
+    fn with_handle<T>(&self, topic: &Topic, work: impl FnOnce(&mut SenderHandle) -> Result<T>) -> Result<T> {
+        let mut handles = lock(&self.handles);
+        let handles = &mut handles.as_mut().ok_or_else(closed)?[usize::from(topic.is_ordered())];
+        match handles.get_mut(topic.name()).filter(|handle| !handle.queue.is_closed()) {
+            Some(handle) => work(handle),
+            None => work(handles.entry(topic.name().to_owned()).insert_entry(self.start(topic)?).into_mut()),
+        }
+    }
+
+    fn start(&self, topic: &Topic) -> Result<SenderHandle> {
         topic.validate()?;
-        let (queue, arrivals) = mpsc::unbounded_channel();
-        let queued_bytes = Arc::<AtomicUsize>::default();
-        let lane = lane::Lane::new(self.adapter.clone(), topic.clone(), queued_bytes.clone());
-        self.tasks.spawn_on(lane.run(arrivals), &self.runtime);
-        Ok(Entrance { queue, queued_bytes })
+        let ((queue, arrivals), status) = (mpsc::unbounded_channel(), Arc::<TopicStatus>::default());
+        let task = TopicPublisher::new(self.adapter.clone(), topic.clone(), status.clone());
+        let (handles, topic) = (Arc::downgrade(&self.handles), topic.clone());
+        let retire = move |arrivals: &Arrivals| {
+            // Messages are queued under this lock, so none can come between the look and the removal.
+            if let Some(handles) = handles.upgrade()
+                && let Some(handles) = &mut *lock(&handles)
+                && arrivals.is_empty()
+                && !arrivals.is_closed()
+            {
+                handles[usize::from(topic.is_ordered())].remove(topic.name());
+            }
+        };
+        self.tasks.spawn_on(task.run(arrivals, retire), &self.runtime);
+        Ok(SenderHandle { queue, status, refusals: Refusals::default() })
+    }
+
+    /// For health.
+    pub fn problems(&self) -> Vec<String> {
+        let handles = lock(&self.handles);
+        let all = handles.iter().flatten().flat_map(HashMap::values);
+        all.filter_map(|handle| lock(&handle.status.panic).as_ref().map(Error::to_string)).collect()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -130,59 +188,27 @@ impl Publisher {
     }
 
     pub async fn close(&self) {
-        lock(&self.lanes).take();
+        lock(&self.handles).take();
         self.tasks.close();
         self.tasks.wait().await;
     }
 }
 
-pub(crate) fn publishing_to(topic: &Topic, error: Error) -> Error {
-    error.context(format_args!("cannot publish to `{}`", topic.name().escape_debug()))
+impl SenderHandle {
+    fn refuse(&mut self, topic: &Topic, key: Option<Bytes>, error: Error, expires: Instant) -> Publish {
+        let error = Arc::new(publishing_to(topic, error));
+        if let Some(key) = key.filter(|_| topic.is_ordered()) {
+            self.refusals.add(key, &error, expires);
+        }
+        Publish(Stage::Refused(error))
+    }
 }
 
-pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Error {
-    Error::new(
-        ErrorKind::TooLarge,
-        format!("{what} too large: {size} bytes, and the limit is {limit} bytes"),
-    )
-}
-
-pub(crate) fn check_key(topic: &Topic, message: &Message) -> Result<()> {
-    if topic.is_ordered() && message.key().is_none() {
-        return Err(Error::new(
-            ErrorKind::InvalidMessage,
-            "the topic is ordered, so a message needs a key",
-        ));
+fn check_room(status: &TopicStatus) -> Result<()> {
+    if status.queued_bytes.load(Ordering::Relaxed) < QUEUE_BYTES {
+        return Ok(());
     }
-    Ok(())
-}
-
-pub(crate) fn check_size(message: &Message, limits: &Capabilities) -> Result<()> {
-    if message.size() > limits.max_message_bytes {
-        return Err(too_large("the message is", message.size(), limits.max_message_bytes));
-    }
-    Ok(())
-}
-
-pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<()> {
-    check_size(message, limits)?;
-    let metadata = message.size() - message.body().len();
-    if metadata > limits.max_header_bytes {
-        return Err(too_large("the key and headers are", metadata, limits.max_header_bytes));
-    }
-    for (name, _) in message.headers().iter() {
-        let problem = if name.is_empty() || name.len() > MAX_HEADER_NAME || name.contains('\0') {
-            format!("must have 1 to {MAX_HEADER_NAME} bytes, and no NUL")
-        } else if name.starts_with("ferrybus-") {
-            "starts with `ferrybus-`, which is reserved".to_owned()
-        } else {
-            continue;
-        };
-        let shown: String = name.chars().take(40).collect();
-        return Err(Error::new(
-            ErrorKind::InvalidMessage,
-            format!("the header name {shown:?} {problem}"),
-        ));
-    }
-    Ok(())
+    let advice = "await earlier publishes first, or use `publish_when_ready`";
+    let text = format!("{} MiB are already waiting; {advice}", QUEUE_BYTES >> 20);
+    Err(Error::new(ErrorKind::Overloaded, text))
 }

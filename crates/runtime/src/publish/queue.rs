@@ -9,6 +9,8 @@ use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use foldhash::{HashMap, HashSet};
 
+use super::checks::earlier_send_failed;
+
 /// Messages in call order, each with whatever waits for its result.
 pub(super) struct SendQueue<T> {
     ordered: bool,
@@ -54,8 +56,47 @@ impl<T> SendQueue<T> {
         self.next_number += 1;
     }
 
-    pub fn front(&self) -> Option<&T> {
-        self.waiting.front().map(|queued| &queued.caller)
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.aside.is_empty()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Queued<T>> {
+        self.waiting.iter().chain(self.aside.values().flatten())
+    }
+
+    pub fn callers(&self) -> impl Iterator<Item = &T> {
+        self.all().map(|queued| &queued.caller)
+    }
+
+    /// Takes out the messages that `check` fails, wherever they wait, and the later ones of their keys.
+    pub fn remove_failing(
+        &mut self,
+        check: impl Fn(&T) -> Result<()>,
+        mut refuse: impl FnMut(Message, T, Error),
+    ) {
+        if self.callers().all(|caller| check(caller).is_ok()) {
+            return;
+        }
+        // Those that stepped aside do so again when their turn comes.
+        let mut all = std::mem::take(&mut self.waiting);
+        all.extend(self.aside.drain().flat_map(|(_, line)| line));
+        all.make_contiguous().sort_by_key(|queued| queued.number);
+        let mut causes = HashMap::<Bytes, Error>::default();
+        for queued in all {
+            let key = queued.message.key().filter(|_| self.ordered);
+            let error = match (key.and_then(|key| causes.get(key)), check(&queued.caller)) {
+                (None, Ok(())) => {
+                    self.waiting.push_back(queued);
+                    continue;
+                }
+                (Some(cause), Ok(())) => earlier_send_failed(cause),
+                (_, Err(error)) => {
+                    key.into_iter().for_each(|key| drop(causes.insert(key.clone(), error.clone())));
+                    error
+                }
+            };
+            refuse(queued.message, queued.caller, error);
+        }
     }
 
     /// Takes the longest run from the front that may be sent now. Messages that fail `check`, or
@@ -106,7 +147,7 @@ impl<T> SendQueue<T> {
                 }
             }
         }
-        if self.waiting.is_empty() && self.aside.is_empty() {
+        if self.is_empty() {
             self.failed.clear();
         }
         (!batch.messages.is_empty()).then_some(batch)
@@ -162,10 +203,7 @@ impl<T> SendQueue<T> {
 
     fn check_key(&self, number: u64, message: &Message) -> Result<()> {
         match message.key().and_then(|key| self.failed.get(key)) {
-            Some((until, cause)) if number < *until => Err(Error::new(
-                ErrorKind::EarlierSendFailed,
-                format!("not sent, because an earlier message with this key failed: {cause}"),
-            )),
+            Some((until, cause)) if number < *until => Err(earlier_send_failed(cause)),
             _ => Ok(()),
         }
     }
@@ -237,6 +275,19 @@ mod tests {
         assert_eq!(take(&mut queue, &mut vec![]).unwrap().callers, [4]);
         queue.finish(&again, &[Ok(())]);
         assert_eq!(take(&mut queue, &mut vec![]).unwrap().callers, [2, 3]);
+    }
+
+    #[test]
+    fn a_message_that_expires_takes_only_the_later_ones_of_its_key() {
+        let mut queue = queue("aaaab", |limits| limits.keeps_batch_order = false);
+        let (first, mut refused) = (take(&mut queue, &mut vec![]).unwrap(), Vec::new());
+        let expired = Error::new(ErrorKind::Timeout, "expired");
+        let check = |number: &usize| if *number == 2 { Err(expired.clone()) } else { Ok(()) };
+        queue.remove_failing(check, |_, number, error| refused.push((number, error.kind())));
+        assert_eq!(refused, [(2, ErrorKind::Timeout), (3, ErrorKind::EarlierSendFailed)]);
+        assert!(take(&mut queue, &mut vec![]).is_none());
+        queue.finish(&first, &[Ok(()), Ok(())]);
+        assert_eq!(take(&mut queue, &mut vec![]).unwrap().callers, [1]);
     }
 
     #[test]

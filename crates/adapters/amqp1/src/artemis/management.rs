@@ -245,7 +245,11 @@ impl Admin for Artemis {
                 // Message groups are not used.
                 "group-buckets": 0,
             });
-            if names.len() > 1 {
+            if self.names.group_of(name, "records").is_some() {
+                // Only each record's latest message is kept.
+                settings["last-value"] = true.into();
+                settings["last-value-key"] = crate::records::NAME.into();
+            } else if names.len() > 1 {
                 settings["filter-string"] = filter(lane).into();
             }
             let created = self.order("createQueue", json!([settings.to_string(), true])).await;

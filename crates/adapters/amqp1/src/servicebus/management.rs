@@ -176,7 +176,6 @@ impl Admin for ServiceBus {
     fn capabilities(&self, terms: Terms) -> Capabilities {
         let mut capabilities = terms.capabilities("servicebus");
         capabilities.max_message_bytes = self.max_message_bytes;
-        capabilities.counts_deliveries = true;
         // All properties together may have 64 KiB.
         capabilities.max_header_bytes = 12 << 10;
         capabilities

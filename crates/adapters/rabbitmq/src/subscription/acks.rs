@@ -25,6 +25,8 @@ struct Pin {
     /// These must go back if the channel closes first, to wake the next instance.
     tokens: Vec<u64>,
     waiting: BTreeSet<u64>,
+    /// Whether more held messages are about to be added.
+    is_open: bool,
 }
 
 impl Acks {
@@ -43,7 +45,7 @@ impl Acks {
         if let Some(pin) = &mut self.pin {
             if pin.anchor == tag {
                 return pin.is_anchor_finished = true;
-            } else if pin.waiting.remove(&tag) && pin.waiting.is_empty() {
+            } else if pin.waiting.remove(&tag) && pin.waiting.is_empty() && !pin.is_open {
                 self.unpin().into_iter().for_each(|token| self.finish(token));
             }
         }
@@ -69,13 +71,29 @@ impl Acks {
         }
     }
 
-    pub fn pin(&mut self, anchor: u64, waiting: BTreeSet<u64>) {
-        self.pin = (!waiting.is_empty()).then(|| Pin {
-            anchor,
-            is_anchor_finished: false,
-            tokens: Vec::new(),
-            waiting,
-        });
+    /// Makes this delivery the anchor, in place of any other. Returns whether there was one.
+    pub fn open_pin(&mut self, anchor: u64) -> bool {
+        let (tokens, waiting) = Default::default();
+        let new = Pin { anchor, is_anchor_finished: false, tokens, waiting, is_open: true };
+        let Some(old) = self.pin.take() else {
+            self.pin = Some(new);
+            return false;
+        };
+        self.pin = Some(Pin { tokens: old.tokens, waiting: old.waiting, ..new });
+        if old.is_anchor_finished {
+            self.finish(old.anchor);
+        }
+        true
+    }
+
+    /// Adds the held messages that the anchor waits for.
+    pub fn close_pin(&mut self, held: impl Iterator<Item = u64>) {
+        let Some(pin) = &mut self.pin else { return };
+        pin.waiting.extend(held);
+        pin.is_open = false;
+        if pin.waiting.is_empty() {
+            self.unpin().into_iter().for_each(|token| self.finish(token));
+        }
     }
 
     /// Returns the tokens, which are still unfinished.
@@ -93,6 +111,15 @@ impl Acks {
 
     pub fn unfinished(&self) -> usize {
         self.unfinished
+    }
+
+    /// How many held messages are unfinished.
+    pub fn held(&self) -> usize {
+        self.pin.as_ref().map_or(0, |pin| pin.waiting.len())
+    }
+
+    pub fn unfinished_unless_held(&self) -> usize {
+        self.unfinished - self.held()
     }
 
     /// The tag for one `multiple` acknowledgement of the finished prefix. The broker closes the
@@ -133,10 +160,29 @@ mod tests {
     }
 
     #[test]
+    fn a_new_anchor_frees_the_old_one_and_keeps_the_tokens_while_copies_are_on_their_way() {
+        let mut acks = Acks::default();
+        (1..=4).for_each(|tag| _ = acks.deliver(tag));
+        acks.open_pin(1);
+        acks.close_pin([2].into_iter());
+        acks.finish(1);
+        acks.finish_token(3);
+        assert!(acks.open_pin(4));
+        [2, 4].into_iter().for_each(|tag| acks.finish(tag));
+        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(2), 2));
+        acks.deliver(5);
+        acks.close_pin([5].into_iter());
+        assert_eq!(acks.unfinished_unless_held(), 2);
+        acks.finish(5);
+        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(5), 0));
+    }
+
+    #[test]
     fn an_anchor_and_its_tokens_wait_for_the_held_messages() {
         let mut acks = Acks::default();
         (1..=4).for_each(|tag| _ = acks.deliver(tag));
-        acks.pin(1, [2, 3].into());
+        assert!(!acks.open_pin(1));
+        acks.close_pin([2, 3].into_iter());
         acks.finish_token(4);
         [1, 2].into_iter().for_each(|tag| acks.finish(tag));
         assert_eq!((acks.take_prefix(), acks.unfinished()), (None, 3));

@@ -1,6 +1,6 @@
 //! One queue that is being consumed, on a channel of its own.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -50,6 +50,10 @@ pub(super) struct Source {
     pub lent: AtomicUsize,
     pub wanted: AtomicUsize,
     pub average_bytes: AtomicUsize,
+    /// How many were passed on, and the runtime has not taken yet. Only an ordered queue counts them.
+    pub untaken: AtomicUsize,
+    /// Whether a blocked key had filled the prefetch of the channel before this one.
+    pub is_overflowing: AtomicBool,
     /// Why a delivery cannot be read. None after it is passed on.
     pub unreadable: OnceLock<Error>,
     /// Wakes the feed, when the runtime wants more or a delivery cannot be read.
@@ -59,6 +63,10 @@ pub(super) struct Source {
 impl Source {
     pub fn has_retries(&self) -> bool {
         matches!(self.spec.role, Role::Rung(_))
+    }
+
+    pub fn is_ordered(&self) -> bool {
+        matches!(self.spec.role, Role::Shard { .. })
     }
 
     pub fn check_readable(&self) -> Result<()> {
@@ -77,7 +85,7 @@ pub(super) struct Entry {
 
 pub(super) enum Ending {
     Closing,
-    /// The broker is waiting to give this ordered queue to another instance.
+    /// This ordered queue must go back to the broker, for another instance or to be read anew.
     StepDown,
 }
 
@@ -104,6 +112,8 @@ impl Feed {
             lent: AtomicUsize::new(0),
             wanted: AtomicUsize::new(0),
             average_bytes: AtomicUsize::new(0),
+            untaken: AtomicUsize::new(0),
+            is_overflowing: AtomicBool::new(false),
             unreadable: OnceLock::new(),
             changed: Notify::new(),
         });
@@ -157,6 +167,9 @@ impl Feed {
 
     /// Hands a delivery to the runtime.
     pub fn pass_on(&self, entry: Entry) {
+        if self.source.is_ordered() {
+            self.source.untaken.fetch_add(1, Ordering::Relaxed);
+        }
         // The receiver is gone only while the connection is closing.
         let _ = self.shared.inbox.send(entry);
     }
@@ -195,6 +208,8 @@ impl Feed {
             match ending {
                 Ok(Ending::StepDown) if !self.shared.closing.is_cancelled() => {
                     self = Self::open(self.shared.clone(), source.spec.clone()).await?;
+                    let is_overflowing = source.is_overflowing.load(Ordering::Relaxed);
+                    self.source.is_overflowing.store(is_overflowing, Ordering::Relaxed);
                 }
                 Ok(_) => return Ok(()),
                 Err(error) => {

@@ -2,9 +2,9 @@
 
 mod acks;
 mod feed;
+mod held;
 mod ordered;
 mod renewal;
-mod trials;
 mod unordered;
 mod window;
 
@@ -15,8 +15,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Burial, Delivery, Demand, LeaseState, Receipt, Retry, Signal, Subscribe, Subscription,
-    async_trait, errors, ladder,
+    BlockedKey, Burial, Delivery, Demand, LeaseState, Receipt, Retry, Signal, Subscribe,
+    Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
 use ferrybus_support::{found, lock};
@@ -27,7 +27,6 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::feed::{Entry, Feed, Role, Source, Spec};
-use self::trials::Trials;
 use self::window::Window;
 use crate::connection::{Connection, Content, lost};
 use crate::link::{Link, Publication};
@@ -53,6 +52,7 @@ struct Shared {
     inbox: mpsc::UnboundedSender<Entry>,
     sources: Mutex<BTreeMap<u64, Arc<Source>>>,
     sources_made: AtomicU64,
+    blocked: Mutex<Vec<BlockedKey>>,
     closing: CancellationToken,
 }
 
@@ -69,7 +69,6 @@ impl Shared {
 pub(crate) struct Instance {
     shared: Arc<Shared>,
     inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<Entry>>,
-    trials: Trials,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
@@ -112,7 +111,6 @@ impl Instance {
             queues.push(GroupQueues::new(&rabbit.names, topic.name(), &request.group, layout));
         }
         let connection = rabbit.link.connect().await?;
-        let trials = Trials::new(connection.channel().await?);
         let (specs, (to_inbox, inbox)) =
             (specs(rabbit, &request, &queues), mpsc::unbounded_channel());
         let shared = Arc::new(Shared {
@@ -121,6 +119,7 @@ impl Instance {
             inbox: to_inbox,
             sources: Mutex::default(),
             sources_made: AtomicU64::new(0),
+            blocked: Mutex::default(),
             closing: CancellationToken::new(),
             connection,
             request,
@@ -146,7 +145,7 @@ impl Instance {
             drop(mark_closed);
         });
         let _close_on_drop = shared.closing.clone().drop_guard();
-        Ok(Self { shared, inbox: inbox.into(), trials, closed, _close_on_drop })
+        Ok(Self { shared, inbox: inbox.into(), closed, _close_on_drop })
     }
 
     /// Takes deliveries back from the runtime. Those of a channel that has closed are forgotten.
@@ -191,12 +190,15 @@ impl Instance {
 
 fn read(source: &Source, content: &Content, properties: &Properties) -> Message {
     // An ordered topic's routing key is only the number of its queue.
-    let route = content.route().filter(|_| !matches!(source.spec.role, Role::Shard { .. }));
+    let route = content.route().filter(|_| !source.is_ordered());
     wire::read(properties, route, content.body())
 }
 
 /// `None` if its channel has closed, or cannot be read.
 fn deliver(Entry { source, envelope, kept, received_at, .. }: Entry) -> Result<Option<Delivery>> {
+    if source.is_ordered() {
+        source.untaken.fetch_sub(1, Ordering::Relaxed);
+    }
     if source.lease.state() != LeaseState::Held || source.check_readable().is_err() {
         return Ok(None);
     }
@@ -213,7 +215,7 @@ fn deliver(Entry { source, envelope, kept, received_at, .. }: Entry) -> Result<O
         (Receipt::new(source.number, envelope.tag), read(&source, &content, &properties));
     let mut delivery = Delivery::new(receipt, source.lease.clone(), source.spec.topic, message);
     (delivery.received_at, delivery.redeliveries) =
-        (Some(received_at), wire::redeliveries(&properties));
+        (Some(received_at), wire::redeliveries(&properties).max(envelope.is_redelivered.into()));
     let failure = source.has_retries().then(|| properties.header(FAILURE)).flatten();
     delivery.failure = failure.and_then(|json| FailureRecord::decode(json).ok()).map(Box::new);
     let average = source.average_bytes.load(Ordering::Relaxed);
@@ -312,17 +314,8 @@ impl Subscription for Instance {
         self.settle(batch.iter().copied(), false);
     }
 
-    async fn begin_trial(
-        &self,
-        _delivery: Receipt,
-        topic: usize,
-        message: &Message,
-    ) -> Result<u32> {
-        self.trials.begin(&self.shared.link, &self.shared.queues[topic].trials, message).await
-    }
-
-    async fn end_trial(&self, _delivery: Receipt) -> Result<()> {
-        self.trials.end().await
+    fn set_blocked_keys(&self, keys: &[BlockedKey]) {
+        keys.clone_into(&mut lock(&self.shared.blocked));
     }
 
     async fn close(&self) {

@@ -3,119 +3,140 @@
 //! Its consumer is never cancelled: that would activate the next instance while this one still holds
 //! earlier messages. The channel is closed instead.
 //!
-//! A fresh copy of a message that nears a delivery limit cannot go to the end of its queue, behind
-//! later messages of its key. It goes to the queue of *held* messages, which only the active instance
-//! touches, and reads first. A *token* in the queue itself wakes that instance if nothing else would.
+//! Two things send its messages through the queue of [held](super::held) ones. A message that nears a
+//! delivery limit needs a fresh copy, which cannot go to the end of this queue, behind later ones of
+//! its key. And a blocked key can fill the prefetch, which cannot grow: an instance with a smaller one
+//! would later take only a part of what comes back, and reorder it.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_core::Result;
+use ferrybus_core::adapter::BlockedKey;
 use ferrybus_support::lock;
-use futures_util::future::try_join_all;
-use lapin::options::BasicRejectOptions;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
 use super::feed::{Ending, Entry, Feed};
-use super::renewal::{self, delivery_count};
-use crate::connection::{failed, lost};
-use crate::link::Publication;
-use crate::properties::{Field, Properties};
-use crate::topology::has_queue;
+use super::held::{HeldQueue, MARGIN, is_token};
+use super::renewal::delivery_count;
+use crate::connection::lost;
+use crate::topology::{has_queue, shard_of};
 
-/// Marks a token, or a probe of the delivery limit. Neither is for a handler.
-const TOKEN: &str = "ferrybus-token";
-const HELD_MARK: char = 'h';
 /// Nobody adds to the held messages until it has been active for this long. So an instance that was
 /// idle for less can take its next message without looking at them.
 const SHORTEST_TENURE: Duration = Duration::from_millis(100);
-/// The return at the end of this subscription counts, and so would a crash before the next look.
-const MARGIN: u32 = 2;
-const TAKEN_AT_ONCE: u32 = 1024;
-const PATIENCE: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How long after a takeover the runtime may need to find that a key is blocked.
+const RELAY_AT_LEAST: Duration = Duration::from_secs(10);
+const RELAY_POLL: Duration = Duration::from_millis(10);
+/// One consumer must be able to take all the held messages, and the broker to send them at once.
+const MOST_HELD: usize = 64_000;
+const MOST_HELD_BYTES: usize = 512 << 20;
+const AFTER_A_FAILED_RELAY: Duration = Duration::from_secs(300);
 
 struct Shard<'a> {
-    feed: &'a mut Feed,
-    held: String,
+    number: usize,
+    held: HeldQueue<'a>,
     /// The group may lack the queue of held messages, and get it while this instance runs.
     can_hold: bool,
-    /// Deliveries of the queue itself that came while this was busy.
-    backlog: VecDeque<Entry>,
     /// Whether counted deliveries are being moved to the held ones.
     is_moving: bool,
     has_held: bool,
+    /// While every delivery goes through the held queue, the time until which it does so at least.
+    relay_until: Option<Instant>,
+    no_relay_before: Instant,
 }
 
 pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
     let (shared, source) = (feed.shared.clone(), feed.source.clone());
-    let held = shared.queues[source.spec.topic].held[number].clone();
+    let name = shared.queues[source.spec.topic].held[number].clone();
     let mut shard = Shard {
-        feed,
-        held,
+        number,
+        held: HeldQueue { feed, name, backlog: VecDeque::new() },
         can_hold: false,
-        backlog: VecDeque::new(),
         is_moving: false,
         has_held: false,
+        relay_until: None,
+        no_relay_before: Instant::now(),
     };
     let mut looks = interval_at(Instant::now() + LOOK_EVERY, LOOK_EVERY);
     looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut is_quiet, mut was_starved) = (false, false);
     loop {
         shard.work_off_backlog().await?;
+        let is_waiting = !shard.held.backlog.is_empty();
         tokio::select! {
             biased;
             () = shared.closing.cancelled() => break,
             () = source.changed.notified() => source.check_readable()?,
-            entry = shard.feed.next() => {
-                shard.backlog.push_back(entry?);
-                shard.gather()?;
+            entry = shard.held.feed.next() => {
+                shard.held.backlog.push_back(entry?);
+                shard.held.gather()?;
                 is_quiet = false;
             }
             _ = looks.tick() => {
-                shard.let_go_of_held().await?;
-                let is_starved = std::mem::replace(&mut is_quiet, true) && shard.is_starved().await?;
+                shard.held.let_go().await?;
+                let was_quiet = std::mem::replace(&mut is_quiet, true);
+                let is_starved = was_quiet && shard.is_starved().await?;
                 if is_starved && was_starved {
+                    return Ok(Ending::StepDown);
+                } else if was_quiet && shard.is_clogged().await? {
+                    // What the runtime has must go through the held queue first, so it all goes back.
+                    source.is_overflowing.store(true, Ordering::Relaxed);
                     return Ok(Ending::StepDown);
                 }
                 was_starved = is_starved;
             }
+            () = sleep(RELAY_POLL), if is_waiting => {}
         }
     }
     // What is near a limit must not go back to be counted again.
-    shard.feed.catch_up().await?;
-    shard.gather()?;
+    shard.held.feed.catch_up().await?;
+    shard.held.gather()?;
     shard.work_off_backlog().await?;
     Ok(Ending::Closing)
 }
 
-fn is_token(entry: &Entry) -> bool {
-    let has_mark = || Some(entry.kept.load().ok()?.properties().ok()?.header(TOKEN).is_some());
-    !entry.kept.has_body() && has_mark() == Some(true)
-}
-
 impl Shard<'_> {
-    fn gather(&mut self) -> Result<()> {
-        while let Ok(entry) = self.feed.arrivals.try_recv() {
-            self.backlog.push_back(entry?);
-        }
-        Ok(())
+    async fn has_waiting_messages(&self) -> Result<bool> {
+        let feed = &self.held.feed;
+        Ok(feed.channel.look(&feed.source.spec.queue).await?.ok_or_else(lost)?.message_count() > 0)
     }
 
     /// Once an instance with a higher priority waits, the broker sends nothing more until all that
     /// this one holds has finished. One waiting retry would then stall every key of the queue.
     async fn is_starved(&self) -> Result<bool> {
-        let spec = &self.feed.source.spec;
-        if !(1..spec.prefetch).contains(&lock(&self.feed.source.acks).unfinished()) {
-            return Ok(false);
-        }
-        let queue = self.feed.channel.look(&spec.queue).await?.ok_or_else(lost)?;
-        Ok(queue.message_count() > 0)
+        let source = &self.held.feed.source;
+        let unfinished = lock(&source.acks).unfinished_unless_held();
+        Ok((1..source.spec.prefetch).contains(&unfinished) && self.has_waiting_messages().await?)
+    }
+
+    /// Whether the prefetch is full of messages that wait behind a blocked key.
+    async fn is_clogged(&self) -> Result<bool> {
+        let source = &self.held.feed.source;
+        let is_full = lock(&source.acks).unfinished_unless_held() >= source.spec.prefetch;
+        let may_relay =
+            self.can_hold && self.relay_until.is_none() && Instant::now() >= self.no_relay_before;
+        Ok(is_full
+            && may_relay
+            && source.untaken.load(Ordering::Relaxed) == 0
+            && self.has_blocked_key()
+            && self.has_waiting_messages().await?)
+    }
+
+    fn has_blocked_key(&self) -> bool {
+        let Feed { shared, source, .. } = &*self.held.feed;
+        let shards = shared.queues[source.spec.topic].shards.len();
+        let is_ours = |BlockedKey { topic, key }: &BlockedKey| {
+            *topic == source.spec.topic && shard_of(key, shards) == self.number
+        };
+        lock(&shared.blocked).iter().any(is_ours)
     }
 
     async fn work_off_backlog(&mut self) -> Result<()> {
-        while let Some(entry) = self.backlog.pop_front() {
-            if entry.idle_for >= SHORTEST_TENURE {
+        while let Some(mut entry) = self.held.backlog.pop_front() {
+            if std::mem::take(&mut entry.idle_for) >= SHORTEST_TENURE {
                 self.take_over(&entry).await?;
             }
             if self.is_moving && delivery_count(&entry) > 0 {
@@ -123,19 +144,25 @@ impl Shard<'_> {
                 continue;
             }
             self.is_moving = false;
+            let is_closing = self.held.feed.shared.closing.is_cancelled();
             if std::mem::take(&mut self.has_held) {
-                if self.feed.shared.closing.is_cancelled() {
+                if is_closing {
                     // The held ones would only be counted again, and nothing may pass them.
-                    self.backlog.clear();
+                    self.held.backlog.clear();
                     return Ok(());
                 }
-                self.read_held(entry.envelope.tag).await?;
+                self.held.read(entry.envelope.tag).await?;
             }
             if is_token(&entry) {
-                lock(&self.feed.source.acks).finish_token(entry.envelope.tag);
-                self.feed.source.finished.notify_one();
+                lock(&self.held.feed.source.acks).finish_token(entry.envelope.tag);
+                self.held.feed.source.finished.notify_one();
+            } else if self.is_relaying() {
+                self.held.backlog.push_front(entry);
+                if is_closing || !self.relay().await? {
+                    return Ok(());
+                }
             } else {
-                self.feed.pass_on(entry);
+                self.held.feed.pass_on(entry);
             }
         }
         Ok(())
@@ -143,135 +170,77 @@ impl Shard<'_> {
 
     /// Called for the first delivery after a time in which another instance may have been active.
     async fn take_over(&mut self, first: &Entry) -> Result<()> {
-        self.let_go_of_held().await?;
-        let (link, held) = (&self.feed.shared.link, &self.held);
-        self.can_hold = self.can_hold || has_queue(link, held).await? == Some(true);
+        self.held.let_go().await?;
+        let (shared, source) = (self.held.feed.shared.clone(), self.held.feed.source.clone());
+        self.can_hold =
+            self.can_hold || has_queue(&shared.link, &self.held.name).await? == Some(true);
         if !self.can_hold {
             return Ok(());
         }
-        self.has_held = loop {
-            let queue = self.feed.channel.look(held).await?.ok_or_else(lost)?;
-            // The instance before this one may be giving them back just now.
-            if queue.consumer_count() == 0 {
-                break queue.message_count() > 0;
-            }
-            sleep(Duration::from_millis(20)).await;
-        };
-        let count = delivery_count(first);
+        let (held, count) = (self.held.count().await?, delivery_count(first));
+        let overflows =
+            source.is_overflowing.swap(false, Ordering::Relaxed) || held > source.spec.prefetch;
+        self.has_held = held > 0;
         self.is_moving =
-            count > 0 && (self.has_held || !self.survives(held, count + MARGIN).await?);
-        if self.is_moving {
+            count > 0 && (self.has_held || !self.held.survives(count + MARGIN).await?);
+        self.held.let_go().await?;
+        if self.is_moving || overflows {
             sleep(2 * SHORTEST_TENURE).await;
-            self.is_moving = self.send_token(&self.feed.source.spec.queue).await;
         }
+        self.is_moving = self.is_moving && self.held.send_wakeup().await;
+        self.relay_until = overflows.then(|| Instant::now() + RELAY_AT_LEAST);
         Ok(())
-    }
-
-    async fn send_token(&self, queue: &str) -> bool {
-        let mut properties = Properties::persistent();
-        properties.insert(Field::text(TOKEN, &b""[..]));
-        let token = Publication::to_queue(queue, b"", Ok(properties.encode()));
-        let sent = timeout(PATIENCE, self.feed.shared.link.enqueue_promptly(vec![token])).await;
-        sent.is_ok_and(|results| results[0].is_ok())
-    }
-
-    /// Whether a message can be returned so often. It is tried on the empty queue of held messages,
-    /// which a policy for the group covers too. Without a limit, nothing is then ever moved.
-    async fn survives(&self, held: &str, returns: u32) -> Result<bool> {
-        if !self.send_token(held).await {
-            return Ok(true);
-        }
-        let channel = self.feed.shared.connection.channel().await?;
-        for left in (0..=returns).rev() {
-            let probe = channel.basic_get(held.into(), Default::default()).await.map_err(failed)?;
-            let Some(probe) = probe else { return Ok(false) };
-            let settled = match left {
-                0 => probe.ack(Default::default()).await,
-                _ => probe.reject(BasicRejectOptions { requeue: true }).await,
-            };
-            settled.map_err(failed)?;
-        }
-        channel.close(200, "probed".into()).await.map_err(failed).map(|()| true)
     }
 
     /// Moves this delivery to the held ones, with the counted ones that follow it.
     async fn move_counted(&mut self, first: Entry) {
-        let more =
-            std::iter::from_fn(|| self.backlog.pop_front_if(|next| delivery_count(next) > 0));
+        let backlog = &mut self.held.backlog;
+        let more = std::iter::from_fn(|| backlog.pop_front_if(|next| delivery_count(next) > 0));
         let mut counted = Vec::from_iter([first].into_iter().chain(more));
         let tokens = Vec::from_iter(counted.extract_if(.., |entry| is_token(entry)));
-        let held = &*self.held;
-        let stored = renewal::copy(self.feed, &counted, |_| (held, None)).await;
-        tokens
-            .into_iter()
-            .chain(counted.drain(..stored))
-            .for_each(|entry| self.feed.finish(&entry));
+        let stored = self.held.store(&counted).await;
+        let moved = tokens.into_iter().chain(counted.drain(..stored));
+        moved.for_each(|entry| self.held.feed.finish(&entry));
         // Any that could not be moved are handled where they are, after the held ones.
         (self.is_moving, self.has_held) = (counted.is_empty(), true);
-        for entry in counted.into_iter().rev() {
-            self.backlog.push_front(Entry { idle_for: Duration::ZERO, ..entry });
+        self.put_back(counted);
+    }
+
+    fn put_back(&mut self, entries: Vec<Entry>) {
+        for entry in entries.into_iter().rev() {
+            self.held.backlog.push_front(Entry { idle_for: Duration::ZERO, ..entry });
         }
     }
 
-    /// Passes the held messages on, and keeps the queue until they have finished.
-    async fn read_held(&mut self, anchor: u64) -> Result<()> {
-        let held = self.held.clone();
-        let mut entries = self.take_all(&held).await?;
-        if !entries.is_empty() {
-            self.send_token(&self.feed.source.spec.queue).await;
-        }
-        // Only this instance writes there, so the copies follow each other in order.
-        if entries.iter().any(|entry| delivery_count(entry) > 0)
-            && renewal::copy(self.feed, &entries, |_| (&held, None)).await == entries.len()
+    fn is_relaying(&mut self) -> bool {
+        if self.relay_until.is_some_and(|until| until <= Instant::now()) && !self.has_blocked_key()
         {
-            // Its consumers would otherwise get the copies too.
-            self.let_go_of_held().await?;
-            // If only some of these take effect, those that come back must be the earliest.
-            let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
-            let acks = tags.clone().map(|tag| self.feed.channel.basic_ack(tag, Default::default()));
-            try_join_all(acks).await.map_err(failed)?;
-            tags.for_each(|tag| lock(&self.feed.source.acks).forget(tag));
-            entries = self.take_all(&held).await?;
+            self.relay_until = None;
         }
-        let tags = entries.iter().map(|entry| entry.envelope.tag).collect();
-        lock(&self.feed.source.acks).pin(anchor, tags);
-        entries.into_iter().for_each(|entry| self.feed.pass_on(entry));
-        Ok(())
+        self.relay_until.is_some()
     }
 
-    /// Each consumer gets exactly its prefetch, so the messages come in order.
-    async fn take_all(&mut self, held: &str) -> Result<Vec<Entry>> {
-        let mut left = self.feed.channel.look(held).await?.ok_or_else(lost)?.message_count();
-        let (mut entries, silence) = (Vec::new(), |_| {
-            Error::new(
-                ErrorKind::Unavailable,
-                format!("`{held}` has fewer messages than it counted"),
-            )
-        });
-        while left > 0 {
-            let count = left.min(TAKEN_AT_ONCE);
-            left -= count;
-            self.feed.consume(held, HELD_MARK, count as usize, Default::default()).await?;
-            let all = entries.len() + count as usize;
-            while entries.len() < all {
-                match timeout(PATIENCE, self.feed.next()).await.map_err(silence)?? {
-                    entry if entry.envelope.consumer == HELD_MARK as u8 => entries.push(entry),
-                    entry => self.backlog.push_back(entry),
-                }
-            }
+    /// Returns `false` if the backlog must wait, for the runtime or for room.
+    async fn relay(&mut self) -> Result<bool> {
+        let source = self.held.feed.source.clone();
+        let most =
+            MOST_HELD.min(MOST_HELD_BYTES / (source.average_bytes.load(Ordering::Relaxed) + 1));
+        let room = most.saturating_sub(lock(&source.acks).held());
+        if room == 0 || source.untaken.load(Ordering::Relaxed) > 0 {
+            return Ok(false);
         }
-        // A probe is left there if its instance dies.
-        entries.extract_if(.., |entry| is_token(entry)).for_each(|probe| self.feed.finish(&probe));
-        Ok(entries)
-    }
-
-    /// Its consumers tell the next instance that some held messages are still here.
-    async fn let_go_of_held(&mut self) -> Result<()> {
-        if !lock(&self.feed.source.acks).is_pinned() {
-            for consumer in self.feed.consumers.split_off(1) {
-                self.feed.channel.cancel(consumer).await?;
-            }
+        let next = std::iter::from_fn(|| self.held.backlog.pop_front_if(|next| !is_token(next)));
+        let entries = Vec::from_iter(next.take(room));
+        let unmoved = self.held.relay(entries).await?;
+        if !unmoved.is_empty() {
+            tracing::warn!(
+                queue = self.held.name,
+                "it refuses messages, so a blocked key holds up others"
+            );
+            (self.relay_until, self.no_relay_before) =
+                (None, Instant::now() + AFTER_A_FAILED_RELAY);
+            self.put_back(unmoved);
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -59,8 +59,9 @@ fn fresh(entry: &Entry, leaves_at: Option<u64>) -> Result<(Vec<u8>, bytes::Bytes
     let content = entry.kept.load()?;
     let properties = content.properties()?;
     let text = |name, number: u64| Field::text(name, number.to_string().into_bytes());
-    // The count goes along, since it is how a message that crashes the process is found.
-    let mut extra = vec![text(DELIVERIES, wire::redeliveries(&properties).into())];
+    // The count goes along, since only a message that was delivered before is suspected of a crash.
+    let redeliveries = wire::redeliveries(&properties).max(entry.envelope.is_redelivered.into());
+    let mut extra = vec![text(DELIVERIES, redeliveries.into())];
     extra.extend(leaves_at.map(|millis| text(WAIT_UNTIL, millis)));
     let failure = properties.header(FAILURE).filter(|_| entry.source.has_retries());
     extra.extend(failure.map(|json| Field::text(FAILURE, json)));

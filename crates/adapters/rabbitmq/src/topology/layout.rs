@@ -22,6 +22,10 @@ pub(crate) enum Layout {
     Ordered(u16),
 }
 
+pub(crate) fn shard_of(key: &[u8], shards: usize) -> usize {
+    (stable_hash(key) % shards as u64) as usize
+}
+
 impl Layout {
     pub fn of(topic: &Topic) -> Self {
         if topic.is_ordered() { Self::Ordered(topic.partitions()) } else { Self::Unordered }
@@ -38,9 +42,7 @@ impl Layout {
     pub fn shard(self, message: &Message) -> usize {
         match self {
             Self::Unordered => 0,
-            Self::Ordered(shards) => {
-                (stable_hash(message.key().into_iter().flatten()) % u64::from(shards)) as usize
-            }
+            Self::Ordered(shards) => shard_of(message.key().map_or(&[], |key| key), shards.into()),
         }
     }
 

@@ -12,7 +12,7 @@ use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
-pub(crate) use self::layout::{Layout, find_layout, layout};
+pub(crate) use self::layout::{Layout, find_layout, layout, shard_of};
 use self::layout::{MAX_SHARDS, check_order};
 use self::queues::absent;
 pub(crate) use self::queues::{GroupQueues, has_queue};
@@ -80,7 +80,7 @@ pub(crate) async fn provision_group(
     } else if mode != Provision::Create {
         return Ok(false);
     }
-    if absent.contains(&&queues.trials)
+    if !absent.is_empty()
         && let Err(error) = catalogue::add(rabbit, topic.name(), group).await
     {
         tracing::warn!(%error, group, "the group works, but `ferrybus dlq groups` will not find it");
@@ -198,6 +198,10 @@ pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) 
             let deletion = channel.queue_delete(queue.as_str().into(), Default::default());
             deletion.await.map_err(failed)?;
         }
+        // The first release made this queue for each group. A refusal closes its channel.
+        let (trials, spare) =
+            (rabbit.names.of_group(topic.name(), group, "trials"), rabbit.link.channel().await?);
+        permitted(spare.ask(spare.queue_delete(trials.into(), Default::default())).await)?;
         let marker = bindings::marker(rabbit, topic, group);
         channel.exchange_delete(marker.into(), Default::default()).await.map_err(failed)
     };

@@ -11,8 +11,6 @@ use crate::RabbitMq;
 use crate::link::Link;
 use crate::records::Records;
 
-const TRIAL_NOTE_LIFE_MS: i64 = 24 * 3_600_000;
-
 #[derive(Clone, Copy)]
 enum Argument {
     Text(&'static str),
@@ -29,7 +27,6 @@ pub(crate) struct GroupQueues {
     /// For an unordered topic, one for each rung of the ladder.
     pub rungs: Vec<String>,
     pub dead: String,
-    pub trials: String,
     /// The group works without this stream too.
     pub records: String,
 }
@@ -48,23 +45,16 @@ impl GroupQueues {
                 (each(""), each("-held"), Vec::new())
             }
         };
-        Self {
-            shards,
-            held,
-            rungs,
-            dead: name("dead"),
-            trials: name("trials"),
-            records: name("records"),
-        }
+        Self { shards, held, rungs, dead: name("dead"), records: name("records") }
     }
 
     pub(super) fn records(&self, rabbit: &RabbitMq) -> Records {
-        Records { link: rabbit.link.clone(), stream: self.records.clone() }
+        Records::new(rabbit.link.clone(), self.records.clone())
     }
 
     /// The shards come last, so that a group gets no message before it has all its queues.
     pub(super) fn required(&self) -> impl Iterator<Item = &String> {
-        [&self.dead, &self.trials].into_iter().chain(&self.rungs).chain(&self.shards)
+        [&self.dead].into_iter().chain(&self.rungs).chain(&self.shards)
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &String> {
@@ -83,9 +73,7 @@ impl GroupQueues {
             // Under a policy that limits its length, the default drops the oldest messages.
             ("x-overflow", Argument::Text("reject-publish")),
         ];
-        if *queue == self.trials {
-            arguments.push(("x-message-ttl", Argument::Number(TRIAL_NOTE_LIFE_MS)));
-        } else if !self.held.is_empty() && self.shards.contains(queue) {
+        if !self.held.is_empty() && self.shards.contains(queue) {
             arguments.push(("x-single-active-consumer", Argument::Yes));
         }
         arguments

@@ -1,6 +1,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed, retry_lock_conflicts};
@@ -27,12 +28,19 @@ macro_rules! server {
 /// A replica that takes over may lack the last commits, and then gives their ids to new messages.
 /// An instance that still holds the old ones must not claim those, or it would settle the wrong one.
 /// Above `READ COMMITTED` a claim would not see the one before it, so it then returns no row.
-const CLAIM: &str = concat!(
-    "SELECT CASE WHEN ",
-    server!(),
-    " = $6 THEN ferrybus_claim($1, $2, $3, $4, $5) END
-    WHERE current_setting('transaction_isolation') = 'read committed'"
-);
+macro_rules! claim_by {
+    ($function:literal) => {
+        concat!(
+            "SELECT CASE WHEN ",
+            server!(),
+            " = $6 THEN ",
+            $function,
+            "($1, $2, $3, $4, $5) END
+            WHERE current_setting('transaction_isolation') = 'read committed'"
+        )
+    };
+}
+
 /// The id is random, since a sequence may repeat its last numbers after a failover.
 const JOIN: &str = concat!(
     "INSERT INTO ferrybus_instances (id, group_name, expires_at) OVERRIDING SYSTEM VALUE
@@ -169,10 +177,21 @@ impl Database for Postgres {
         self.run(query("SELECT ferrybus_reap($1)").bind(owner)).await
     }
 
-    async fn claim(&self, member: Member, queue: Queue, demand: Demand) -> Result<Vec<Claimed>> {
+    async fn claim(
+        &self,
+        member: Member,
+        queue: Queue,
+        demand: Demand,
+        blocked: &[Bytes],
+    ) -> Result<Vec<Claimed>> {
         let [count, bytes] =
             [demand.messages, demand.bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
-        let claim = query(CLAIM).bind(member.id).bind(queue.id).bind(queue.ordered);
+        let claim = if self.leaves_blocked_keys && !blocked.is_empty() {
+            let hashes = Vec::from_iter(blocked.iter().map(|key| stable_hash(key) as i64));
+            query(claim_by!("ferrybus_claim_except")).bind(member.id).bind(queue.id).bind(hashes)
+        } else {
+            query(claim_by!("ferrybus_claim")).bind(member.id).bind(queue.id).bind(queue.ordered)
+        };
         let claim = claim.bind(count).bind(bytes).bind(member.server);
         let read = |row: PgRow| row.try_get::<Option<Vec<i64>>, _>(0);
         let Some(ids) = self.rows(claim, read).await?.pop() else {
@@ -215,16 +234,6 @@ impl Database for Postgres {
             .collect();
         let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
         self.run_leased(bury.bind(ids).bind(letters).bind(failures)).await
-    }
-
-    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {
-        let sql = "UPDATE ferrybus_messages SET trials = trials + 1 WHERE id = $1 AND owner = $2 RETURNING trials - 1";
-        Ok(self.value::<i32>(query(sql).bind(id).bind(owner)).await? as u32)
-    }
-
-    async fn end_trial(&self, owner: i64, id: i64) -> Result<()> {
-        let sql = "UPDATE ferrybus_messages SET trials = 0 WHERE id = $1 AND owner = $2";
-        self.run(query(sql).bind(id).bind(owner)).await
     }
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {

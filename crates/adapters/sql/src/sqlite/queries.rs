@@ -1,6 +1,7 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed};
@@ -37,6 +38,10 @@ fn now() -> i64 {
 /// SQLite has no arrays, and `json_each` takes a list of any length in one prepared statement.
 fn json_list(ids: impl Iterator<Item = i64>) -> String {
     format!("{:?}", ids.collect::<Vec<_>>())
+}
+
+fn hex_list(keys: &[Bytes]) -> String {
+    format!("{:?}", Vec::from_iter(keys.iter().map(|key| format!("{key:x}"))))
 }
 
 fn columns(row: &SqliteRow) -> sqlx::Result<Columns> {
@@ -256,16 +261,18 @@ impl Database for Sqlite {
         Member { id: owner, .. }: Member,
         queue: Queue,
         demand: Demand,
+        blocked: &[Bytes],
     ) -> Result<Vec<Claimed>> {
         // The search may pass over a long backlog of other instances' keys, so it takes no lock.
         let sql = concat!(
             "SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
-             WHERE queue = ?2 AND ",
+             WHERE queue = ?2 AND (?6 = '[]' OR key IS NULL OR key NOT IN (SELECT unhex(value) FROM json_each(?6))) AND ",
             claimable!(),
             " ORDER BY due_at, id LIMIT ?5"
         );
         let search = query_as::<_, (i64, i64)>(sql).bind(owner).bind(queue.id).bind(now());
-        let search = search.bind(queue.ordered).bind(demand.messages as i64);
+        let search =
+            search.bind(queue.ordered).bind(demand.messages as i64).bind(hex_list(blocked));
         let candidates = search.fetch_all(self.readers.pool()).await.map_err(failed)?;
         if candidates.is_empty() {
             return Ok(Vec::new());
@@ -324,24 +331,6 @@ impl Database for Sqlite {
             ]
         };
         self.execute_as(owner, batch.iter().flat_map(statements).collect()).await
-    }
-
-    async fn begin_trial(&self, owner: i64, id: i64) -> Result<u32> {
-        let sql = "UPDATE ferrybus_messages SET trials = trials + 1 WHERE id = ? AND owner = ? RETURNING trials - 1";
-        let mut tx = self.begin().await?;
-        let before: Vec<u32> =
-            query_scalar(sql).bind(id).bind(owner).fetch_all(&mut *tx).await.map_err(failed)?;
-        tx.commit().await.map_err(failed)?;
-        Ok(before.first().copied().unwrap_or(0))
-    }
-
-    async fn end_trial(&self, owner: i64, id: i64) -> Result<()> {
-        self.execute(vec![
-            query("UPDATE ferrybus_messages SET trials = 0 WHERE id = ? AND owner = ?")
-                .bind(id)
-                .bind(owner),
-        ])
-        .await
     }
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {

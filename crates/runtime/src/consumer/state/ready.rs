@@ -4,17 +4,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Slot;
-
-/// When a batch is handed over: at `size` messages, or once the first has waited for `wait`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Batching {
-    pub size: usize,
-    pub wait: Duration,
-}
+use crate::consumer::settings::Batching;
 
 struct Line {
     batching: Batching,
-    /// Each message with the time at which it stops waiting for company.
+    /// Each message, with the deadline at which its batch runs even if it is not full.
     slots: VecDeque<(Slot, Instant)>,
 }
 
@@ -48,10 +42,38 @@ impl ReadyLines {
         Self { lines, line_of_route, last_served: 0 }
     }
 
-    pub fn push(&mut self, route: usize, slot: Slot, now: Instant) {
+    /// An urgent message does not wait for its batch to fill.
+    pub fn push(&mut self, route: usize, slot: Slot, now: Instant, is_urgent: bool) {
         let line = &mut self.lines[self.line_of_route[route]];
         let wait = line.batching.wait;
-        line.slots.push_back((slot, if wait.is_zero() { now } else { now + wait }));
+        line.slots.push_back((slot, if is_urgent || wait.is_zero() { now } else { now + wait }));
+    }
+
+    pub fn lengths(&self) -> Vec<usize> {
+        self.lines.iter().map(|line| line.slots.len()).collect()
+    }
+
+    /// Moves so many messages from the front of each line to its back.
+    pub fn move_to_back(&mut self, counts: &[usize]) {
+        for (line, count) in self.lines.iter_mut().zip(counts) {
+            line.slots.rotate_left(*count);
+        }
+    }
+
+    fn next_line_with_any(&self) -> Option<usize> {
+        let count = self.lines.len();
+        let mut turns = (1..=count).map(|step| (self.last_served + step) % count);
+        turns.find(|index| !self.lines[*index].slots.is_empty())
+    }
+
+    /// The last message of the next line that has any.
+    pub fn newest(&self) -> Option<Slot> {
+        self.lines[self.next_line_with_any()?].slots.back().map(|(slot, _)| *slot)
+    }
+
+    pub fn take_newest(&mut self) -> Option<Slot> {
+        self.last_served = self.next_line_with_any()?;
+        self.lines[self.last_served].slots.pop_back().map(|(slot, _)| slot)
     }
 
     pub fn len(&self) -> usize {

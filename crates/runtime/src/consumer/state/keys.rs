@@ -17,7 +17,7 @@ impl<K: Hash + Eq> KeyScheduler<K> {
         Self { lines: HashMap::default() }
     }
 
-    /// Adds a message. Gives whether it has the turn at once.
+    /// Adds a message. Returns whether it has the turn at once.
     pub fn admit(&mut self, key: K, slot: Slot) -> bool {
         match self.lines.entry(key) {
             Entry::Occupied(mut line) => {
@@ -31,7 +31,21 @@ impl<K: Hash + Eq> KeyScheduler<K> {
         }
     }
 
-    /// Takes a message out. If it had the turn, gives the message that has it now.
+    /// Whether any message has the key's turn.
+    pub fn has(&self, key: &K) -> bool {
+        self.lines.contains_key(key)
+    }
+
+    pub fn has_waiting(&self, key: &K) -> bool {
+        self.lines.get(key).is_some_and(|(_, waiting)| !waiting.is_empty())
+    }
+
+    /// Takes out every message of a key but the one that has the turn.
+    pub fn take_waiting(&mut self, key: &K) -> VecDeque<Slot> {
+        self.lines.get_mut(key).map(|(_, waiting)| std::mem::take(waiting)).unwrap_or_default()
+    }
+
+    /// Takes a message out. If it had the turn, returns the message that has it now.
     pub fn remove(&mut self, key: K, slot: Slot) -> Option<Slot> {
         let Entry::Occupied(mut line) = self.lines.entry(key) else { return None };
         let (turn, waiting) = line.get_mut();

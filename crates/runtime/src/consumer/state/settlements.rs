@@ -1,20 +1,29 @@
-use ferrybus_core::adapter::{Burial, Lease, LeaseState, Receipt, Retry};
+use ferrybus_core::adapter::{Lease, LeaseState, Receipt, Retry};
+use ferrybus_core::{FailureRecord, Message};
 
-use crate::consumer::Slot;
+use super::Slot;
+
+/// A message that becomes a dead letter. Its id needs a clock and a random number, so it has none yet.
+pub(in crate::consumer) struct Rejection {
+    pub receipt: Receipt,
+    pub topic: usize,
+    pub message: Message,
+    pub failure: FailureRecord,
+}
 
 /// What the broker has yet to be told.
 #[derive(Default)]
-pub(in crate::consumer) struct Outgoing {
+pub(in crate::consumer) struct Settlements {
     pub acks: Vec<Receipt>,
     pub releases: Vec<Receipt>,
     pub retries: Vec<(Slot, Retry)>,
-    pub burials: Vec<(Slot, Burial)>,
-    /// How many couriers are out with a batch.
+    pub burials: Vec<(Slot, Rejection)>,
+    /// How many settlement loops are busy with a batch.
     pub under_way: usize,
     prefetch: usize,
 }
 
-impl Outgoing {
+impl Settlements {
     pub fn new(prefetch: usize) -> Self {
         Self { prefetch, ..Self::default() }
     }

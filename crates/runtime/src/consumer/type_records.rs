@@ -12,12 +12,12 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 use super::Unhandled;
-use super::board::{Need, Snapshot};
+use super::state::{Need, Snapshot};
 use super::engine::Engine;
 use crate::Bus;
 use crate::bus::no_records;
 use crate::handled_types::{HandledTypes, Status, TRUSTED_FOR, TypeKey, changes};
-use crate::support::{Pause, lock, within};
+use crate::support::{Backoff, lock, within};
 
 /// How often a running instance checks that its types are recorded. Someone may have deleted the
 /// records, or taken the instance for gone.
@@ -83,11 +83,11 @@ impl TopicRecords {
 pub(super) async fn announce_before_consuming(engine: &Engine) -> Result<()> {
     let is_optional =
         engine.status.has_been_ready() || engine.settings.unhandled == Some(Unhandled::Skip);
-    let (deadline, mut pause) = (Instant::now() + engine.bus.timeout, Pause::default());
+    let (deadline, mut backoff) = (Instant::now() + engine.bus.timeout, Backoff::default());
     loop {
         match announce(engine).await {
             Err(_) if is_optional => return Ok(()),
-            Err(error) if error.is_temporary() && Instant::now() < deadline => pause.wait().await,
+            Err(error) if error.is_temporary() && Instant::now() < deadline => backoff.wait().await,
             Err(error) => {
                 let group = &engine.group;
                 return Err(error.context(format_args!("group `{group}` cannot {ANNOUNCING}")));
@@ -150,14 +150,15 @@ async fn give_verdicts(engine: &Engine) {
     let (mut reads, mut writes) = (FuturesUnordered::new(), FuturesUnordered::new());
     loop {
         tokio::select! {
-            () = engine.until(Need::Verdicts) => {}
+            biased;
             Some(()) = reads.next() => {}
             // If it fails, the next message of the type waits in vain, and tries again.
             Some(_) = writes.next() => {}
+            () = engine.until(Need::Verdicts) => {}
         }
-        let (mut abandoned, stale) = engine.update(|board| {
-            board.decide_unhandled(Instant::now());
-            (std::mem::take(&mut board.deferrals.abandoned), board.deferrals.begin_reads())
+        let (mut abandoned, stale) = engine.update(|state| {
+            state.decide_unhandled(Instant::now());
+            (std::mem::take(&mut state.deferrals.abandoned), state.deferrals.begin_reads())
         });
         abandoned.sort();
         abandoned.dedup();
@@ -171,7 +172,7 @@ async fn give_verdicts(engine: &Engine) {
 
 /// Goes on through an outage, which holds messages up for no longer than any call to the broker may.
 async fn read(engine: &Engine, topic: usize) {
-    let (records, mut pause) = (&engine.records[topic], Pause::default());
+    let (records, mut backoff) = (&engine.records[topic], Backoff::default());
     let snapshot = loop {
         let (asked_at, result) = (Instant::now(), records.read().await);
         engine
@@ -181,15 +182,15 @@ async fn read(engine: &Engine, topic: usize) {
         match result {
             Ok(types) => break Snapshot { types, doubt: unrecorded, asked_at },
             Err(error) if error.is_temporary() => {
-                engine.update(|board| {
-                    board.deferrals.read_failed(topic, error, records.timeout, Instant::now())
+                engine.update(|state| {
+                    state.deferrals.read_failed(topic, error, records.timeout, Instant::now())
                 });
-                pause.wait().await;
+                backoff.wait().await;
             }
             Err(error) => {
                 break Snapshot { types: HandledTypes::default(), doubt: Some(error), asked_at };
             }
         }
     };
-    engine.update(|board| board.deferrals.learn(topic, snapshot));
+    engine.update(|state| state.deferrals.learn(topic, snapshot));
 }

@@ -4,14 +4,13 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_core::adapter::{Acknowledgement, fingerprint};
-use ferrybus_core::{Error, FailureKind, FailureRecord};
+use ferrybus_core::{Error, FailureKind};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::Board;
 use super::hand_over::{HandOver, SHORTEST_STAY, STREAK_GAP};
+use super::{Clock, ConsumerState, Exit, Slot};
 use crate::Unhandled;
-use crate::consumer::Slot;
 use crate::consumer::routes::{Destination, Unrouted};
 use crate::consumer::settings::Settings;
 use crate::handled_types::{ANY_TYPE, HandledTypes, Status, TRUSTED_FOR, TypeKey};
@@ -83,7 +82,7 @@ impl Deferrals {
         settings: &Settings,
         acknowledgement: Acknowledgement,
         topics: usize,
-        now: Instant,
+        clock: Clock,
     ) -> Self {
         Self {
             policy: settings.unhandled,
@@ -95,7 +94,7 @@ impl Deferrals {
             awaiting_read: Vec::new(),
             sightings: HashMap::default(),
             abandoned: Vec::new(),
-            hand_over: HandOver::new(now, UNIX_EPOCH.elapsed().unwrap_or_default()),
+            hand_over: HandOver::new(clock.instant, clock.wall.duration_since(UNIX_EPOCH).unwrap_or_default()),
         }
     }
 
@@ -200,21 +199,21 @@ impl Deferrals {
     }
 }
 
-impl Board {
+impl ConsumerState {
     /// Acts on each message that has no handler, as far as the records that were read allow.
     pub fn decide_unhandled(&mut self, now: Instant) {
-        self.now = self.now.max(now);
+        self.advance(now);
         // Each verdict may give the turn to the next message of its key.
         while let Some(slot) = self.deferrals.undecided.pop() {
-            let held = &self.held[slot];
+            let held = &self.messages[slot];
             let Destination::Unrouted(message) = &held.destination else { continue };
             let topic = held.received.origin.index;
             match self.deferrals.verdict(topic, message, held.since, self.now) {
                 None => self.deferrals.awaiting_read.push(slot),
                 Some(Verdict::Skip) => {
-                    let held = self.remove(slot);
+                    let held = self.remove(slot, Exit::Settled);
                     held.received.origin.metrics.skipped.increment(1);
-                    self.outgoing.acks.push(held.receipt);
+                    self.settlements.acks.push(held.receipt);
                 }
                 Some(Verdict::Reject(kind, reason)) => self.reject(slot, kind, &reason),
                 Some(Verdict::Defer(records)) => {
@@ -226,7 +225,7 @@ impl Board {
     }
 
     fn defer(&mut self, slot: Slot, reason: &str, records: Vec<TypeKey>) {
-        let (held, deferrals, now) = (&mut self.held[slot], &mut self.deferrals, self.now);
+        let (held, deferrals, now) = (&mut self.messages[slot], &mut self.deferrals, self.now);
         let origin = held.received.origin.clone();
         let snapshot = deferrals.topics[origin.index].snapshot.as_ref();
         let generation = snapshot.map_or(0, |it| it.types.generation(&records));
@@ -251,15 +250,12 @@ impl Board {
         }
         if mark.is_some() {
             deferrals.hand_over.holding_up(now);
-            held.due = Some(now + RECHECK);
-            return self.requeue(slot);
+            return self.retry(slot, RECHECK);
         } else if deferrals.has_partitioned_retries && waited >= SHORTEST_STAY {
             deferrals.hand_over.holding_up(now);
         }
         let delay = (waited / 2).min(deferrals.timeout - waited).clamp(DELAYS[0], DELAYS[1]);
-        held.failure
-            .get_or_insert_with(|| FailureRecord::new(origin.topic.name(), &origin.group).into())
-            .defer(delay);
+        held.record().defer(delay);
         self.retry_in(slot, delay);
     }
 }

@@ -1,0 +1,87 @@
+//! Temporary files for messages that are unacknowledged, and will not run for a while. They have no
+//! name, so they go with the process, and the broker still has every message in them.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::sync::{Arc, Mutex, Weak};
+
+use bytes::Bytes;
+use ferrybus_core::{Headers, Message};
+
+use crate::handler::Received;
+use crate::support::lock;
+
+/// A file is freed only with its last message, so none may grow for ever.
+const FILE_BYTES: u64 = 64 << 20;
+
+/// A message on its way to the file.
+pub(super) struct Spilled {
+    pub received: Arc<Received>,
+    pub is_redelivered: bool,
+}
+
+/// A message on its way back.
+pub(super) struct Restored {
+    pub message: Message,
+    pub position: Option<u64>,
+    pub is_redelivered: bool,
+}
+
+/// Where some messages are. It keeps their file.
+#[derive(Clone)]
+pub(super) struct Extent {
+    file: Arc<Mutex<File>>,
+    start: u64,
+    length: usize,
+}
+
+#[derive(Default)]
+pub(super) struct SpillFiles {
+    newest: Weak<Mutex<File>>,
+}
+
+impl SpillFiles {
+    pub fn write(&mut self, messages: &[Spilled]) -> io::Result<Extent> {
+        // A list of headers is a ready-made list of optional byte strings.
+        let mut fields = Headers::new();
+        for Spilled { received, is_redelivered } in messages {
+            let (message, position) = (&received.original, received.position.map(u64::to_be_bytes));
+            fields.append("", message.key().map(|key| &key[..]));
+            fields.append("", Some(message.headers().as_packed()));
+            fields.append("", message.payload().map(|payload| &payload[..]));
+            fields.append("", position.as_ref().map(|bytes| &bytes[..]));
+            fields.append("", is_redelivered.then_some(&[]));
+        }
+        let file = match self.newest.upgrade() {
+            Some(file) => file,
+            None => Arc::new(Mutex::new(tempfile::tempfile()?)),
+        };
+        let start = {
+            let mut file = lock(&file);
+            let start = file.seek(SeekFrom::End(0))?;
+            file.write_all(fields.as_packed()).map(|()| start)?
+        };
+        self.newest = if start < FILE_BYTES { Arc::downgrade(&file) } else { Weak::new() };
+        Ok(Extent { file, start, length: fields.as_packed().len() })
+    }
+}
+
+impl Extent {
+    pub fn read(&self) -> io::Result<Vec<Restored>> {
+        let (mut file, mut bytes) = (lock(&self.file), vec![0; self.length]);
+        file.seek(SeekFrom::Start(self.start))?;
+        file.read_exact(&mut bytes)?;
+        let fields = Headers::from_packed(bytes).map_err(io::Error::other)?;
+        let fields = Vec::from_iter(fields.iter().map(|(_, field)| field));
+        let restore = |[key, headers, payload, position, redelivered]: &[Option<&[u8]>; 5]| {
+            let headers = Headers::from_packed(headers.unwrap_or_default().to_vec());
+            let [key, payload] = [key, payload].map(|field| field.map(Bytes::copy_from_slice));
+            Ok(Restored {
+                message: Message::from_parts(key, headers.map_err(io::Error::other)?, payload),
+                position: position.and_then(|bytes| bytes.try_into().ok()).map(u64::from_be_bytes),
+                is_redelivered: redelivered.is_some(),
+            })
+        };
+        fields.as_chunks().0.iter().map(restore).collect()
+    }
+}

@@ -1,0 +1,56 @@
+use std::time::Duration;
+
+use ferrybus_core::FailureRecord;
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::message::{InFlight, Key};
+
+/// A message that stays away for so long has been another instance's.
+const KEPT_FOR: Duration = Duration::from_secs(600);
+
+struct Attempts {
+    fingerprint: u64,
+    position: Option<u64>,
+    failure: Box<FailureRecord>,
+    due: Option<Instant>,
+    expires: Instant,
+}
+
+/// The attempts of ordered messages that were given back, in case they return to this instance.
+pub(super) struct Remembered {
+    by_key: HashMap<Key, Attempts>,
+    counts_deliveries: bool,
+}
+
+impl Remembered {
+    pub fn new(counts_deliveries: bool) -> Self {
+        Self { by_key: HashMap::default(), counts_deliveries }
+    }
+
+    pub fn keep(&mut self, mut message: InFlight, now: Instant) {
+        if let (Some(key), Some(failure)) = (message.key(), message.failure.take()) {
+            let (fingerprint, position) = (message.fingerprint(), message.received.position);
+            let (due, expires) = (message.due, now + KEPT_FOR);
+            self.by_key.insert(key, Attempts { fingerprint, position, failure, due, expires });
+        }
+    }
+
+    /// A replay has the same bytes. But it has another position, or else has never been delivered.
+    #[inline]
+    pub fn restore(&mut self, key: &Key, message: &mut InFlight, now: Instant) {
+        if !self.by_key.is_empty()
+            && let Some(earlier) = self.by_key.remove(key)
+            && now < earlier.expires
+            && earlier.position == message.received.position
+            && (earlier.position.is_some() || message.is_redelivered || !self.counts_deliveries)
+            && earlier.fingerprint == message.fingerprint()
+        {
+            (message.failure, message.due) = (Some(earlier.failure), earlier.due);
+        }
+    }
+
+    pub fn forget_expired(&mut self, now: Instant) {
+        self.by_key.retain(|_, earlier| now < earlier.expires);
+    }
+}

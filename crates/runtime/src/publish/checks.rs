@@ -1,0 +1,62 @@
+//! What a message must be like, and the errors that say so.
+
+use ferrybus_core::adapter::Capabilities;
+use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
+
+const MAX_HEADER_NAME: usize = 255;
+
+pub(crate) fn publishing_to(topic: &Topic, error: Error) -> Error {
+    error.context(format_args!("cannot publish to `{}`", topic.name().escape_debug()))
+}
+
+pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Error {
+    Error::new(
+        ErrorKind::TooLarge,
+        format!("{what} too large: {size} bytes, and the limit is {limit} bytes"),
+    )
+}
+
+pub(crate) fn check_key(topic: &Topic, message: &Message) -> Result<()> {
+    if topic.is_ordered() && message.key().is_none() {
+        return Err(Error::new(
+            ErrorKind::InvalidMessage,
+            "the topic is ordered, so a message needs a key",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_size(message: &Message, limits: &Capabilities) -> Result<()> {
+    if message.size() > limits.max_message_bytes {
+        return Err(too_large("the message is", message.size(), limits.max_message_bytes));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<()> {
+    check_size(message, limits)?;
+    let metadata = message.size() - message.body().len();
+    if metadata > limits.max_header_bytes {
+        return Err(too_large("the key and headers are", metadata, limits.max_header_bytes));
+    }
+    for (name, _) in message.headers().iter() {
+        let problem = if name.is_empty() || name.len() > MAX_HEADER_NAME || name.contains('\0') {
+            format!("must have 1 to {MAX_HEADER_NAME} bytes, and no NUL")
+        } else if name.starts_with("ferrybus-") {
+            "starts with `ferrybus-`, which is reserved".to_owned()
+        } else {
+            continue;
+        };
+        let shown: String = name.chars().take(40).collect();
+        return Err(Error::new(
+            ErrorKind::InvalidMessage,
+            format!("the header name {shown:?} {problem}"),
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn earlier_send_failed(cause: &Error) -> Error {
+    let text = format!("not sent, because an earlier message with this key failed: {cause}");
+    Error::new(ErrorKind::EarlierSendFailed, text)
+}

@@ -1,0 +1,33 @@
+//! Publishes that were refused at the call. Until the caller has looked at such a result, it cannot
+//! know, so the key's later messages must fail as they would behind a failed send.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use ferrybus_core::{Error, Result};
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::checks::earlier_send_failed;
+
+#[derive(Default)]
+pub(super) struct Refusals {
+    /// Each lasts while its `Publish` has the error, and no longer than a send could have taken.
+    by_key: HashMap<Bytes, (Weak<Error>, Instant)>,
+    clean_up_at: usize,
+}
+
+impl Refusals {
+    pub fn add(&mut self, key: Bytes, error: &Arc<Error>, expires: Instant) {
+        if self.by_key.len() >= self.clean_up_at {
+            self.by_key.retain(|_, (error, _)| error.strong_count() > 0);
+            self.clean_up_at = 2 * self.by_key.len();
+        }
+        self.by_key.insert(key, (Arc::downgrade(error), expires));
+    }
+
+    pub fn check(&self, key: Option<&Bytes>, now: Instant) -> Result<()> {
+        let refusal = key.and_then(|key| self.by_key.get(key)).filter(|(_, expires)| now < *expires);
+        refusal.and_then(|(error, _)| error.upgrade()).map_or(Ok(()), |it| Err(earlier_send_failed(&it)))
+    }
+}

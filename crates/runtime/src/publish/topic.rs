@@ -1,0 +1,160 @@
+//! The task that sends one topic's messages.
+
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ferrybus_core::adapter::{Adapter, Sender};
+use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
+
+use super::attempt::Attempt;
+use super::checks::publishing_to;
+use super::state::{Answer, Caller, PublisherState, Step};
+use crate::support::{each_within, lock, panic_text, within};
+use crate::telemetry::{SendMetrics, send_span};
+
+pub(super) type Reply = oneshot::Sender<Result<()>>;
+pub(super) type Arrivals = UnboundedReceiver<(Message, Caller<Reply>)>;
+
+/// What a topic's task shares with those who publish.
+#[derive(Default)]
+pub(super) struct TopicStatus {
+    pub queued_bytes: AtomicUsize,
+    /// Tells that `queued_bytes` has fallen.
+    pub drained: Notify,
+    /// Those who wait for room take turns.
+    pub turn: tokio::sync::Mutex<()>,
+    /// The adapter's latest panic, until a send succeeds.
+    pub panic: Mutex<Option<Error>>,
+}
+
+pub(super) struct TopicPublisher {
+    adapter: Arc<dyn Adapter>,
+    system: &'static str,
+    topic: Topic,
+    status: Arc<TopicStatus>,
+    metrics: SendMetrics,
+}
+
+struct Sent {
+    attempt: Attempt<Caller<Reply>>,
+    results: Vec<Result<()>>,
+    has_panicked: bool,
+}
+
+impl TopicPublisher {
+    pub fn new(adapter: Arc<dyn Adapter>, topic: Topic, status: Arc<TopicStatus>) -> Self {
+        let system = adapter.capabilities().system;
+        Self { metrics: SendMetrics::new(system, topic.name()), adapter, system, topic, status }
+    }
+
+    /// Runs until nothing more can arrive, and every message has its result. Once it has been idle
+    /// for long, it calls `retire`, which cuts off its arrivals unless one has just come.
+    pub async fn run(self, mut arrivals: Arrivals, retire: impl Fn(&Arrivals)) {
+        let (capabilities, now) = (self.adapter.capabilities(), Instant::now());
+        let mut state = PublisherState::new(self.topic.is_ordered(), capabilities, now);
+        let (mut sends, mut opening) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let (mut arrived, mut is_open) = (Vec::new(), true);
+        // The timer is moved only when it would be late, since a busy topic's alarm changes all the time.
+        let (mut timer, mut alarm) = (pin!(sleep_until(now)), Some(now));
+        while is_open || !state.is_finished() {
+            let (mut sent, mut opened) = (None::<Sent>, None);
+            tokio::select! {
+                biased;
+                Some(finished) = sends.next() => sent = Some(finished),
+                Some(result) = opening.next() => opened = Some(result),
+                () = &mut timer, if alarm.is_some() => alarm = None,
+                count = arrivals.recv_many(&mut arrived, usize::MAX), if is_open => is_open = count > 0,
+            }
+            // Whatever was published before a failure is known must count as queued behind it.
+            let waiting = std::iter::from_fn(|| arrivals.try_recv().ok()).take(1 << 20);
+            arrived.drain(..).chain(waiting).for_each(|(message, caller)| state.push(message, caller));
+            let now = Instant::now();
+            if let Some(Sent { attempt, results, has_panicked }) = sent {
+                if has_panicked {
+                    state.discard_sender();
+                }
+                state.sent(attempt, results, now, fastrand::f64());
+            } else if let Some(result) = opened {
+                state.opened(result, now, fastrand::f64());
+            }
+            while let Some(step) = state.next_step(now) {
+                match step {
+                    Step::Open(limit) => opening.push(self.open(limit)),
+                    Step::Send(attempt) => sends.push(self.send(attempt)),
+                }
+            }
+            self.answer(&mut state.answers);
+            if state.has_been_idle_for_long(now) {
+                retire(&arrivals);
+            } else if let Some(next) = state.next_alarm().filter(|it| alarm.is_none_or(|set| *it < set)) {
+                timer.as_mut().reset(next);
+                alarm = Some(next);
+            }
+        }
+    }
+
+    async fn send(&self, attempt: Attempt<Caller<Reply>>) -> Sent {
+        if let Some(start) = attempt.not_before {
+            sleep_until(start).await;
+        }
+        let (messages, began) = (&attempt.batch.messages, Instant::now());
+        let span = send_span(self.system, self.topic.name(), messages);
+        let sending = async {
+            each_within(attempt.deadline - began, messages.len(), attempt.sender.send(messages)).await
+        };
+        let outcome = self.guarded(sending.instrument(span.clone())).await;
+        let has_panicked = outcome.is_err();
+        let results = outcome.unwrap_or_else(|error| vec![Err(error); messages.len()]);
+        let failure = results.iter().find_map(|result| result.as_ref().err());
+        self.metrics.answered(&span, began.elapsed(), failure);
+        if failure.is_none() {
+            lock(&self.status.panic).take();
+        }
+        Sent { attempt, results, has_panicked }
+    }
+
+    async fn open(&self, limit: Duration) -> Result<Arc<dyn Sender>> {
+        let opening = async {
+            self.adapter.provision_topic(&self.topic, self.adapter.provision()).await?;
+            self.adapter.sender(&self.topic).await
+        };
+        self.guarded(within(limit, opening)).await?.map(Arc::from)
+    }
+
+    /// A panic in the adapter fails the call, and shows in health. Later calls go on.
+    async fn guarded<T>(&self, call: impl Future<Output = T>) -> Result<T> {
+        AssertUnwindSafe(call).catch_unwind().await.map_err(|panic| {
+            let text = format!("the adapter panicked, and the outcome is unknown: {}", panic_text(&*panic));
+            let error = Error::new(ErrorKind::Other, text);
+            tracing::error!(topic = self.topic.name(), "{error}");
+            *lock(&self.status.panic) = Some(publishing_to(&self.topic, error.clone()));
+            error
+        })
+    }
+
+    fn answer(&self, answers: &mut Vec<Answer<Reply>>) {
+        if answers.is_empty() {
+            return;
+        }
+        self.status.queued_bytes.fetch_sub(answers.iter().map(|it| it.size).sum(), Ordering::Relaxed);
+        self.status.drained.notify_waiters();
+        for Answer { reply, result, .. } in answers.drain(..) {
+            match &result {
+                Ok(()) => self.metrics.sent.increment(1),
+                Err(error) => self.metrics.failed(error),
+            }
+            if let Err(Err(error)) = reply.send(result.map_err(|it| publishing_to(&self.topic, it))) {
+                tracing::warn!(%error, "a publish that nobody awaits has failed");
+            }
+        }
+    }
+}
