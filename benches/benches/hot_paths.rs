@@ -9,7 +9,7 @@ use ferrybus_core::envelope;
 
 // These two are private to the runtime, and need nothing else of it.
 #[allow(dead_code, unused_imports)]
-#[path = "../../crates/runtime/src/consumer/keys.rs"]
+#[path = "../../crates/runtime/src/consumer/state/keys.rs"]
 mod keys;
 #[allow(dead_code, unused_imports)]
 #[path = "../../crates/runtime/src/publish/queue.rs"]

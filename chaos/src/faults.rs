@@ -1,9 +1,9 @@
 //! What is done to a run.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use ferrybus::sqlx::{self, AssertSqlSafe};
 use rustix::process::Signal;
@@ -13,6 +13,9 @@ use serde_json::json;
 use crate::cast::Actor;
 use crate::roles::{GROUP, TOPICS};
 use crate::stage::{Stage, brokers, toxiproxy};
+use crate::switches::Switches;
+
+const LONGEST_CRASH_LOOP: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -28,12 +31,15 @@ pub enum Fault {
     RefusedDeadLetters,
     LostNode,
     RollingUpgrade,
+    DependencyOutage,
+    CrashLoop,
 }
 
 /// What a fault can reach.
 pub struct Scene<'a> {
     pub stage: &'a Stage,
     pub namespace: &'a str,
+    pub switches: Switches,
     pub consumers: &'a mut [Actor],
     pub luck: &'a mut Rng,
     /// Whether outages are cut to a fifth.
@@ -44,7 +50,7 @@ impl Fault {
     pub fn applies_to(self, broker: &str) -> bool {
         match self {
             Self::KilledConsumer | Self::FrozenConsumer | Self::RollingRestart => true,
-            Self::RollingUpgrade => true,
+            Self::RollingUpgrade | Self::DependencyOutage | Self::CrashLoop => true,
             Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => broker != "sqlite",
             // The stand-ins keep their data in memory, and have no setting that refuses a write.
             Self::KilledBroker => matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1"),
@@ -53,11 +59,18 @@ impl Fault {
         }
     }
 
+    /// Whether it stops the consumers for minutes, so that a full load could not be worked off in time.
+    pub fn is_long(self) -> bool {
+        matches!(self, Self::DependencyOutage | Self::CrashLoop)
+    }
+
     /// What some consumer's health must say, or else the fault did not bite.
     pub fn symptom(self) -> Option<&'static str> {
         match self {
             Self::KilledBroker | Self::SilentNetwork | Self::CutConnections => Some(""),
             Self::RefusedDeadLetters => Some("dead letters"),
+            Self::DependencyOutage => Some("is paused"),
+            Self::CrashLoop => Some("is isolating"),
             _ => None,
         }
     }
@@ -112,6 +125,12 @@ impl Fault {
                 scene.wait(12, 16);
                 scene.refuse_dead_letters(false)
             }
+            Self::DependencyOutage => {
+                scene.switches.set_outage(true)?;
+                scene.wait(60, 65);
+                scene.switches.set_outage(false)
+            }
+            Self::CrashLoop => scene.crash_loop(),
             // It stays down. RabbitMQ's clients begin on the first node, which then leads their queues.
             Self::LostNode if scene.stage.name == "rabbitmq" => scene.stage.nodes[0].kill(),
             Self::LostNode => scene.stage.nodes[scene.luck.usize(..3)].kill(),
@@ -127,6 +146,31 @@ impl Scene<'_> {
 
     fn victim(&mut self) -> usize {
         self.luck.usize(..self.consumers.len())
+    }
+
+    /// First one message kills every consumer that runs it, until it is dead-lettered. Then one
+    /// consumer is killed from outside, again and again, as by a bad deploy.
+    fn crash_loop(&mut self) -> Result<()> {
+        let began = Instant::now();
+        self.switches.arm_killer()?;
+        while !self.switches.is_killer_blamed() {
+            ensure!(
+                began.elapsed() < LONGEST_CRASH_LOOP,
+                "the message that kills was never blamed"
+            );
+            for consumer in self.consumers.iter_mut() {
+                consumer.check().or_else(|_| consumer.replace())?;
+            }
+            sleep(Duration::from_millis(200));
+        }
+        for consumer in self.consumers.iter_mut() {
+            consumer.check().or_else(|_| consumer.replace())?;
+        }
+        let victim = self.victim();
+        (0..30).try_for_each(|_| {
+            self.wait(0, 3);
+            self.consumers[victim].replace()
+        })
     }
 
     fn poison(&mut self, toxic: &str, least_secs: u64, most_secs: u64) -> Result<()> {

@@ -8,6 +8,7 @@ mod releases;
 mod roles;
 mod run;
 mod stage;
+mod switches;
 
 use std::path::{Path, PathBuf};
 
@@ -19,6 +20,7 @@ use crate::checker::Verdict;
 use crate::faults::Fault;
 use crate::roles::Plant;
 use crate::stage::Stage;
+use crate::switches::Switches;
 
 const BROKERS: [&str; 8] =
     ["kafka", "rabbitmq", "postgres", "sqlite", "amqp1", "sqs", "kinesis", "pubsub"];
@@ -77,8 +79,9 @@ fn try_fault(stage: &Stage, fault: Fault, options: &Options) -> Result<bool> {
     let label = format!("{} {}", stage.name, serde_json::json!(fault).as_str().unwrap_or_default());
     let journal = options.out.join(label.replace(' ', "-")).with_extension("journal");
     let files = [journal.clone(), journal.with_extension("log"), releases::flag(&journal)];
-    let clear = || files.each_ref().map(std::fs::remove_file);
-    drop(clear());
+    let files = [files, Switches::beside(&journal).files()].concat();
+    let clear = || files.iter().for_each(|file| drop(std::fs::remove_file(file)));
+    clear();
     let result = run::run(stage, fault, options, &journal);
     let has_passed = result.as_ref().is_ok_and(|verdict| {
         verdict.lost + verdict.reordered + verdict.dead_by_mistake == 0
@@ -91,7 +94,7 @@ fn try_fault(stage: &Stage, fault: Fault, options: &Options) -> Result<bool> {
     });
     println!("{label:30} {words}");
     match has_passed {
-        true => drop(clear()),
+        true => clear(),
         false => println!("FAILED; see {}", journal.with_extension("log").display()),
     }
     let (broker, server, stand_in) =
@@ -105,7 +108,7 @@ fn try_fault(stage: &Stage, fault: Fault, options: &Options) -> Result<bool> {
 
 fn main() -> Result<()> {
     if let Ok(part) = std::env::var(cast::PART) {
-        let quiet = "ferrybus=info,ferrybus_runtime::consumer::worker=off,ferrybus_runtime::consumer::courier=off";
+        let quiet = "ferrybus=info,ferrybus_runtime::consumer::worker=off,ferrybus_runtime::consumer::settlement=off";
         let filter = std::env::var("RUST_LOG").unwrap_or(quiet.into());
         tracing_subscriber::fmt()
             .with_env_filter(filter)

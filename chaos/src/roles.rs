@@ -5,15 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use ferrybus::{Bus, Context, HandlerError, HandlerResult, Message, RetryPolicy, Topic};
+use ferrybus::{
+    Bus, Context, FailureKind, HandlerError, HandlerResult, Message, RetryPolicy, Topic,
+};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
+use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::journal::{Entry, Journal, Name};
 use crate::releases::{self, Release};
+use crate::switches::Switches;
 
 pub const TOPICS: [Topic; 2] = [Topic::unordered("loose"), Topic::ordered("ordered")];
 pub const GROUP: &str = "chaos";
@@ -41,6 +45,8 @@ pub struct Part {
     /// Messages a second, from all publishers together.
     pub rate: u32,
     pub plant: Option<Plant>,
+    /// Whether handlers look at the [`Switches`].
+    pub has_switches: bool,
     /// With none, messages have no type, and handlers are raw.
     pub release: Option<Release>,
     /// With none, it is a consumer.
@@ -100,6 +106,14 @@ pub async fn handle<E>(_: E, cx: Context<State>) -> HandlerResult {
     let number = u64::from(is_ordered) << 63 | u64::from(key) << 32 | u64::from(place);
     let mut luck = fastrand::Rng::with_seed(part.seed ^ number);
     sleep(Duration::from_millis(luck.u64(0..2))).await;
+    if let Some(switches) = part.has_switches.then(|| Switches::beside(&part.journal)) {
+        if switches.is_outage() {
+            return Err("the dependency is down".into());
+        } else if switches.is_killer(name) {
+            journal.write(&Entry::Condemned(name));
+            kill_process(getpid(), Signal::KILL)?;
+        }
+    }
     match (part.plant.filter(|_| name == VICTIM), luck.u8(0..200)) {
         (Some(Plant::Loss), _) => {}
         (Some(Plant::Reordering), _) => {
@@ -121,6 +135,13 @@ pub async fn handle<E>(_: E, cx: Context<State>) -> HandlerResult {
 async fn consume(bus: &Bus, journal: Arc<Journal>, part: Part) -> Result<()> {
     let consumer = bus.consumer(GROUP).state((part.clone(), journal.clone())).concurrency(64);
     let consumer = consumer.retry(RetryPolicy::new().backoff(Duration::from_millis(100)));
+    let journal_path = part.journal.clone();
+    let consumer = consumer.on_dead_letter(move |letter| {
+        if letter.failure().kind() == FailureKind::Crash {
+            Switches::beside(&journal_path).note_blame();
+        }
+        std::future::ready(())
+    });
     let running = match part.release {
         Some(release) => releases::start(release, consumer, &part.journal).await?,
         None => consumer.on_raw(&TOPICS[0], handle).on_raw(&TOPICS[1], handle).start().await?,

@@ -18,6 +18,7 @@ use crate::journal::{Entry, Journal, Name};
 use crate::releases::{self, Release};
 use crate::roles::{GROUP, PUBLISHERS, Part, TOPICS};
 use crate::stage::Stage;
+use crate::switches::Switches;
 
 const CONSUMERS: usize = 3;
 
@@ -55,9 +56,11 @@ impl Follower {
 }
 
 /// Messages a second, and the fewest in a run.
-fn load(broker: &str, is_short: bool) -> (u32, usize) {
+fn load(broker: &str, fault: Fault, is_short: bool) -> (u32, usize) {
     match broker {
         _ if is_short => (400, 2_000),
+        "sqs" | "kinesis" | "pubsub" if fault.is_long() => (80, 4_000),
+        _ if fault.is_long() => (800, 20_000),
         "sqs" => (160, 4_000),
         "kinesis" | "pubsub" => (800, 20_000),
         _ => (4_000, 100_000),
@@ -85,13 +88,14 @@ pub fn run(stage: &Stage, fault: Fault, options: &Options, path: &Path) -> Resul
     TOPICS.iter().try_for_each(|topic| runtime.block_on(bus.provision(topic, GROUP)))?;
     runtime.block_on(bus.close());
 
-    let ((rate, least), journal) = (load(&stage.name, options.short), Journal::open(path)?);
+    let ((rate, least), journal) = (load(&stage.name, fault, options.short), Journal::open(path)?);
     let part = |publisher| Part {
         url: within(&stage.url),
         journal: path.into(),
         seed: options.seed,
         rate,
         plant: options.plant,
+        has_switches: fault.is_long(),
         release: (fault == Fault::RollingUpgrade).then_some(Release::Old),
         publisher,
     };
@@ -111,8 +115,14 @@ pub fn run(stage: &Stage, fault: Fault, options: &Options, path: &Path) -> Resul
 
     let (consumers, luck) =
         (&mut actors[..CONSUMERS], &mut fastrand::Rng::with_seed(options.seed + fault as u64));
-    let mut scene =
-        Scene { stage, namespace: &namespace, consumers, luck, is_short: options.short };
+    let mut scene = Scene {
+        stage,
+        namespace: &namespace,
+        switches: Switches::beside(path),
+        consumers,
+        luck,
+        is_short: options.short,
+    };
     scene.wait(0, 3);
     follower.catch_up()?;
     follower.checker.troubles.clear();

@@ -32,6 +32,10 @@ pub(crate) struct Script {
     pub hangs: Option<String>,
     /// It fails, and asks for a retry after `RETRY_DELAY`.
     pub fails: Option<String>,
+    /// It fails, and asks for a retry after longer than any case runs.
+    pub stalls: Option<String>,
+    /// How many messages the consumer may hold, if not the default.
+    pub prefetch: Option<usize>,
     /// Its handler kills the process.
     pub crashes: Option<String>,
     /// It is no consumer. It replays this many dead letters, and hangs within the next batch.
@@ -88,7 +92,7 @@ async fn follow(
         return replay(bus, Tripwire(report, until, AtomicUsize::new(0))).await;
     }
     let topic = if script.ordered { ORDERS } else { JOBS };
-    let say = report.clone();
+    let (say, prefetch) = (report.clone(), script.prefetch.unwrap_or(1024));
     let handler = move |message: Message, cx: Context| {
         let (script, say, text) =
             (script.clone(), say.clone(), Some(Sighting::new(&message, 0).text));
@@ -105,6 +109,8 @@ async fn follow(
             running.2 = None;
             if text == script.fails {
                 return Err(HandlerError::retry_after(RETRY_DELAY, "as scripted"));
+            } else if text == script.stalls {
+                return Err(HandlerError::retry_after(Duration::from_secs(3600), "as scripted"));
             }
             say("done", cx.attempt(), name);
             Ok(())
@@ -112,8 +118,13 @@ async fn follow(
     };
     let timeout =
         bus.capabilities().max_hold.map_or(Duration::from_secs(300), |ceiling| ceiling / 4);
-    let consumer =
-        bus.consumer(GROUP).handler_timeout(timeout).on_raw(&topic, handler).start().await?;
+    let consumer = bus
+        .consumer(GROUP)
+        .prefetch(prefetch)
+        .handler_timeout(timeout)
+        .on_raw(&topic, handler)
+        .start()
+        .await?;
     consumer.ready().await;
     report("ready", 0, "");
     consumer.stopped().await;
@@ -210,6 +221,14 @@ impl Child {
             "cannot send {name}"
         );
         Ok(())
+    }
+
+    /// The most memory that the process has had, where the system tells.
+    pub fn peak_bytes(&self) -> Option<u64> {
+        let Self::Process(process, _) = self else { return None };
+        let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()?)).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(1024 * line.trim().strip_suffix(" kB")?.parse::<u64>().ok()?)
     }
 
     /// Waits until the process has ended by itself, and everything it printed has been read.

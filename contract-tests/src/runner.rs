@@ -11,7 +11,9 @@ use crate::report::{self, Row, Verdict};
 use crate::{Fixture, Target, child};
 
 /// Cases mostly wait, so more of them run at once than there are cores.
-const THREADS: usize = 10;
+const BUSY_CASES: usize = 10;
+/// The rest are for patient cases.
+const THREADS: usize = 26;
 
 /// Runs the whole suite on one target, as the `main` of a test with `harness = false`.
 pub fn run(target: Target) -> ExitCode {
@@ -96,6 +98,7 @@ impl Suite {
             }
         }
         plan.sort_by_key(|(place, case, _)| (case.company, *place));
+        spread_patient_cases(&mut plan, |(_, case, _)| case.company);
         for (place, case, target) in plan {
             let (gate, rows) = (gate.clone(), rows.clone());
             self.trials.push(Trial::ignorable_test(
@@ -123,6 +126,16 @@ impl Suite {
             report::write(&path, &Vec::from_iter(rows.into_iter().map(|(_, row)| row)))?;
         }
         Ok(conclusion.exit_code())
+    }
+}
+
+/// Puts them evenly among the first two thirds of the ordinary cases, so that all end together.
+fn spread_patient_cases<T>(plan: &mut Vec<T>, company: fn(&T) -> Company) {
+    let patient = Vec::from_iter(plan.extract_if(.., |case| company(case) == Company::Patient));
+    let (count, ordinary) =
+        (patient.len(), plan.partition_point(|case| company(case) == Company::Any));
+    for (number, case) in patient.into_iter().enumerate().rev() {
+        plan.insert(number * ordinary * 2 / 3 / count, case);
     }
 }
 
@@ -163,10 +176,15 @@ impl Gate {
     fn admit(&self, company: Company, target: &str, run: impl FnOnce() -> Verdict) -> Verdict {
         let entry = (company, target.to_owned());
         let clashes = |other: &(Company, String)| {
-            other.0 != company || (company == Company::OtherBrokers && *other == entry)
+            other.0.max(Company::Patient) != company.max(Company::Patient)
+                || (company == Company::OtherBrokers && *other == entry)
+        };
+        let must_wait = |running: &mut Vec<(Company, String)>| {
+            let busy = running.iter().filter(|other| other.0 != Company::Patient).count();
+            running.iter().any(clashes) || (company != Company::Patient && busy >= BUSY_CASES)
         };
         let running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.changed.wait_while(running, |running| running.iter().any(clashes));
+        let waited = self.changed.wait_while(running, must_wait);
         waited.unwrap_or_else(PoisonError::into_inner).push(entry.clone());
         let verdict = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
         let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);

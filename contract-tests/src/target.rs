@@ -30,6 +30,7 @@ pub struct Target {
     pub(crate) launcher: String,
     pub(crate) hasty_options: String,
     pub(crate) patience: Duration,
+    pub(crate) backlog: usize,
     pub(crate) restart: Option<(Action, Action)>,
     pub(crate) detour: Option<Detour>,
     pub(crate) archive: Option<String>,
@@ -60,6 +61,7 @@ impl Target {
             launcher: "none".to_owned(),
             hasty_options: String::new(),
             patience: Duration::from_secs(60),
+            backlog: 200,
             restart: None,
             detour: None,
             archive: None,
@@ -83,6 +85,12 @@ impl Target {
     /// How long a case waits for each thing that it expects. The default is 60 s.
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
+        self
+    }
+
+    /// How many messages wait behind a blocked key, in the case for that. The default is 200.
+    pub fn backlog(mut self, messages: usize) -> Self {
+        self.backlog = messages;
         self
     }
 

@@ -58,9 +58,11 @@ struct Call {
 struct ProcessFacts {
     running: Vec<(Name, Call)>,
     starts: Vec<Duration>,
+    /// Whether its latest write said that a message is about to run alone.
+    has_announced: bool,
     paused_since: Option<Duration>,
-    /// The messages, or keys, that have failed a first attempt since its last success.
-    streak: BTreeSet<(Option<u16>, u32)>,
+    /// The messages, or keys, that have failed a first attempt since its last success, with their calls.
+    streak: BTreeSet<((Option<u16>, u32), u64)>,
     /// The messages whose latest attempt failed in what was plainly an outage.
     in_outage: BTreeSet<Name>,
 }
@@ -88,6 +90,8 @@ struct Checker<'a> {
     /// For each key, the stored messages that have not finished, and the last that was stored.
     unfinished: BTreeMap<u16, (BTreeSet<Name>, u32)>,
     successes: usize,
+    /// How many messages had succeeded when a process first died between such a write and the handler.
+    first_announced_death: Option<usize>,
     violations: Vec<Violation>,
 }
 
@@ -100,6 +104,7 @@ pub fn check(scenario: &Scenario, trace: &[Entry]) -> Vec<Violation> {
         processes,
         unfinished,
         successes: 0,
+        first_announced_death: None,
         violations,
     };
     for (time, event) in trace {
@@ -148,10 +153,18 @@ impl Checker<'_> {
                 self.dead_lettered(process, name, kind, attempts)
             }
             Event::Died(process) => {
-                if let [(name, _)] = std::mem::take(&mut self.process(process).running)[..] {
-                    let successes = self.successes;
-                    self.facts(name).deaths_alone.push(successes);
+                let (successes, facts) = (self.successes, self.process(process));
+                match std::mem::take(&mut facts.running)[..] {
+                    [(name, _)] => self.facts(name).deaths_alone.push(successes),
+                    [] if facts.has_announced => {
+                        _ = self.first_announced_death.get_or_insert(successes)
+                    }
+                    _ => {}
                 }
+            }
+            Event::Recorded { process, ref changes } => {
+                self.process(process).has_announced =
+                    changes.iter().any(|it| it.0.contains("note") && it.1.is_some());
             }
             Event::Stopped { process, took } => {
                 let longest = self.scenario.settings.shutdown_timeout + Duration::from_secs(12);
@@ -258,13 +271,15 @@ impl Checker<'_> {
             facts.streak.clear();
             facts.in_outage.remove(&name);
         } else if ending == Ending::Outage || is_timeout {
-            facts.streak.extend(
-                (call.attempt == 1)
-                    .then_some((name.key, if name.key.is_some() { 0 } else { name.number })),
-            );
+            let identity = (name.key, if name.key.is_some() { 0 } else { name.number });
+            facts.streak.extend((call.attempt == 1).then_some((identity, call.number)));
+            // The runtime hears of a batch's failures only once the whole call has ended.
+            let has_ended =
+                |number: &u64| facts.running.iter().all(|(_, call)| call.number != *number);
+            let known = facts.streak.iter().filter(|(_, number)| has_ended(number));
+            let failed = BTreeSet::from_iter(known.map(|(identity, _)| identity)).len();
             // No pause can have run out before this time.
-            let is_plain =
-                facts.streak.len() >= AN_OUTAGE && now < self.scenario.settings.max_pause;
+            let is_plain = failed >= AN_OUTAGE && now < self.scenario.settings.max_pause;
             let in_outage = &mut self.process(process).in_outage;
             if is_plain {
                 in_outage.insert(name)
@@ -314,10 +329,12 @@ impl Checker<'_> {
         let text = || format!("{name:?} was dead-lettered as `{kind}` after {attempts} attempts");
         let (allowed, in_outage) =
             (self.scenario.settings.attempts, self.process(process).in_outage.contains(&name));
-        let facts = self.facts(name);
+        let (announced, facts) = (self.first_announced_death, self.facts(name));
         if kind == "crash" {
             let deaths = &facts.deaths_alone;
-            let is_proven = deaths.len() >= 2 && deaths.first() < deaths.last();
+            let is_proven = deaths.len() >= 2
+                && deaths.first().copied().into_iter().chain(announced).min()
+                    < deaths.last().copied();
             // One that hangs can be hit by kills from outside again and again, and then looks the same.
             let is_plausible = matches!(name.nature, Nature::KillsTheProcess | Nature::Hangs);
             self.require(is_proven && is_plausible, Rule::Blame, text);

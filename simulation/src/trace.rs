@@ -84,7 +84,7 @@ pub enum Event {
         kind: &'static str,
         attempts: u32,
     },
-    /// A write to the group records, for the reader.
+    /// A write to the group records.
     Recorded {
         process: ProcessId,
         changes: BTreeMap<String, Option<String>>,

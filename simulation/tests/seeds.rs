@@ -8,7 +8,7 @@ fn a_hundred_seeds_pass_on_each_profile() {
     for profile in Profile::value_variants() {
         let row = run_many(*profile, 100, None);
         assert!(row.messages > 1000, "only {} messages on {profile}", row.messages);
-        assert_eq!(row.failed_seeds, [], "on {profile}");
+        assert!(row.failed_seeds.is_empty(), "{:?} failed on {profile}", row.failed_seeds);
     }
 }
 

@@ -8,8 +8,6 @@ use ferrybus::{Consumer, DeadLetter, Error, FailureRecord};
 
 use super::handlers::{Placed, note};
 use super::prelude::*;
-use crate::child::{Child, Reports, Script};
-use crate::fixture::Unsupported;
 use crate::intercept::Interceptor;
 
 cases!("dead_letters":
@@ -21,7 +19,6 @@ cases!("dead_letters":
     the_record_stays_small_whatever_the_reason_and_the_attempts,
     the_source_stays_until_its_dead_letter_is_stored,
     a_hook_hears_of_each_dead_letter,
-    a_message_that_crashes_the_process_is_dead_lettered_alone,
 );
 
 /// Publishes one job, and gives its dead letter.
@@ -186,41 +183,4 @@ async fn a_hook_hears_of_each_dead_letter(t: Fixture) -> Result<()> {
     heard.check_once_each(&Vec::from_iter(
         letters.iter().map(|letter| Message::new(letter.id().to_owned())),
     ))
-}
-
-async fn a_message_that_crashes_the_process_is_dead_lettered_alone(t: Fixture) -> Result<()> {
-    ensure!(
-        t.bus.capabilities().counts_deliveries,
-        Unsupported("the broker does not count deliveries")
-    );
-    drop(t.group(&ORDERS, GROUP).await?);
-    t.publish(&ORDERS, &numbered(6, 4)).await?;
-    // The neighbours are slow, so they are still running or waiting at each crash.
-    let script = Script {
-        ordered: true,
-        work_ms: 100,
-        crashes: Some("k2:0".to_owned()),
-        ..Script::default()
-    };
-    let reports = Reports::new(&t);
-    for _ in 0..10 {
-        let mut child = Child::start(&t, &t.target.hasty_options, script.clone(), &reports).await?;
-        tokio::select! {
-            () = child.ended() => continue,
-            done = reports.done.distinct(23) => done?,
-        };
-        let letters = t.dead_letters(&ORDERS, GROUP, 1).await?;
-        ensure_eq!(
-            Vec::from_iter(
-                letters.iter().map(|letter| (letter.message().body(), letter.failure().kind()))
-            ),
-            [(&b"k2:0"[..], FailureKind::Crash)]
-        );
-        ensure!(
-            reports.done.seen().iter().all(|call| call.attempt == 1),
-            "a crash used a neighbour's attempt"
-        );
-        return Ok(());
-    }
-    anyhow::bail!("it was still crashing after 10 starts")
 }

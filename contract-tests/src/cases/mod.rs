@@ -27,6 +27,7 @@ macro_rules! ensure_eq {
 }
 
 mod bytes;
+mod crashes;
 mod dead_letters;
 mod delivery;
 mod deploys;
@@ -34,6 +35,7 @@ mod edits;
 mod handlers;
 mod limits;
 mod order;
+mod outages;
 mod publish;
 mod recovery;
 mod replay;
@@ -81,6 +83,8 @@ mod prelude {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Company {
     Any,
+    /// The same, but it spends long waiting, so it does not count towards the limit on cases at once.
+    Patient,
     /// It restarts its broker, or takes the proxy's port.
     OtherBrokers,
     /// It checks how late something is, so nothing may keep the cores busy.
@@ -118,6 +122,8 @@ pub(crate) fn all() -> Vec<Case> {
         deploys::cases,
         order::cases,
         retries::cases,
+        outages::cases,
+        crashes::cases,
         dead_letters::cases,
         search::cases,
         replay::cases,

@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Barrier;
 
 use super::prelude::*;
+use crate::child::{Child, Reports, Script};
 
 cases!("order":
     order_holds_at_high_concurrency,
     order_holds_across_retries,
     a_failing_message_holds_back_only_its_own_key,
+    a_blocked_keys_backlog_does_not_hold_back_other_keys,
     keys_of_one_partition_run_in_parallel,
     finished_messages_do_not_fill_the_window,
     a_dead_letter_lets_its_key_go_on,
@@ -73,6 +75,31 @@ async fn a_failing_message_holds_back_only_its_own_key(t: Fixture) -> Result<()>
     t.publish(&ONE_PARTITION, &[keyed("b", "later")]).await?;
     probe.text("later").await?;
     probe.check_once_each(&["stuck", "beside", "later"].map(Message::new))
+}
+
+/// The consumer is then killed, with the backlog set aside, and its successor must get that in order.
+async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Result<()> {
+    let (reports, backlog) = (Reports::new(&t), t.target.backlog);
+    drop(t.group(&ORDERS, GROUP).await?);
+    let hot = |n| keyed("hot", &format!("hot:{n}")).with_header("padding", [b'x'; 1000]);
+    t.publish(&ORDERS, &Vec::from_iter((0..=backlog).map(hot))).await?;
+    // Some of them share its partition.
+    let others = numbered(24, 4);
+    t.publish(&ORDERS, &others[..48]).await?;
+    let (stalls, prefetch) = (Some("hot:0".to_owned()), Some((backlog / 8).min(1024)));
+    let script = Script { ordered: true, stalls, prefetch, ..Script::default() };
+    let child = Child::start(&t, "", script, &reports).await?;
+    reports.done.distinct(48).await?;
+    t.publish(&ORDERS, &others[48..]).await?;
+    reports.done.distinct(others.len()).await?;
+    let peak = child.peak_bytes();
+    ensure!(peak < Some(150_000_000), "the consumer took {peak:?} bytes");
+    child.kill().await?;
+    let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, reports.done.accepting()).start().await?;
+    for part in 1..=4 {
+        reports.done.distinct(others.len() + 1 + backlog * part / 4).await?;
+    }
+    reports.done.check_key_order()
 }
 
 async fn keys_of_one_partition_run_in_parallel(t: Fixture) -> Result<()> {

@@ -19,6 +19,7 @@ cases!("publish":
     a_topic_may_allow_having_no_group,
     closing_sends_what_is_queued,
     a_failed_send_fails_the_queued_messages_of_its_key,
+    a_publish_that_is_refused_at_the_call_fails_its_keys_pipelined_messages,
     a_send_that_fails_for_a_moment_is_repeated_in_order,
     a_timeout_says_that_the_outcome_is_unknown,
 );
@@ -159,6 +160,27 @@ async fn a_failed_send_fails_the_queued_messages_of_its_key(t: Fixture) -> Resul
         [Some(ErrorKind::Other), Some(ErrorKind::EarlierSendFailed), None]
     );
     bus.publish_message(&ORDERS, keyed("a", "later")).await?;
+    probe.distinct(2).await?;
+    t.finish(running).await?;
+    probe.check_once_each(&[Message::new("other"), Message::new("later")])
+}
+
+async fn a_publish_that_is_refused_at_the_call_fails_its_keys_pipelined_messages(
+    t: Fixture,
+) -> Result<()> {
+    let probe = t.probe();
+    let running = t.group(&ORDERS, GROUP).await?.on_raw(&ORDERS, probe.accepting()).start().await?;
+    let messages = [
+        keyed("a", "first").with_header("", "nameless"),
+        keyed("a", "second"),
+        keyed("b", "other"),
+    ];
+    let [first, second, other] = messages.map(|message| t.bus.publish_message(&ORDERS, message));
+    ensure_eq!(
+        [first.await, second.await, other.await].map(kind_of),
+        [Some(ErrorKind::InvalidMessage), Some(ErrorKind::EarlierSendFailed), None]
+    );
+    t.bus.publish_message(&ORDERS, keyed("a", "later")).await?;
     probe.distinct(2).await?;
     t.finish(running).await?;
     probe.check_once_each(&[Message::new("other"), Message::new("later")])

@@ -136,7 +136,7 @@ async fn a_deleted_group_is_made_again(t: Fixture) -> Result<()> {
 }
 
 /// Refuses logins while it holds `true`.
-struct Doorman(watch::Sender<bool>);
+pub(super) struct Doorman(pub watch::Sender<bool>);
 
 impl Doorman {
     async fn unless_refused<T>(

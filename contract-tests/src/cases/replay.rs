@@ -10,6 +10,7 @@ use super::prelude::*;
 use crate::child::{Child, Reports, Script};
 
 cases!("replay":
+    a_replay_starts_afresh_in_an_instance_that_had_given_the_message_back,
     listing_changes_nothing,
     a_replay_reaches_only_the_failed_group,
     a_replay_keeps_the_order_of_a_key,
@@ -199,4 +200,25 @@ async fn a_replay_that_is_killed_halfway_loses_nothing(t: Fixture) -> Result<()>
         probe.seen().len()
     );
     probe.check_key_order()
+}
+
+/// The first instance has lost its subscription while a second one dead-letters the message.
+async fn a_replay_starts_afresh_in_an_instance_that_had_given_the_message_back(
+    t: Fixture,
+) -> Result<()> {
+    let (probe, doorman) =
+        (t.probe(), Arc::new(super::recovery::Doorman(tokio::sync::watch::Sender::new(false))));
+    let second = t.group(&ORDERS, GROUP).await?.on_raw(&ORDERS, t.probe().deciding(refuse));
+    let first = t.intercepted(doorman.clone()).await?.consumer(GROUP);
+    let _first = first.on_raw(&ORDERS, probe.deciding(super::order::stall)).start().await?;
+    t.publish(&ORDERS, &[keyed("a", "stuck")]).await?;
+    probe.count(1).await?;
+    doorman.0.send_replace(true);
+    let second = second.start().await?;
+    t.dead_letters(&ORDERS, GROUP, 1).await?;
+    second.stop().await?;
+    t.bus.dead_letters(ORDERS.name(), GROUP).replay(&Filter::all()).await?;
+    doorman.0.send_replace(false);
+    ensure_eq!(probe.count(2).await?[1].attempt, 1);
+    Ok(())
 }

@@ -111,22 +111,13 @@ impl Run {
         sqlx::query_scalar(sql).fetch_one(&self.pool).await.expect("a number")
     }
 
-    async fn numbers(&self, sql: &'static str) -> Vec<i64> {
-        sqlx::query_scalar(sql).fetch_all(&self.pool).await.expect("numbers")
-    }
-
-    /// Keeps two running, unless it is the consumer. A kill comes after each number of `progress`
-    /// has risen by two. So it hits work, and never the message that the last kill hit: one that is
-    /// hit again and again is rightly dead-lettered as the cause of the crashes.
+    /// Keeps two running, unless it is the consumer. A kill comes once `progress` has risen, so that it hits work.
     async fn harass(&self, role: &str, kills: usize, progress: &'static str) -> Vec<Child> {
         let mut children =
             Vec::from_iter((0..if role == "consumer" { 1 } else { 2 }).map(|_| self.start(role)));
         for kill in 0..kills {
-            let before = self.numbers(progress).await;
-            eventually(role, async || {
-                self.numbers(progress).await.iter().zip(&before).all(|(now, then)| now - then >= 2)
-            })
-            .await;
+            let before = self.number(progress).await;
+            eventually(role, async || self.number(progress).await > before).await;
             sleep(Duration::from_millis(fastrand::u64(..2000))).await;
             let victim = kill % children.len();
             assert!(
@@ -160,13 +151,11 @@ async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
     let run = Run { pool, urls: [database, broker] };
     let (orders, charges) = ("SELECT count(*) FROM orders", "SELECT count(*) FROM charges");
     let relayed = "SELECT (SELECT count(*) FROM orders) - count(*) FROM ferrybus_outbox";
-    let charges_by_account = "SELECT count(turn) FROM accounts
-        LEFT JOIN charges ON account = accounts.id GROUP BY accounts.id ORDER BY accounts.id";
     let (mut writer, _relays, _consumer) = tokio::join!(
         // One is enough to feed the rest of the kills.
         async { run.harass("writer", 25, orders).await.remove(0) },
         run.harass("relay", 25, relayed),
-        run.harass("consumer", 10, charges_by_account)
+        run.harass("consumer", 10, charges)
     );
     writer.kill().await?;
     let dead_letters = bus.dead_letters("orders", "payment");

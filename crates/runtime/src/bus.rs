@@ -107,7 +107,11 @@ impl Bus {
 
     /// Publishes a message of your own making, in the same way as
     /// [`publish_when_ready`](Self::publish_when_ready).
-    pub async fn publish_message_when_ready(&self, topic: &Topic, message: Message) -> Result<Publish> {
+    pub async fn publish_message_when_ready(
+        &self,
+        topic: &Topic,
+        message: Message,
+    ) -> Result<Publish> {
         self.shared.publisher.when_ready(topic, || self.publish_message(topic, message)).await
     }
 

@@ -107,7 +107,11 @@ pub(crate) struct ConsumerMetrics(Vec<Label>);
 
 impl ConsumerMetrics {
     pub fn new(system: &'static str, group: &str) -> Self {
-        Self(with(&[Label::new("messaging.system", system)], "messaging.consumer.group.name", group))
+        Self(with(
+            &[Label::new("messaging.system", system)],
+            "messaging.consumer.group.name",
+            group,
+        ))
     }
 
     pub fn paused(&self, reason: &str) -> Level {

@@ -2,6 +2,8 @@
 
 mod extension;
 mod paused_clock;
+mod pausing;
+mod publishing;
 #[cfg(feature = "sqlite")]
 mod sqlite_file;
 mod telemetry;

@@ -11,11 +11,11 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::state::{Arrival, Clock, ConsumerState, Need};
 use super::builder::Plan;
-use super::type_records::TopicRecords;
 use super::routes::Routes;
 use super::settings::Settings;
+use super::state::{Arrival, Clock, ConsumerState, Need};
+use super::type_records::TopicRecords;
 use crate::handler::{Origin, Received};
 use crate::health::ConsumerStatus;
 use crate::middleware::Next;
@@ -110,7 +110,11 @@ impl Engine {
     }
 
     /// As `update`, but another worker is woken only if `wants_help`.
-    pub fn update_and_wake<T>(&self, wants_help: bool, change: impl FnOnce(&mut ConsumerState) -> T) -> T {
+    pub fn update_and_wake<T>(
+        &self,
+        wants_help: bool,
+        change: impl FnOnce(&mut ConsumerState) -> T,
+    ) -> T {
         let mut guard = lock(&self.state);
         let (state, parked) = &mut *guard;
         let result = change(state);

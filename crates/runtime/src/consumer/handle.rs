@@ -51,7 +51,9 @@ impl RunningConsumer {
 
     fn set_paused(&self, is_paused: bool) {
         let (engine, mut gauge) = (&self.engine, lock(&self.paused));
-        if self.stopped.is_cancelled() || !engine.update(|it| it.set_paused(is_paused, Instant::now())) {
+        if self.stopped.is_cancelled()
+            || !engine.update(|it| it.set_paused(is_paused, Instant::now()))
+        {
             return;
         }
         gauge.set(is_paused.into());

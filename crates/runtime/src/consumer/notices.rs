@@ -17,21 +17,30 @@ fn quoted(text: &[u8]) -> String {
 
 /// Runs for the life of the consumer.
 pub(super) async fn show(engine: &Engine) {
-    let (group, mut gauge, mut blocked) = (&engine.group, engine.metrics.paused("outage"), Vec::new());
+    let (group, mut gauge, mut blocked) =
+        (&engine.group, engine.metrics.paused("outage"), Vec::new());
     let mut blocked_gauge = engine.metrics.blocked_keys();
     loop {
         engine.until(Need::Notices).await;
         for notice in engine.update(|state| std::mem::take(&mut state.notices)) {
             match notice {
                 Notice::Paused { reason } => {
-                    tracing::warn!(group, reason, "paused, since every message fails; it resumes when one succeeds");
+                    tracing::warn!(
+                        group,
+                        reason,
+                        "paused, since every message fails; it resumes when one succeeds"
+                    );
                     let text = format!("is paused, since every message fails: {reason}");
                     engine.status.show(Condition::Outage, vec![text]);
                     gauge.set(1);
                 }
                 Notice::PauseExpired { reason } => {
                     let longest = humantime::format_duration(engine.settings.max_pause);
-                    tracing::error!(group, reason, "nothing has succeeded in a pause of {longest}, so failures use attempts again");
+                    tracing::error!(
+                        group,
+                        reason,
+                        "nothing has succeeded in a pause of {longest}, so failures use attempts again"
+                    );
                     let text = format!("has had no success since a pause of {longest}: {reason}");
                     engine.status.show(Condition::Outage, vec![text]);
                     gauge.set(0);
@@ -53,7 +62,8 @@ pub(super) async fn show(engine: &Engine) {
                     blocked = keys;
                 }
                 Notice::Suspects(suspects) => {
-                    let texts = Vec::from_iter(suspects.iter().map(|it| describe_suspect(engine, it)));
+                    let texts =
+                        Vec::from_iter(suspects.iter().map(|it| describe_suspect(engine, it)));
                     for text in engine.status.show(Condition::Suspects, texts) {
                         tracing::warn!(group, "the group {text}");
                     }
@@ -67,7 +77,9 @@ fn show_blocked(engine: &Engine, keys: &[LongBlocked], before: &[LongBlocked]) {
     let long = humantime::format_duration(LONG_BLOCKED);
     let describe = |LongBlocked { topic, key }: &LongBlocked| {
         let (topic, key) = (&engine.routes.topics[*topic], quoted(key));
-        format!("has had key {key} of topic `{topic}` blocked for over {long}: its oldest message keeps the later ones waiting")
+        format!(
+            "has had key {key} of topic `{topic}` blocked for over {long}: its oldest message keeps the later ones waiting"
+        )
     };
     let mut texts = Vec::from_iter(keys.iter().take(KEYS_NAMED).map(describe));
     if keys.len() > KEYS_NAMED {
@@ -80,8 +92,12 @@ fn show_blocked(engine: &Engine, keys: &[LongBlocked], before: &[LongBlocked]) {
 }
 
 fn describe_suspect(engine: &Engine, Suspected { topic, id, deaths }: &Suspected) -> String {
-    let message = id.as_ref().map_or("a message".to_owned(), |id| format!("message {}", quoted(id.as_bytes())));
+    let message = id
+        .as_ref()
+        .map_or("a message".to_owned(), |id| format!("message {}", quoted(id.as_bytes())));
     let times = if *deaths == 1 { "once".to_owned() } else { format!("{deaths} times") };
     let topic = &engine.routes.topics[*topic];
-    format!("is isolating {message} of topic `{topic}`: the process has died {times} while running it alone")
+    format!(
+        "is isolating {message} of topic `{topic}`: the process has died {times} while running it alone"
+    )
 }

@@ -14,9 +14,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::state::{Arrival, Need};
-use super::engine::Engine;
 use super::crash_tracker::CrashTracker;
+use super::engine::Engine;
+use super::state::{Arrival, Need};
 use super::{notices, settlement, spiller, type_records, worker};
 use crate::health::RECEIVING;
 use crate::support::{Backoff, within};
@@ -68,7 +68,10 @@ pub(super) async fn supervise(
     let for_hooks = engine.clone();
     alerting.spawn(async move { settlement::alert(&for_hooks, letters).await });
     let watching = async {
-        tokio::join!(notices::show(&engine), OptionFuture::from(crashes.as_mut().map(CrashTracker::follow)));
+        tokio::join!(
+            notices::show(&engine),
+            OptionFuture::from(crashes.as_mut().map(CrashTracker::follow))
+        );
         pending().await
     };
     let result = tokio::select! {
@@ -77,7 +80,8 @@ pub(super) async fn supervise(
         never = watching => never,
     };
     let signing_off = OptionFuture::from(crashes.map(CrashTracker::sign_off));
-    let _ = timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), signing_off) }).await;
+    let _ =
+        timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), signing_off) }).await;
     engine.status.stopped();
     result
 }

@@ -92,7 +92,9 @@ impl Settings {
             return refuse("prefetch_bytes and handler_timeout must be more than zero".to_owned());
         }
         if self.rate.is_some_and(|it| it.messages == 0 || it.per.is_zero() || it.per > A_DAY) {
-            return refuse("a rate limit needs 1 message or more, in a time from 1 ns to a day".to_owned());
+            return refuse(
+                "a rate limit needs 1 message or more, in a time from 1 ns to a day".to_owned(),
+            );
         }
         if let Some(ceiling) = broker.max_hold.filter(|ceiling| self.handler_timeout > *ceiling / 2)
         {

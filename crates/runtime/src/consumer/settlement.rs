@@ -49,7 +49,12 @@ fn end_round(engine: &Engine) {
 }
 
 /// Shows in health why some entries must be sent again, and pauses before that.
-async fn note_failure(engine: &Engine, activity: &'static str, failure: Option<&Error>, backoff: &mut Backoff) {
+async fn note_failure(
+    engine: &Engine,
+    activity: &'static str,
+    failure: Option<&Error>,
+    backoff: &mut Backoff,
+) {
     engine.status.report(activity, failure);
     let Some(failure) = failure else { return *backoff = Backoff::default() };
     if matches!(failure.kind(), ErrorKind::NotFound | ErrorKind::NoGroup) {

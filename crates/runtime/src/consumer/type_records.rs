@@ -12,8 +12,8 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 use super::Unhandled;
-use super::state::{Need, Snapshot};
 use super::engine::Engine;
+use super::state::{Need, Snapshot};
 use crate::Bus;
 use crate::bus::no_records;
 use crate::handled_types::{HandledTypes, Status, TRUSTED_FOR, TypeKey, changes};

@@ -37,7 +37,8 @@ pub(super) async fn work(engine: Arc<Engine>) {
     let mut finished = Vec::new();
     loop {
         engine.until(Need::Job).await;
-        let (mut wants_help, mut started) = (engine.wants_help.load(Ordering::Relaxed), Instant::now());
+        let (mut wants_help, mut started) =
+            (engine.wants_help.load(Ordering::Relaxed), Instant::now());
         let mut has_job = engine.update_and_wake(wants_help, |state| state.take(&mut job, started));
         while has_job {
             let span = process_span(engine.bus.capabilities().system, &job.messages);
@@ -150,7 +151,10 @@ async fn interrupted(engine: &Engine, is_interrupted: impl Fn() -> bool) {
 }
 
 fn panicked(panic: &(dyn Any + Send)) -> HandlerError {
-    HandlerError::of_kind(FailureKind::Panic, format!("the handler panicked: {}", panic_text(panic)))
+    HandlerError::of_kind(
+        FailureKind::Panic,
+        format!("the handler panicked: {}", panic_text(panic)),
+    )
 }
 
 /// Turns a call's result into an outcome for each message.

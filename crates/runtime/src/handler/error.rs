@@ -94,9 +94,12 @@ impl<E: Into<BoxError>> From<E> for HandlerError {
     fn from(cause: E) -> Self {
         Self(match cause.into().downcast::<Failure>() {
             Ok(failure) => *failure,
-            Err(cause) => {
-                Failure { kind: FailureKind::Transient, delay: None, is_unavailable: false, cause: cause.into() }
-            }
+            Err(cause) => Failure {
+                kind: FailureKind::Transient,
+                delay: None,
+                is_unavailable: false,
+                cause: cause.into(),
+            },
         })
     }
 }

@@ -21,7 +21,14 @@ pub(super) struct Attempt<C> {
 
 impl<C> Attempt<C> {
     pub fn first(sender: Arc<dyn Sender>, batch: Batch<C>, deadline: Instant) -> Self {
-        Self { sender, batch, deadline, backoff: Backoff::default(), not_before: None, takes_slot: true }
+        Self {
+            sender,
+            batch,
+            deadline,
+            backoff: Backoff::default(),
+            not_before: None,
+            takes_slot: true,
+        }
     }
 
     /// Returns the messages whose results are final, and leaves those in `results`. The rest make up

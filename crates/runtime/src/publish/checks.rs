@@ -55,8 +55,3 @@ pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<
     }
     Ok(())
 }
-
-pub(super) fn earlier_send_failed(cause: &Error) -> Error {
-    let text = format!("not sent, because an earlier message with this key failed: {cause}");
-    Error::new(ErrorKind::EarlierSendFailed, text)
-}

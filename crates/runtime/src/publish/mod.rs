@@ -110,7 +110,8 @@ impl Publisher {
     }
 
     pub fn enqueue(&self, topic: &Topic, message: Message, timeout: Duration) -> Publish {
-        let checked = check_key(topic, &message).and_then(|()| check_message(&message, &self.capabilities));
+        let checked =
+            check_key(topic, &message).and_then(|()| check_message(&message, &self.capabilities));
         let (reply, result) = oneshot::channel();
         let since = Instant::now();
         let queued = self.with_handle(topic, |handle| {
@@ -127,14 +128,24 @@ impl Publisher {
     }
 
     /// Fails a publish whose message could not be made.
-    pub fn refuse(&self, topic: &Topic, key: Option<Bytes>, error: Error, timeout: Duration) -> Publish {
+    pub fn refuse(
+        &self,
+        topic: &Topic,
+        key: Option<Bytes>,
+        error: Error,
+        timeout: Duration,
+    ) -> Publish {
         let expires = Instant::now() + timeout;
         self.with_handle(topic, |handle| Ok(handle.refuse(topic, key, error, expires)))
             .unwrap_or_else(|error| Publish(Stage::Reported(publishing_to(topic, error))))
     }
 
     /// Calls `enqueue` once the topic has room, and in the order in which callers began to wait.
-    pub async fn when_ready(&self, topic: &Topic, enqueue: impl FnOnce() -> Publish) -> Result<Publish> {
+    pub async fn when_ready(
+        &self,
+        topic: &Topic,
+        enqueue: impl FnOnce() -> Publish,
+    ) -> Result<Publish> {
         let status = self.with_handle(topic, |handle| Ok(handle.status.clone()));
         let status = status.map_err(|error| publishing_to(topic, error))?;
         let _turn = status.turn.lock().await;
@@ -148,18 +159,25 @@ impl Publisher {
     }
 
     /// Starts the topic's task, if it has none.
-    fn with_handle<T>(&self, topic: &Topic, work: impl FnOnce(&mut SenderHandle) -> Result<T>) -> Result<T> {
+    fn with_handle<T>(
+        &self,
+        topic: &Topic,
+        work: impl FnOnce(&mut SenderHandle) -> Result<T>,
+    ) -> Result<T> {
         let mut handles = lock(&self.handles);
         let handles = &mut handles.as_mut().ok_or_else(closed)?[usize::from(topic.is_ordered())];
         match handles.get_mut(topic.name()).filter(|handle| !handle.queue.is_closed()) {
             Some(handle) => work(handle),
-            None => work(handles.entry(topic.name().to_owned()).insert_entry(self.start(topic)?).into_mut()),
+            None => work(
+                handles.entry(topic.name().to_owned()).insert_entry(self.start(topic)?).into_mut(),
+            ),
         }
     }
 
     fn start(&self, topic: &Topic) -> Result<SenderHandle> {
         topic.validate()?;
-        let ((queue, arrivals), status) = (mpsc::unbounded_channel(), Arc::<TopicStatus>::default());
+        let ((queue, arrivals), status) =
+            (mpsc::unbounded_channel(), Arc::<TopicStatus>::default());
         let task = TopicPublisher::new(self.adapter.clone(), topic.clone(), status.clone());
         let (handles, topic) = (Arc::downgrade(&self.handles), topic.clone());
         let retire = move |arrivals: &Arrivals| {
@@ -195,7 +213,13 @@ impl Publisher {
 }
 
 impl SenderHandle {
-    fn refuse(&mut self, topic: &Topic, key: Option<Bytes>, error: Error, expires: Instant) -> Publish {
+    fn refuse(
+        &mut self,
+        topic: &Topic,
+        key: Option<Bytes>,
+        error: Error,
+        expires: Instant,
+    ) -> Publish {
         let error = Arc::new(publishing_to(topic, error));
         if let Some(key) = key.filter(|_| topic.is_ordered()) {
             self.refusals.add(key, &error, expires);

@@ -9,7 +9,10 @@ use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use foldhash::{HashMap, HashSet};
 
-use super::checks::earlier_send_failed;
+pub(super) fn earlier_send_failed(cause: &Error) -> Error {
+    let text = format!("not sent, because an earlier message with this key failed: {cause}");
+    Error::new(ErrorKind::EarlierSendFailed, text)
+}
 
 /// Messages in call order, each with whatever waits for its result.
 pub(super) struct SendQueue<T> {

@@ -8,7 +8,7 @@ use ferrybus_core::{Error, Result};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::checks::earlier_send_failed;
+use super::queue::earlier_send_failed;
 
 #[derive(Default)]
 pub(super) struct Refusals {
@@ -27,7 +27,10 @@ impl Refusals {
     }
 
     pub fn check(&self, key: Option<&Bytes>, now: Instant) -> Result<()> {
-        let refusal = key.and_then(|key| self.by_key.get(key)).filter(|(_, expires)| now < *expires);
-        refusal.and_then(|(error, _)| error.upgrade()).map_or(Ok(()), |it| Err(earlier_send_failed(&it)))
+        let refusal =
+            key.and_then(|key| self.by_key.get(key)).filter(|(_, expires)| now < *expires);
+        refusal
+            .and_then(|(error, _)| error.upgrade())
+            .map_or(Ok(()), |it| Err(earlier_send_failed(&it)))
     }
 }

@@ -47,7 +47,9 @@ pub(super) enum Step<R> {
 
 enum Link {
     /// With a time, the last try has failed.
-    Closed { try_at: Option<Instant> },
+    Closed {
+        try_at: Option<Instant>,
+    },
     Opening,
     Open(Arc<dyn Sender>),
 }
@@ -269,7 +271,9 @@ mod tests {
         assert!(matches!(state.next_step(now + 3 * SECOND), Some(Step::Open(_))));
         assert_eq!(answers(&mut state), [(2, Some(ErrorKind::Unavailable))]);
         state.opened(Ok(Arc::new(Unused)), now + 4 * SECOND, 0.0);
-        let Some(Step::Send(attempt)) = state.next_step(now + 4 * SECOND) else { panic!("no send") };
+        let Some(Step::Send(attempt)) = state.next_step(now + 4 * SECOND) else {
+            panic!("no send")
+        };
         state.sent(attempt, vec![Ok(())], now + 5 * SECOND, 0.0);
         assert_eq!(answers(&mut state), [(60, None)]);
         assert_eq!(state.next_alarm(), Some(now + 5 * SECOND + IDLE_LIFE));

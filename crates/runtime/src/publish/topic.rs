@@ -76,7 +76,10 @@ impl TopicPublisher {
             }
             // Whatever was published before a failure is known must count as queued behind it.
             let waiting = std::iter::from_fn(|| arrivals.try_recv().ok()).take(1 << 20);
-            arrived.drain(..).chain(waiting).for_each(|(message, caller)| state.push(message, caller));
+            arrived
+                .drain(..)
+                .chain(waiting)
+                .for_each(|(message, caller)| state.push(message, caller));
             let now = Instant::now();
             if let Some(Sent { attempt, results, has_panicked }) = sent {
                 if has_panicked {
@@ -95,7 +98,9 @@ impl TopicPublisher {
             self.answer(&mut state.answers);
             if state.has_been_idle_for_long(now) {
                 retire(&arrivals);
-            } else if let Some(next) = state.next_alarm().filter(|it| alarm.is_none_or(|set| *it < set)) {
+            } else if let Some(next) =
+                state.next_alarm().filter(|it| alarm.is_none_or(|set| *it < set))
+            {
                 timer.as_mut().reset(next);
                 alarm = Some(next);
             }
@@ -109,7 +114,8 @@ impl TopicPublisher {
         let (messages, began) = (&attempt.batch.messages, Instant::now());
         let span = send_span(self.system, self.topic.name(), messages);
         let sending = async {
-            each_within(attempt.deadline - began, messages.len(), attempt.sender.send(messages)).await
+            each_within(attempt.deadline - began, messages.len(), attempt.sender.send(messages))
+                .await
         };
         let outcome = self.guarded(sending.instrument(span.clone())).await;
         let has_panicked = outcome.is_err();
@@ -133,7 +139,10 @@ impl TopicPublisher {
     /// A panic in the adapter fails the call, and shows in health. Later calls go on.
     async fn guarded<T>(&self, call: impl Future<Output = T>) -> Result<T> {
         AssertUnwindSafe(call).catch_unwind().await.map_err(|panic| {
-            let text = format!("the adapter panicked, and the outcome is unknown: {}", panic_text(&*panic));
+            let text = format!(
+                "the adapter panicked, and the outcome is unknown: {}",
+                panic_text(&*panic)
+            );
             let error = Error::new(ErrorKind::Other, text);
             tracing::error!(topic = self.topic.name(), "{error}");
             *lock(&self.status.panic) = Some(publishing_to(&self.topic, error.clone()));
@@ -145,14 +154,17 @@ impl TopicPublisher {
         if answers.is_empty() {
             return;
         }
-        self.status.queued_bytes.fetch_sub(answers.iter().map(|it| it.size).sum(), Ordering::Relaxed);
+        self.status
+            .queued_bytes
+            .fetch_sub(answers.iter().map(|it| it.size).sum(), Ordering::Relaxed);
         self.status.drained.notify_waiters();
         for Answer { reply, result, .. } in answers.drain(..) {
             match &result {
                 Ok(()) => self.metrics.sent.increment(1),
                 Err(error) => self.metrics.failed(error),
             }
-            if let Err(Err(error)) = reply.send(result.map_err(|it| publishing_to(&self.topic, it))) {
+            if let Err(Err(error)) = reply.send(result.map_err(|it| publishing_to(&self.topic, it)))
+            {
                 tracing::warn!(%error, "a publish that nobody awaits has failed");
             }
         }

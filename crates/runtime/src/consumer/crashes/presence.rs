@@ -105,9 +105,9 @@ impl Presence {
         let others = || records.markers.iter().filter(|(_, marker)| marker.owner != self.id);
         let (dead, alive): (BTreeMap<usize, Marker>, BTreeMap<usize, Marker>) =
             others().partition(|(_, marker)| marker.deadline < wall);
-        let newcomers = self
-            .newcomers
-            .get_or_insert_with(|| alive.values().copied().filter(|it| it.age <= FIRST_INTERVAL).collect());
+        let newcomers = self.newcomers.get_or_insert_with(|| {
+            alive.values().copied().filter(|it| it.age <= FIRST_INTERVAL).collect()
+        });
         newcomers.retain(|newcomer| alive.values().any(|marker| marker == newcomer));
         let newcomers = newcomers.len();
 
@@ -165,7 +165,8 @@ impl Presence {
             true => close_watch_ends.into_iter().chain(watch_ends).find(|end| *end > now),
             false => None,
         };
-        let while_young = alive.values().map(overdue_at).chain([self.renew_at]).filter(|_| is_young);
+        let while_young =
+            alive.values().map(overdue_at).chain([self.renew_at]).filter(|_| is_young);
         let for_notes = (!records.notes.is_empty()).then(|| now + LONGEST_INTERVAL);
         let next = while_young.chain(next).chain(for_notes).min();
         let candidates = records.lists.into_values().flatten().collect();

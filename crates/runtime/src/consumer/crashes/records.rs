@@ -84,6 +84,8 @@ impl ShortHash {
 pub(in crate::consumer) struct Note {
     /// How many of those runs never ended.
     pub deaths: u8,
+    /// The latest attempt that one of them was.
+    pub attempt: u16,
     /// Whether other messages succeeded between two of the deaths.
     pub is_witnessed: bool,
     /// How often it was still running when its time alone was up, and then never ended.
@@ -100,14 +102,15 @@ impl Note {
 
     pub fn value(self) -> String {
         let (is_witnessed, least_age) = (u8::from(self.is_witnessed), self.least_age.as_secs());
-        let (Self { deaths, overruns, .. }, written) = (self, seconds(self.written));
-        format!("{deaths}-{is_witnessed}-{overruns}-{least_age}-{written}")
+        let (Self { deaths, attempt, overruns, .. }, written) = (self, seconds(self.written));
+        format!("{deaths}-{attempt}-{is_witnessed}-{overruns}-{least_age}-{written}")
     }
 
     fn parse(value: &str) -> Option<Self> {
-        let [deaths, is_witnessed, overruns, least_age, written] = numbers(value)?;
+        let [deaths, attempt, is_witnessed, overruns, least_age, written] = numbers(value)?;
         Some(Self {
             deaths: deaths.try_into().ok()?,
+            attempt: attempt.try_into().ok()?,
             is_witnessed: is_witnessed != 0,
             overruns: overruns.try_into().ok()?,
             least_age: Duration::from_secs(u16::try_from(least_age).ok()?.into()),
@@ -159,17 +162,20 @@ mod tests {
         let records = parse(&[
             ("crash-marker-2", "77-1800000001-3"),
             ("crash-list-2", "000vvv01a"),
-            ("crash-note-00000000000000ff", "2-1-0-9-1800000000"),
+            ("crash-note-00000000000000ff", "2-1-1-0-9-1800000000"),
             ("type-491b422e3af0d9a5-1", "new"),
         ]);
         let marker = records.markers[&2];
         let written = Marker { deadline: marker.deadline - Duration::from_millis(1), ..marker };
-        assert_eq!((marker.owner, marker.age.as_secs(), &*written.value()), (77, 3, "77-1800000001-3"));
+        assert_eq!(
+            (marker.owner, marker.age.as_secs(), &*written.value()),
+            (77, 3, "77-1800000001-3")
+        );
         assert_eq!(records.lists[&2], [0, u64::MAX, 42].map(ShortHash::of));
         assert_eq!(ShortHash::list_value(&records.lists[&2]), "000vvv01a");
         let note = records.notes[&255];
         assert_eq!((note.deaths, note.is_witnessed, note.least_age.as_secs()), (2, true, 9));
-        assert_eq!(note.value(), "2-1-0-9-1800000000");
+        assert_eq!(note.value(), "2-1-1-0-9-1800000000");
     }
 
     #[test]
@@ -177,7 +183,7 @@ mod tests {
         let records = parse(&[
             ("crash-marker-0", "1-18446744073709551615-0"),
             ("crash-marker-9", "1-5-0"),
-            ("crash-note-ff", "3-1-0-18446744073709551615-0"),
+            ("crash-note-ff", "3-1-1-0-18446744073709551615-0"),
             ("crash-note-fe", "3-1"),
             ("crash-list-1", "zzzé"),
         ]);

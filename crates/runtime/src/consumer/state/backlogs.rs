@@ -334,10 +334,12 @@ impl ConsumerState {
                 Phase::Ready | Phase::Running { .. } => head.failure.is_some(),
                 _ => true,
             };
-            let is_slow = matches!(head.phase, Phase::Running { since } if now - since >= STUCK_AFTER);
+            let is_slow =
+                matches!(head.phase, Phase::Running { since } if now - since >= STUCK_AFTER);
             let has_waited = head.failure.is_some() || now - head.turn_since >= REVIEW_AGAIN;
             let is_stuck = is_slow || (is_waiting && has_waited);
-            let (turn_since, due) = (head.turn_since, head.due.filter(|_| head.phase == Phase::Delayed));
+            let (turn_since, due) =
+                (head.turn_since, head.due.filter(|_| head.phase == Phase::Delayed));
             if is_stuck && needs_memory {
                 self.block(key.clone(), turn_since);
             }

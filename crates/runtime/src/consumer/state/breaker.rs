@@ -21,7 +21,8 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(20);
 /// A pause whose first probe succeeds this soon is not worth reporting.
 const REPORT_AFTER: Duration = Duration::from_secs(1);
 /// The wait of a message whose dependency is unavailable grows between these.
-pub(super) const UNAVAILABLE_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
+pub(super) const UNAVAILABLE_DELAYS: [Duration; 2] =
+    [Duration::from_secs(1), Duration::from_secs(10)];
 /// A pause whose first failing call began this soon after the last pause goes on with that one's time.
 const RELAPSE_WITHIN: Duration = Duration::from_secs(5);
 /// After a pause has run out, the breaker is armed again once nothing has failed for this long.
@@ -85,7 +86,6 @@ struct Streak {
     last_call: u64,
     first_call_began: Option<Instant>,
     first_unavailable: Option<Instant>,
-    reason: String,
 }
 
 struct Pause {
@@ -105,7 +105,9 @@ enum Circuit {
     Closed,
     Open(Pause),
     /// The pause has run out, and failures are charged.
-    Expired { last_failure: Instant },
+    Expired {
+        last_failure: Instant,
+    },
     Off,
 }
 
@@ -119,8 +121,10 @@ pub(super) struct Breaker {
     pub calls_begun: u64,
     /// Calls up to this number began before the latest outage ended.
     calls_in_outage: u64,
-    /// The dependencies were up at some time after this.
-    last_success_began: Option<Instant>,
+    /// The dependencies were up at some time after this call began.
+    last_success: Option<Call>,
+    /// The latest failure's.
+    reason: String,
     /// The first and the latest of the present run of unavailable dependencies.
     unavailable: Option<(Instant, Instant)>,
     /// When a success last ended a pause, and how much longer that could have lasted.
@@ -139,7 +143,8 @@ impl Breaker {
             last_growth: now,
             calls_begun: 0,
             calls_in_outage: 0,
-            last_success_began: None,
+            last_success: None,
+            reason: String::new(),
             unavailable: None,
             last_resumed: None,
             reported: None,
@@ -164,7 +169,8 @@ impl Breaker {
     /// Whether a probe may start. An untried message waits for nothing, until one such has failed.
     pub fn wants_probe(&self, has_untried: bool, now: Instant) -> bool {
         let Circuit::Open(pause) = &self.circuit else { return false };
-        now >= pause.next_probe || (has_untried && !pause.has_untried_failed && pause.probe.is_none())
+        now >= pause.next_probe
+            || (has_untried && !pause.has_untried_failed && pause.probe.is_none())
     }
 
     #[inline]
@@ -188,12 +194,13 @@ impl Breaker {
     }
 
     pub fn failed(&mut self, symptom: Symptom, now: Instant, notices: &mut Vec<Notice>) -> Ruling {
-        let Symptom { call, key, is_first_attempt, is_untried, is_unavailable, reason, at } = symptom;
+        let Symptom { call, key, is_first_attempt, is_untried, is_unavailable, reason, at } =
+            symptom;
         if call.number <= self.calls_in_outage {
             return Ruling::Excuse;
         }
         let streak = &mut self.streak;
-        reason[..reason.floor_char_boundary(300)].clone_into(&mut streak.reason);
+        reason[..reason.floor_char_boundary(300)].clone_into(&mut self.reason);
         match &mut self.circuit {
             Circuit::Off => Ruling::Charge,
             Circuit::Expired { last_failure } => {
@@ -232,9 +239,16 @@ impl Breaker {
         }
     }
 
-    /// Opens if the streak is long enough to spare a message from being dead-lettered.
-    pub fn open_before_dead_letter(&mut self, now: Instant) -> bool {
-        let opens = self.is_armed() && self.streak.count >= SEVERAL;
+    /// Opens if the streak is long enough to spare messages from being dead-lettered. `calls` are those
+    /// in which some failed their only attempt. The success of an earlier call does not end their streak.
+    pub fn open_before_dead_letter(
+        &mut self,
+        calls: impl Iterator<Item = u64>,
+        now: Instant,
+    ) -> bool {
+        let unanswered =
+            calls.filter(|call| *call > self.last_success.map_or(0, |it| it.number)).count();
+        let opens = self.is_armed() && self.streak.count.max(unanswered) >= SEVERAL;
         if opens {
             self.open(now);
         }
@@ -259,7 +273,7 @@ impl Breaker {
     fn report(&mut self, notices: &mut Vec<Notice>) {
         if let (Circuit::Open(pause), None) = (&self.circuit, self.reported) {
             self.reported = Some(pause.since);
-            notices.push(Notice::Paused { reason: self.streak.reason.clone() });
+            notices.push(Notice::Paused { reason: self.reason.clone() });
         }
     }
 
@@ -274,7 +288,9 @@ impl Breaker {
     ) -> Option<Resumption> {
         let resumption = match &mut self.circuit {
             Circuit::Closed if self.streak.began.is_none() => None,
-            Circuit::Open(pause) if call.number <= pause.calls_before && pause.failed_probes > 0 => {
+            Circuit::Open(pause)
+                if call.number <= pause.calls_before && pause.failed_probes > 0 =>
+            {
                 // It may have been past its dependency when the outage began.
                 if pause.probe.is_none() {
                     pause.next_probe = now;
@@ -283,7 +299,8 @@ impl Breaker {
             }
             _ => self.close(call, now, wall(), notices),
         };
-        self.last_success_began = self.last_success_began.max(Some(call.began));
+        self.last_success =
+            self.last_success.filter(|last| last.number > call.number).or(Some(call));
         resumption
     }
 
@@ -298,7 +315,9 @@ impl Breaker {
             self.last_resumed = Some((now, pause.limit.saturating_sub(now - pause.since)));
         }
         let resumption = match &self.circuit {
-            Circuit::Open(pause) if call.number <= self.streak.last_call && pause.failed_probes == 0 => {
+            Circuit::Open(pause)
+                if call.number <= self.streak.last_call && pause.failed_probes == 0 =>
+            {
                 Some(Resumption::FalseAlarm)
             }
             Circuit::Open(pause) => Some(self.end_outage(pause.has_untried_failed, now, wall)),
@@ -313,13 +332,18 @@ impl Breaker {
     }
 
     fn outage_until(&self, is_confirmed: bool, now: Instant, wall: SystemTime) -> Outage {
-        let last_up = self.last_success_began.and_then(|began| wall.checked_sub(now - began));
+        let last_up = self.last_success.and_then(|call| wall.checked_sub(now - call.began));
         let from = self.streak.began.into_iter().chain(last_up).min().unwrap_or(wall);
         Outage { time: from..=wall, is_confirmed }
     }
 
     /// A probe does not show the attempts that are about to be refunded.
-    pub fn attempts_that_count(&self, record: &FailureRecord, now: Instant, wall: SystemTime) -> u32 {
+    pub fn attempts_that_count(
+        &self,
+        record: &FailureRecord,
+        now: Instant,
+        wall: SystemTime,
+    ) -> u32 {
         if !self.is_open() {
             return record.attempts();
         }
@@ -338,7 +362,12 @@ impl Breaker {
 
     /// Ends a pause that has no message left to try, as when other instances have taken them. The
     /// streak stands, so the next failure pauses again.
-    pub fn give_up(&mut self, now: Instant, wall: SystemTime, notices: &mut Vec<Notice>) -> Resumption {
+    pub fn give_up(
+        &mut self,
+        now: Instant,
+        wall: SystemTime,
+        notices: &mut Vec<Notice>,
+    ) -> Resumption {
         let resumption = self.end_outage(true, now, wall);
         self.rearm(notices);
         resumption
@@ -356,7 +385,8 @@ impl Breaker {
         wall: SystemTime,
         notices: &mut Vec<Notice>,
     ) -> Option<Resumption> {
-        if matches!(self.circuit, Circuit::Expired { last_failure } if now - last_failure >= REARM_AFTER) {
+        if matches!(self.circuit, Circuit::Expired { last_failure } if now - last_failure >= REARM_AFTER)
+        {
             self.streak = Streak::default();
             self.rearm(notices);
         }
@@ -366,7 +396,7 @@ impl Breaker {
             self.report(notices);
         }
         has_expired.then(|| {
-            notices.push(Notice::PauseExpired { reason: self.streak.reason.clone() });
+            notices.push(Notice::PauseExpired { reason: self.reason.clone() });
             self.circuit = Circuit::Expired { last_failure: now };
             self.end_outage(true, now, wall)
         })

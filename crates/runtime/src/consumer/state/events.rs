@@ -110,12 +110,18 @@ pub(in crate::consumer) enum Cause {
 /// A change that health, a metric or the log shows.
 #[derive(Debug, PartialEq)]
 pub(in crate::consumer) enum Notice {
-    Paused { reason: String },
+    Paused {
+        reason: String,
+    },
     /// The pause has lasted as long as it may, and nothing has succeeded yet.
-    PauseExpired { reason: String },
+    PauseExpired {
+        reason: String,
+    },
     /// Nothing has succeeded, but nothing is failing any longer.
     Rearmed,
-    Resumed { after: Duration },
+    Resumed {
+        after: Duration,
+    },
     /// All the keys that have been blocked for long.
     LongBlocked(Vec<LongBlocked>),
     /// All the messages that processes have died of, and that wait to run alone again.

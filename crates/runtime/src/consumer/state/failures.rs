@@ -23,7 +23,13 @@ const EMPTY_PAUSE: Duration = Duration::from_secs(20);
 
 impl ConsumerState {
     /// `is_among_successes` says that other messages of the same call succeeded.
-    pub(super) fn fail(&mut self, slot: Slot, failure: Failure, call: Call, is_among_successes: bool) {
+    pub(super) fn fail(
+        &mut self,
+        slot: Slot,
+        failure: Failure,
+        call: Call,
+        is_among_successes: bool,
+    ) {
         let Failure { kind, cause, reason, ran_for, at, retry_in } = failure;
         self.set_clock(self.now, at);
         let message = &mut self.messages[slot];
@@ -48,7 +54,8 @@ impl ConsumerState {
             cause != Cause::Dependency && matches!(ruling, Ruling::Charge | Ruling::Pause);
         let consequence = is_charged.then(|| {
             message.record().push_at(at, kind, &reason, ran_for);
-            let last = LastAttempt { calls_begun: self.breaker.calls_begun, ran_for };
+            let last =
+                LastAttempt { call: call.number, calls_begun: self.breaker.calls_begun, ran_for };
             retry_in.map_or(Consequence::DeadLetter(last), |it| Consequence::RetryAt(self.now + it))
         });
         self.quota = self.quota.saturating_add(1);
@@ -81,9 +88,13 @@ impl ConsumerState {
             Consequence::RetryAt(due) => return self.retry_in(slot, due - self.now),
             Consequence::DeadLetter(last) => last,
         };
+        let (message, is_in_doubt) =
+            (&mut self.messages[slot], may_be_outage && self.breaker.is_armed());
+        if is_in_doubt && !message.is_leased() {
+            return self.give_back(slot);
+        }
         self.quota = self.quota.saturating_sub(1);
-        let message = &mut self.messages[slot];
-        if may_be_outage && self.breaker.is_armed() && message.is_leased() {
+        if is_in_doubt {
             message.phase = Phase::Failed(last);
             self.last_attempts.push_back(slot);
         } else {
@@ -134,7 +145,8 @@ impl ConsumerState {
             Delays::UpTo(longest) => delay.min(longest),
             _ => delay,
         };
-        let retry = Retry::new(message.receipt, origin.index, original.clone(), record.clone(), step);
+        let retry =
+            Retry::new(message.receipt, origin.index, original.clone(), record.clone(), step);
         self.settlements.retries.push((slot, retry));
         message.phase = Phase::Settling;
         let overdue = self.now + delay + (delay / 10).max(Duration::from_secs(1));
@@ -158,12 +170,26 @@ impl ConsumerState {
 
     /// Dead-letters the failed last attempts that have waited long enough, unless they are an outage.
     pub(super) fn end_doubts(&mut self) {
-        while self.doubt_ends().is_some_and(|end| self.is_draining || end <= self.now) {
-            if self.breaker.open_before_dead_letter(self.now) {
-                return self.pause_last_attempts();
-            } else if let Some(slot) = self.last_attempts.pop_front() {
-                self.dead_letter(slot);
-            }
+        let has_ended = |state: &Self| {
+            state.doubt_ends().is_some_and(|end| state.is_draining || end <= state.now)
+        };
+        if !has_ended(self) {
+            return;
+        }
+        let only_attempt = |slot: &Slot| match self.messages[*slot].phase {
+            Phase::Failed(last) if self.messages[*slot].attempts() == 1 => Some(last.call),
+            _ => None,
+        };
+        if self
+            .breaker
+            .open_before_dead_letter(self.last_attempts.iter().filter_map(only_attempt), self.now)
+        {
+            return self.pause_last_attempts();
+        }
+        while has_ended(self)
+            && let Some(slot) = self.last_attempts.pop_front()
+        {
+            self.dead_letter(slot);
         }
     }
 

@@ -77,6 +77,7 @@ struct Suspect {
 struct Run {
     slot: Slot,
     fingerprint: u64,
+    attempt: u16,
     found: Option<Note>,
 }
 
@@ -185,10 +186,17 @@ impl Isolation {
     }
 
     /// Those that have no note go first, so that they leave messages to compare with.
-    fn next_suspect(&self, now: Instant) -> Option<&Suspect> {
+    fn next_suspect(&self, now: Instant, is_in_outage: bool) -> Option<&Suspect> {
+        let is_possible = |suspect: &&Suspect| match self.notes.get(&suspect.fingerprint) {
+            None => self.has_room_for_a_note(),
+            // One more death would prove nothing, and would start the pause's time again.
+            Some(known) if is_in_outage && known.note.deaths >= FATAL_DEATHS => {
+                known.note.is_witnessed || self.has_witness(known)
+            }
+            Some(_) => true,
+        };
         let due = self.suspects.iter().filter(|suspect| self.due(suspect) <= now);
-        let possible = due.filter(|suspect| self.has_note(suspect) || self.has_room_for_a_note());
-        possible.min_by_key(|suspect| self.has_note(suspect))
+        due.filter(is_possible).min_by_key(|suspect| self.has_note(suspect))
     }
 
     fn has_note(&self, suspect: &Suspect) -> bool {
@@ -254,15 +262,24 @@ impl Isolation {
         }
     }
 
-    /// The process has come through this message's attempt.
+    /// The process has come through this message's attempt. One that was not cut short clears the
+    /// message, unless the process died in a later attempt.
     #[inline]
-    pub fn attempt_ended(&mut self, slot: Slot) {
+    pub fn attempt_ended(&mut self, slot: Slot, is_complete: bool) {
         self.listed.retain(|(other, _)| *other != slot);
-        if self.turn.as_ref().is_some_and(|it| it.stage == Stage::Running && it.run.slot == slot) {
-            self.abandon_turn();
-        } else if let Some(place) = self.overrunning.iter().position(|run| run.slot == slot) {
-            let run = self.overrunning.swap_remove(place);
-            self.change_note(run.fingerprint, run.found);
+        let is_its_turn = |turn: &&mut Turn| turn.stage == Stage::Running && turn.run.slot == slot;
+        let run = match self.turn.as_mut().filter(is_its_turn) {
+            Some(turn) => {
+                turn.stage = Stage::Closing;
+                Some(turn.run)
+            }
+            None => self.overrunning.extract_if(.., |run| run.slot == slot).next(),
+        };
+        if let Some(Run { fingerprint, attempt, found, .. }) = run {
+            self.change_note(
+                fingerprint,
+                found.filter(|note| !is_complete || note.attempt > attempt),
+            );
         }
     }
 
@@ -374,7 +391,9 @@ impl ConsumerState {
     /// Lets the suspects that have no note run with the others, unless one is about to be free for them.
     fn clear_first_runs(&mut self) {
         let isolation = &mut self.isolation;
-        if !isolation.has_room_for_a_note() && isolation.suspects.iter().any(|it| isolation.has_note(it)) {
+        if !isolation.has_room_for_a_note()
+            && isolation.suspects.iter().any(|it| isolation.has_note(it))
+        {
             return isolation.first_runs_until = Some(self.now + FIRST_RUNS_FOR);
         }
         let on_turn = isolation.turn.as_ref().map(|turn| turn.run.slot);
@@ -398,7 +417,8 @@ impl ConsumerState {
             isolation.first_runs_until = None;
         }
         let describe = |(slot, fingerprint): &(Slot, u64)| {
-            let (received, known) = (&self.messages[*slot].received, isolation.notes.get(fingerprint)?);
+            let (received, known) =
+                (&self.messages[*slot].received, isolation.notes.get(fingerprint)?);
             let (id, deaths) = (received.original.id().map(str::to_owned), known.note.deaths);
             (deaths > 0).then_some(Suspected { topic: received.origin.index, id, deaths })
         };
@@ -410,7 +430,8 @@ impl ConsumerState {
     }
 
     fn wants_isolation(&self) -> bool {
-        self.isolation.next_suspect(self.now).is_some() && self.may_start_any()
+        self.isolation.next_suspect(self.now, self.breaker.is_open()).is_some()
+            && self.may_start_any()
     }
 
     /// Small writes are worth it only if workers would otherwise stand idle.
@@ -443,7 +464,7 @@ impl ConsumerState {
         match stage {
             Some(Stage::Draining) if self.running == 0 => self.announce(),
             None if self.wants_isolation() => {
-                let suspect = self.isolation.next_suspect(self.now)?;
+                let suspect = self.isolation.next_suspect(self.now, self.breaker.is_open())?;
                 Some(CrashStep::Prepare { is_noted: self.isolation.has_note(suspect) })
             }
             None if self.wants_list() => {
@@ -480,24 +501,30 @@ impl ConsumerState {
     /// Gives the next suspect its turn, to run alone or be blamed. Returns whether one has begun.
     pub fn begin_isolation(&mut self, now: Instant) -> bool {
         self.advance(now);
-        let next = self.isolation.next_suspect(self.now).filter(|_| self.may_start_any());
+        let next = self
+            .isolation
+            .next_suspect(self.now, self.breaker.is_open())
+            .filter(|_| self.may_start_any());
         let Some(&Suspect { slot, fingerprint, since, .. }) = next else { return false };
         let found = self.isolation.notes.get(&fingerprint).map(|known| known.note);
+        let attempt = (self.messages[slot].attempts() + 1).try_into().unwrap_or(u16::MAX);
         if let Some(Note { deaths: deaths @ FATAL_DEATHS.., is_witnessed: true, .. }) = found {
             self.isolation.suspects.retain(|suspect| suspect.slot != slot);
-            let reason = format!("the process died {deaths} times while it was handling this message alone");
+            let reason =
+                format!("the process died {deaths} times while it was handling this message alone");
             self.reject(slot, FailureKind::Crash, &reason);
-            let (run, until) = (Run { slot, fingerprint, found }, self.now + COMMIT_TIME);
+            let (run, until) = (Run { slot, fingerprint, attempt, found }, self.now + COMMIT_TIME);
             self.isolation.turn = Some(Turn { run, stage: Stage::Blaming, until });
             return true;
         }
         let drain_for = SHORTEST_DRAIN.max((self.now - since) / 2);
-        let is_slow = |phase| matches!(phase, Phase::Running { since } if self.now - since > drain_for);
+        let is_slow =
+            |phase| matches!(phase, Phase::Running { since } if self.now - since > drain_for);
         if self.messages.iter().any(|(_, message)| is_slow(message.phase)) {
             self.postpone_suspects(TRY_AGAIN);
             return false;
         }
-        let (run, until) = (Run { slot, fingerprint, found }, self.now + drain_for);
+        let (run, until) = (Run { slot, fingerprint, attempt, found }, self.now + drain_for);
         self.isolation.turn = Some(Turn { run, stage: Stage::Draining, until });
         true
     }
@@ -527,11 +554,12 @@ impl ConsumerState {
     /// The note counts this run as a death, until it is taken back.
     fn announce(&mut self) -> Option<CrashStep> {
         let (written, isolation) = (self.wall(), &mut self.isolation);
-        let Run { fingerprint, found, .. } = isolation.turn.as_ref()?.run;
+        let Run { fingerprint, attempt, found, .. } = isolation.turn.as_ref()?.run;
         let overruns = found.map_or(0, |note| note.overruns);
         let known = isolation.notes.get(&fingerprint);
         let note = Note {
             deaths: found.map_or(0, |note| note.deaths).saturating_add(1),
+            attempt: found.map_or(attempt, |note| note.attempt.max(attempt)),
             is_witnessed: known.is_some_and(|it| it.note.is_witnessed || isolation.has_witness(it)),
             overruns,
             least_age: least_age(self.now - isolation.started, overruns),
@@ -598,9 +626,18 @@ impl ConsumerState {
                 let run = Run { found: turn.run.found.map(cleared), ..turn.run };
                 let overruns = run.found.map_or(0, |note| note.overruns).saturating_add(1);
                 let least_age = least_age(now - isolation.started, overruns);
-                let note = Note { deaths: 0, is_witnessed: false, overruns, least_age, written };
+                let note = Note {
+                    deaths: 0,
+                    attempt: run.attempt,
+                    is_witnessed: false,
+                    overruns,
+                    least_age,
+                    written,
+                };
                 isolation.overrunning.push(run);
-                isolation.note_changes.push(NoteChange { fingerprint: run.fingerprint, note: Some(note) });
+                isolation
+                    .note_changes
+                    .push(NoteChange { fingerprint: run.fingerprint, note: Some(note) });
             }
             _ => {}
         }

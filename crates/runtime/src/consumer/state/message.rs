@@ -29,7 +29,9 @@ pub(super) enum Phase {
     Suspected,
     /// It lacks only a worker.
     Ready,
-    Running { since: Instant },
+    Running {
+        since: Instant,
+    },
     /// It waits here for its next attempt.
     Delayed,
     /// It has failed its last attempt, which may yet turn out to be the start of an outage.
@@ -42,6 +44,8 @@ pub(super) enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LastAttempt {
+    /// The number of its call.
+    pub call: u64,
     /// How many calls had begun when it failed. A later one that succeeds rules an outage out.
     pub calls_begun: u64,
     pub ran_for: Duration,
@@ -77,7 +81,19 @@ impl From<Arrival> for InFlight {
     fn from(arrival: Arrival) -> Self {
         let Arrival { receipt, received, destination, failure, is_redelivered, since } = arrival;
         let (turn_since, due, phase) = (since, None, Phase::Queued);
-        Self { receipt, received, destination, failure, is_redelivered, since, turn_since, due, phase, pending: None, has_failed: false }
+        Self {
+            receipt,
+            received,
+            destination,
+            failure,
+            is_redelivered,
+            since,
+            turn_since,
+            due,
+            phase,
+            pending: None,
+            has_failed: false,
+        }
     }
 }
 

@@ -178,7 +178,8 @@ impl ConsumerState {
             self.isolation.has_granted()
         } else if self.breaker.is_open() {
             let has_untried = self.ready.newest().is_some_and(|it| self.messages[it].is_untried());
-            (self.ready.len() > 0 || !self.paused.is_empty()) && self.breaker.wants_probe(has_untried, self.now)
+            (self.ready.len() > 0 || !self.paused.is_empty())
+                && self.breaker.wants_probe(has_untried, self.now)
         } else {
             self.ready.is_due(self.now)
         }
@@ -350,7 +351,9 @@ impl ConsumerState {
                 job.route = route;
             }
             let attempts = match &message.failure {
-                Some(record) => self.breaker.attempts_that_count(record, self.now, self.clock.wall_at(self.now)),
+                Some(record) => {
+                    self.breaker.attempts_that_count(record, self.now, self.clock.wall_at(self.now))
+                }
                 None => 0,
             };
             let attempt = attempts.saturating_add(1);
@@ -371,7 +374,7 @@ impl ConsumerState {
         self.window.finished(job.slots.len(), self.now);
         let has_success = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Done));
         for (slot, outcome) in job.slots.drain(..).zip(outcomes.drain(..)) {
-            self.isolation.attempt_ended(slot);
+            self.isolation.attempt_ended(slot, !matches!(outcome, Outcome::Interrupted));
             match outcome {
                 Outcome::Done => {
                     let receipt = self.remove(slot, Exit::Succeeded).receipt;
@@ -438,7 +441,8 @@ impl ConsumerState {
         self.advance(now);
         let shortened = self.sweep_backlogs();
         let is_leaving = |(_, message): &(Slot, &InFlight)| {
-            !matches!(message.phase, Phase::Running { .. } | Phase::Settling) && !message.is_leased()
+            !matches!(message.phase, Phase::Running { .. } | Phase::Settling)
+                && !message.is_leased()
         };
         let leaving = BTreeSet::from_iter(self.messages.iter().filter(is_leaving).map(|it| it.0));
         let stays = |slot: Slot| !leaving.contains(&slot);

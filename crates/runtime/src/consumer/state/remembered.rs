@@ -4,7 +4,7 @@ use ferrybus_core::FailureRecord;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::message::{InFlight, Key};
+use super::message::{InFlight, Key, Phase};
 
 /// A message that stays away for so long has been another instance's.
 const KEPT_FOR: Duration = Duration::from_secs(600);
@@ -29,7 +29,8 @@ impl Remembered {
     }
 
     pub fn keep(&mut self, mut message: InFlight, now: Instant) {
-        if let (Some(key), Some(failure)) = (message.key(), message.failure.take()) {
+        let failure = message.failure.take().filter(|_| message.phase != Phase::Settling);
+        if let (Some(key), Some(failure)) = (message.key(), failure) {
             let (fingerprint, position) = (message.fingerprint(), message.received.position);
             let (due, expires) = (message.due, now + KEPT_FOR);
             self.by_key.insert(key, Attempts { fingerprint, position, failure, due, expires });

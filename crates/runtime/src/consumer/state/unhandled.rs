@@ -94,7 +94,10 @@ impl Deferrals {
             awaiting_read: Vec::new(),
             sightings: HashMap::default(),
             abandoned: Vec::new(),
-            hand_over: HandOver::new(clock.instant, clock.wall.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            hand_over: HandOver::new(
+                clock.instant,
+                clock.wall.duration_since(UNIX_EPOCH).unwrap_or_default(),
+            ),
         }
     }
 

@@ -84,7 +84,8 @@ impl Window {
     pub fn demand(&self, runnable: usize, mut elsewhere: Load, doublings: u32) -> Option<Demand> {
         elsewhere += self.held;
         let least = self.floor << doublings.min(10);
-        let target = least.max(self.finished_before).max(self.finished_now).min(self.limit.messages);
+        let target =
+            least.max(self.finished_before).max(self.finished_now).min(self.limit.messages);
         let free = self.limit.messages.saturating_sub(elsewhere.messages);
         let room = free.min(target.saturating_sub(runnable));
         let demand = Demand::new(room, self.limit.bytes.saturating_sub(elsewhere.bytes));
