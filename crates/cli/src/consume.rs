@@ -38,6 +38,12 @@ pub struct Options {
     /// How long one attempt may take
     #[arg(long, visible_alias = "handler-timeout", value_name = "TIME", default_value = "5min", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// How long to pause while the command fails for every message, before failures use attempts again
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = humantime::parse_duration)]
+    max_pause: Duration,
+    /// Never pause: each failure uses an attempt, even if every message fails
+    #[arg(long, conflicts_with = "max_pause")]
+    no_circuit_breaker: bool,
     /// Exit once this many messages have been handled or dead-lettered
     #[arg(long, visible_alias = "max-messages", value_name = "N")]
     max: Option<usize>,
@@ -75,6 +81,8 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
         .concurrency(options.concurrency)
         .retry(RetryPolicy::new().attempts(options.attempts).backoff(options.backoff))
         .handler_timeout(options.timeout)
+        .circuit_breaker(!options.no_circuit_breaker)
+        .max_pause(options.max_pause)
         .max_messages(options.max.unwrap_or(usize::MAX));
     let (report, mut output_errors) = mpsc::channel(1);
     let terminated = termination()?;

@@ -189,10 +189,11 @@ pub async fn connect(url: &str) -> Result<Bus> {
     }
 }
 
-/// Compiles and runs the page's code.
+/// Compiles and runs the pages' code.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/deploys.md")]
-struct Deploys;
+#[doc = include_str!("../../../docs/outages.md")]
+struct Consumers;
 
 #[cfg(all(doctest, feature = "eventstore", feature = "postgres"))]
 #[doc = include_str!("../../../docs/databases.md")]
