@@ -39,6 +39,10 @@ pub(crate) trait Interceptor: Send + Sync + 'static {
     async fn bury(&self, inner: &dyn Subscription, batch: &[Burial]) -> Vec<Result<()>> {
         inner.bury(batch).await
     }
+
+    async fn release(&self, inner: &dyn Subscription, batch: &[Receipt]) {
+        inner.release(batch).await;
+    }
 }
 
 pub(crate) struct Passive;
@@ -160,7 +164,7 @@ impl Subscription for Intercepted<Box<dyn Subscription>> {
     }
 
     async fn release(&self, batch: &[Receipt]) {
-        self.0.release(batch).await;
+        self.1.release(&*self.0, batch).await;
     }
 
     async fn extend(&self, unfinished: &[Receipt]) -> Result<()> {

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
-use ferrybus::adapter::GroupRecords;
-use tokio::sync::Barrier;
+use ferrybus::Error;
+use ferrybus::adapter::{Delivery, Demand, GroupRecords, Subscription, async_trait};
+use tokio::sync::{Barrier, Notify};
 
 use super::prelude::*;
 use crate::child::{Child, Reports, Script};
 use crate::fixture::{Unsupported, connect};
-use crate::intercept::Passive;
+use crate::intercept::Interceptor;
 use crate::proxy::{Network, Proxy};
 
 cases!("crashes":
@@ -207,12 +208,31 @@ async fn records_that_are_written_very_often_stay_right(t: Fixture) -> Result<()
     Ok(())
 }
 
+/// Breaks the subscription, for a broker that has no connection to cut.
+#[derive(Default)]
+struct Breaking(Notify);
+
+#[async_trait]
+impl Interceptor for Breaking {
+    async fn receive(
+        &self,
+        inner: &dyn Subscription,
+        demand: Demand,
+    ) -> ferrybus::Result<Vec<Delivery>> {
+        tokio::select! {
+            () = self.0.notified() => Err(Error::new(ErrorKind::Unavailable, "as planned")),
+            received = inner.receive(demand) => received,
+        }
+    }
+}
+
 async fn dropped_connections_blame_no_message(t: Fixture) -> Result<()> {
-    let detour = t.target.detour.as_ref();
-    let detour =
-        detour.ok_or(Unsupported("there is no connection that the suite can intercept"))?;
-    let (proxy, started, done) = (Proxy::start(detour).await?, t.probe(), t.probe());
-    let bus = connect(&t.target, t.url_through(&detour.url, ""), Arc::new(Passive)).await?;
+    let (breaking, started, done) = (Arc::<Breaking>::default(), t.probe(), t.probe());
+    let (proxy, url) = match &t.target.detour {
+        Some(detour) => (Some(Proxy::start(detour).await?), t.url_through(&detour.url, "")),
+        None => (None, t.url("")),
+    };
+    let bus = connect(&t.target, url, breaking.clone()).await?;
     drop(t.group(&JOBS, GROUP).await?);
     let (starting, go_on) = (started.clone(), Arc::new(tokio::sync::Semaphore::new(0)));
     let waiting = go_on.clone();
@@ -226,9 +246,13 @@ async fn dropped_connections_blame_no_message(t: Fixture) -> Result<()> {
     started.count(1).await?;
     for _ in 0..6 {
         let before = started.texts().len();
-        proxy.set(Network::Cut);
-        sleep(millis(300)).await;
-        proxy.set(Network::Open);
+        if let Some(proxy) = &proxy {
+            proxy.set(Network::Cut);
+            sleep(millis(300)).await;
+            proxy.set(Network::Open);
+        } else {
+            breaking.0.notify_one();
+        }
         // On some brokers the handler outlasts the cut, and does not start again.
         drop(tokio::time::timeout(millis(2000), started.count(before + 1)).await);
     }

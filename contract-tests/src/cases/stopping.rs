@@ -1,12 +1,18 @@
 //! Stopping is clean.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ferrybus::adapter::{Receipt, Retry, Subscription, async_trait};
+
 use super::order::stall;
 use super::prelude::*;
+use crate::intercept::Interceptor;
 
 cases!("stopping":
     a_stop_lets_a_handler_publish_and_finish,
     an_interrupted_handler_uses_no_attempt,
     a_stop_repeats_nothing_that_finished_behind_a_waiting_message,
+    a_message_goes_back_only_once_no_call_still_has_it => Patient,
     dropping_a_consumer_stops_it,
     idleness_counts_from_the_call,
     stopping_at_any_moment_loses_and_hides_nothing,
@@ -72,6 +78,50 @@ async fn a_stop_repeats_nothing_that_finished_behind_a_waiting_message(t: Fixtur
     t.finish(running).await?;
     ensure_eq!(after.texts(), ["stuck", "behind"]);
     Ok(())
+}
+
+/// Its retries never return, and take a moment to cancel.
+#[derive(Default)]
+struct StuckRetries {
+    is_in_call: AtomicBool,
+    has_overlapped: AtomicBool,
+}
+
+struct StuckCall<'a>(&'a AtomicBool);
+
+impl Drop for StuckCall<'_> {
+    fn drop(&mut self) {
+        std::thread::sleep(millis(200));
+        self.0.store(false, Ordering::SeqCst);
+    }
+}
+
+#[async_trait]
+impl Interceptor for StuckRetries {
+    async fn retry(&self, _: &dyn Subscription, _: &[Retry]) -> Vec<ferrybus::Result<()>> {
+        self.is_in_call.store(true, Ordering::SeqCst);
+        let _call = StuckCall(&self.is_in_call);
+        std::future::pending().await
+    }
+
+    async fn release(&self, inner: &dyn Subscription, batch: &[Receipt]) {
+        self.has_overlapped.fetch_or(self.is_in_call.load(Ordering::SeqCst), Ordering::SeqCst);
+        inner.release(batch).await;
+    }
+}
+
+async fn a_message_goes_back_only_once_no_call_still_has_it(t: Fixture) -> Result<()> {
+    let (healthy, probe, stuck) =
+        (t.group(&JOBS, GROUP).await?, t.probe(), Arc::new(StuckRetries::default()));
+    t.publish(&JOBS, &[Message::new("fails")]).await?;
+    let consumer = t.intercepted(stuck.clone()).await?.consumer(GROUP);
+    let running = consumer.on_raw(&JOBS, async |_, _: Context| fail_if(true)).start().await?;
+    t.eventually("a retry", async || Ok(stuck.is_in_call.load(Ordering::SeqCst).then_some(())))
+        .await?;
+    running.stop().await?;
+    ensure!(!stuck.has_overlapped.load(Ordering::SeqCst), "it was released during its retry");
+    let _running = healthy.on_raw(&JOBS, probe.accepting()).start().await?;
+    probe.text("fails").await.map(drop)
 }
 
 async fn dropping_a_consumer_stops_it(t: Fixture) -> Result<()> {

@@ -66,10 +66,9 @@ fn target(name: &str, url: &str) -> Result<Target> {
 
 fn embedded(name: &str, url: &str, server: &str) -> Result<Target> {
     let faults = ["a_broker_restart", "a_cut_connection", "a_silent_network"];
-    let cases = faults.map(|fault| format!("work_resumes_after_{fault}"));
-    let cases = cases.iter().map(String::as_str).chain(["dropped_connections_blame_no_message"]);
-    Ok(cases.fold(target(name, url)?.server(server, "embedded"), |target, case| {
-        target.unsupported(case, "the broker is embedded, with no server and no network")
+    Ok(faults.iter().fold(target(name, url)?.server(server, "embedded"), |target, fault| {
+        let reason = "the broker is embedded, with no server and no network";
+        target.unsupported(&format!("work_resumes_after_{fault}"), reason)
     }))
 }
 

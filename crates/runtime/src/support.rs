@@ -57,3 +57,24 @@ pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fleet_does_not_come_back_in_step() {
+        fastrand::seed(1);
+        let mut waits = BTreeSet::new();
+        for _ in 0..20 {
+            let began = Instant::now();
+            Backoff(Duration::from_secs(2)).wait().await;
+            waits.insert(began.elapsed().as_millis());
+        }
+        assert!(waits.len() > 15 && waits.iter().all(|it| (1000..=2001).contains(it)), "{waits:?}");
+    }
+}

@@ -205,11 +205,15 @@ async fn a_message_with_no_id_is_known_by_its_position_or_a_rule() {
 async fn trouble_with_the_database_uses_no_attempt() {
     on_each(async |pool| {
         let (bus, inbox) = open(&pool, "memory://").await;
-        let _consumer = start(&bus, &inbox, "a").await;
+        let timeout = Duration::from_secs(2);
+        let consumer = bus.consumer("a").retry(RetryPolicy::new().attempts(1));
+        let consumer = consumer.handler_timeout(timeout).on_raw(&JOBS, inbox.handler(work));
+        let _consumer = consumer.start().await.unwrap();
         run(&pool, "ALTER TABLE ferrybus_inbox RENAME TO away").await;
         bus.publish_message(&JOBS, Message::new("job")).await.unwrap();
-        // All four attempts would fit in this.
-        tokio::time::sleep(Duration::from_millis(400)).await;
+        eventually("a pause", async || bus.health().await.to_string().contains("is paused")).await;
+        // The only attempt would have timed out by now.
+        tokio::time::sleep(timeout).await;
         run(&pool, "ALTER TABLE away RENAME TO ferrybus_inbox").await;
         eventually("the effect", async || effects(&pool).await == ["a job"]).await;
     })
