@@ -163,6 +163,8 @@ impl Scene<'_> {
             }
             sleep(Duration::from_millis(200));
         }
+        // A log takes a moment to commit the verdict.
+        sleep(Duration::from_secs(3));
         for consumer in self.consumers.iter_mut() {
             consumer.check().or_else(|_| consumer.replace())?;
         }

@@ -56,8 +56,7 @@ async fn a_message_that_crashes_the_process_is_dead_lettered_alone(t: Fixture) -
     anyhow::bail!("it was still crashing after {MOST_STARTS} starts")
 }
 
-/// Starts a consumer, and kills it soon after it has begun this message, or any. A broker that has
-/// nothing for it yet is given a few seconds.
+/// Starts a consumer, and kills it soon after it has begun this message, or any.
 async fn kill_at_work(
     t: &Fixture,
     script: &Script,
@@ -68,11 +67,7 @@ async fn kill_at_work(
     let child = Child::start(t, &t.target.hasty_options, script.clone(), reports).await?;
     let has_begun =
         |seen: &[Sighting]| seen[before..].iter().any(|it| text.is_none_or(|text| it.text == text));
-    let beginning = reports.started.until("a handler", has_begun);
-    match text {
-        Some(_) => drop(beginning.await?),
-        None => drop(tokio::time::timeout(millis(2500), beginning).await),
-    }
+    reports.started.until("a handler", has_begun).await?;
     sleep(millis(fastrand::u64(..300))).await;
     child.kill().await
 }
@@ -82,14 +77,16 @@ async fn kills_from_outside_blame_no_message(t: Fixture) -> Result<()> {
     drop(t.group(&ORDERS, GROUP).await?);
     t.publish(&ORDERS, &messages).await?;
     let script = Script { ordered: true, work_ms: 200, ..Script::default() };
-    for _ in 0..30 {
+    for kill in 0..30 {
+        // There is work for it, even if all else has finished or is with a dead process.
+        t.publish(&ORDERS, &[keyed(&format!("new{kill}"), &format!("new{kill}:0"))]).await?;
         kill_at_work(&t, &script, &reports, None).await?;
     }
     let _child =
         Child::start(&t, &t.target.hasty_options, Script { work_ms: 0, ..script }, &reports)
             .await?;
-    // A message that was dead-lettered would be missing.
-    reports.done.distinct(messages.len()).await?;
+    reports.done.distinct(messages.len() + 30).await?;
+    ensure_eq!(t.dead_letters(&ORDERS, GROUP, 0).await?.len(), 0);
     reports.done.check_key_order()
 }
 
@@ -184,7 +181,7 @@ async fn clean_restarts_leave_a_backlog_its_concurrency(t: Fixture) -> Result<()
     probe.distinct(32).await.map(drop)
 }
 
-/// An adapter that only appends must drop old writes, and keep the records that they did not touch.
+/// An adapter that drops old writes, or skips them, must keep the records that they did not touch.
 async fn records_that_are_written_very_often_stay_right(t: Fixture) -> Result<()> {
     drop(t.group(&ORDERS, GROUP).await?);
     let records = records_of(&t).await?;

@@ -20,6 +20,7 @@ cases!("deploys":
     what_a_rollback_dead_lettered_is_replayed_after_the_next_deploy,
     a_retired_type_is_skipped,
     an_instance_starts_only_once_its_types_are_recorded,
+    a_new_type_whose_record_is_undone_is_announced_again,
     an_outage_of_the_records_does_not_stop_handled_types,
     without_records_an_unknown_type_is_dead_lettered_unless_skip_was_chosen,
     records_are_shared_by_a_group_and_deleted_with_it,
@@ -181,6 +182,8 @@ async fn a_retired_type_is_skipped(t: Fixture) -> Result<()> {
 enum Access {
     Full,
     ReadOnly,
+    /// Each write succeeds, and is undone by one that overlaps it.
+    Undone,
     Forbidden,
     Down,
 }
@@ -199,7 +202,7 @@ impl Guarded {
     fn enter(&self, is_write: bool) -> ferrybus::Result<&dyn GroupRecords> {
         match (*self.1.borrow(), self.0.as_deref()) {
             (Access::Down, _) => Err(Error::new(ErrorKind::Unavailable, "the records are down")),
-            (Access::Full, Some(inner)) => Ok(inner),
+            (Access::Full | Access::Undone, Some(inner)) => Ok(inner),
             (Access::ReadOnly, Some(inner)) if !is_write => Ok(inner),
             _ => Err(Error::new(ErrorKind::Denied, "not for this user")),
         }
@@ -213,6 +216,9 @@ impl GroupRecords for Guarded {
     }
 
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> ferrybus::Result<()> {
+        if matches!(*self.1.borrow(), Access::Undone) {
+            return Ok(());
+        }
         self.enter(true)?.write(changes).await
     }
 }
@@ -238,6 +244,20 @@ async fn an_instance_starts_only_once_its_types_are_recorded(t: Fixture) -> Resu
     new?.stop().await?;
     ensure!(t.bus.retire_type(&ORDERS, GROUP, "refund").await?, "it started with no record");
     Ok(())
+}
+
+async fn a_new_type_whose_record_is_undone_is_announced_again(t: Fixture) -> Result<()> {
+    let (probe, (bus, access)) = (t.probe(), guarded(&t, Access::Undone).await?);
+    let _old = join(&t, old_release::<true>(&t, &probe).await?).await?;
+    let new = bus.consumer(GROUP).state(probe.clone()).on(note::<true, REFUND>).start();
+    let recovering = async {
+        sleep(millis(2000)).await;
+        access.send(Access::Full).map(|()| Instant::now())
+    };
+    let (new, recovered) = tokio::join!(new, recovering);
+    // For so long, the old instance trusts a read that lacks the type.
+    ensure!(recovered?.elapsed() >= millis(3000), "it started before others could know of it");
+    Ok(new?.stop().await?)
 }
 
 async fn an_outage_of_the_records_does_not_stop_handled_types(t: Fixture) -> Result<()> {

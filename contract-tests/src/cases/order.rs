@@ -81,7 +81,8 @@ async fn a_failing_message_holds_back_only_its_own_key(t: Fixture) -> Result<()>
 async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Result<()> {
     let (reports, backlog) = (Reports::new(&t), t.target.backlog);
     drop(t.group(&ORDERS, GROUP).await?);
-    let hot = |n| keyed("hot", &format!("hot:{n}")).with_header("padding", [b'x'; 1000]);
+    // Fifty thousand of these would not fit under the limit on memory.
+    let hot = |n| keyed("hot", &format!("hot:{n}")).with_header("padding", [b'x'; 3000]);
     t.publish(&ORDERS, &Vec::from_iter((0..=backlog).map(hot))).await?;
     // Some of them share its partition.
     let others = numbered(24, 4);

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, ensure};
-use ferrybus::adapter::{Adapter, Monitor, Receipt, Subscribe, unix_millis};
+use ferrybus::adapter::{Adapter, unix_millis};
 use ferrybus::{Amqp1, Bus, Counts, ErrorKind, Filter, HandlerError, Message, Topic};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Probe, Sighting};
 use futures_util::future::BoxFuture;

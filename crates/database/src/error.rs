@@ -95,9 +95,12 @@ pub(crate) fn discredits_connection(error: &Error) -> bool {
         || code_of(error).is_some_and(|code| is_lost(&code))
 }
 
-/// Whether the database cannot be reached, or takes no writes at present.
-pub fn is_outage(error: &Error) -> bool {
-    discredits_connection(error) || matches!(cause_of(error), Some(sqlx::Error::PoolTimedOut))
+/// Whether a statement was refused for a value that it was given, such as one that is too long.
+pub fn is_bad_value(error: &Error) -> bool {
+    code_of(error).is_some_and(|code| match sqlite_code(&code) {
+        Some(code) => code == 18,
+        None => code.starts_with("22") || code.starts_with("54"),
+    })
 }
 
 /// Whether the work was undone only because of someone else's lock: a deadlock, a lock timeout, or

@@ -18,7 +18,7 @@ pub use connect::connect;
 pub use connect::connect_postgres;
 pub use connections::{Connections, IDLE_LIMIT, Session, commit, in_time};
 pub use driver::{Database, Dialect, is_in_transaction, script};
-pub use error::{failed, is_lock_conflict, is_outage, retry_lock_conflicts};
+pub use error::{failed, is_bad_value, is_lock_conflict, retry_lock_conflicts};
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresUrl;
 pub use schema::Schema;

@@ -25,7 +25,7 @@ async fn main() -> Result<(), BoxError> {
     let ready = async move || {
         let health = probed.health().await;
         (
-            if health.is_healthy() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+            if health.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
             health.to_string(),
         )
     };

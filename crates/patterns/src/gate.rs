@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_database::{Connections, Database, Row, Statement, commit, is_outage};
-use ferrybus_runtime::{HandlerError, HandlerResult, ResultExt};
+use ferrybus_database::{Connections, Database, Row, Statement, commit, is_bad_value};
+use ferrybus_runtime::{HandlerError, HandlerResult};
 use sqlx::Transaction;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -45,26 +45,23 @@ impl<DB: Database> TransactionGate<DB> {
             let mut tx = self.connections.begin(Some(time_limit)).await?;
             first.on::<DB>(&mut tx).await.map(|rows| Admitted { tx, rows, _turn })
         };
-        admitting.await.inspect_err(|error| self.connections.observe(error)).unavailable()
+        admitting.await.map_err(|error| {
+            self.connections.observe(&error);
+            if is_bad_value(&error) { error.into() } else { HandlerError::unavailable(error) }
+        })
     }
 }
 
 impl<DB: Database> Admitted<DB> {
     /// Commits what the handler did.
+    ///
+    /// A lost connection may be the handler's doing, so it uses an attempt. If it is an outage, the
+    /// next `admit` says so.
     pub async fn commit(mut self) -> HandlerResult {
-        let committing = async {
-            // After an error that the handler swallowed, PostgreSQL would turn the commit into a silent rollback.
-            Statement::new("SELECT 1").on::<DB>(&mut self.tx).await?;
-            commit(self.tx).await
-        };
-        committing.await.map_err(database_failure)
+        // After an error that the handler swallowed, PostgreSQL would turn the commit into a silent rollback.
+        Statement::new("SELECT 1").on::<DB>(&mut self.tx).await?;
+        Ok(commit(self.tx).await?)
     }
-}
-
-/// A database that has gone away is no fault of the message. A conflict with another transaction
-/// may be, if it keeps happening.
-pub(crate) fn database_failure(error: Error) -> HandlerError {
-    if is_outage(&error) { HandlerError::unavailable(error) } else { error.into() }
 }
 
 impl<DB: Database> Clone for TransactionGate<DB> {

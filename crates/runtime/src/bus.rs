@@ -107,12 +107,16 @@ impl Bus {
 
     /// Publishes a message of your own making, in the same way as
     /// [`publish_when_ready`](Self::publish_when_ready).
-    pub async fn publish_message_when_ready(
-        &self,
+    pub fn publish_message_when_ready<'a>(
+        &'a self,
         topic: &Topic,
         message: Message,
-    ) -> Result<Publish> {
-        self.shared.publisher.when_ready(topic, || self.publish_message(topic, message)).await
+    ) -> impl Future<Output = Result<Publish>> + use<'a> {
+        // A reference to a constant topic would not outlive the caller's statement.
+        let topic = topic.clone();
+        async move {
+            self.shared.publisher.when_ready(&topic, || self.publish_message(&topic, message)).await
+        }
     }
 
     /// An event that cannot be encoded fails as any other publish of its key does.
@@ -206,13 +210,14 @@ impl Bus {
         let unreachable = self.ping().await.err();
         let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
         problems.extend(self.shared.publisher.problems());
-        let consumers = lock(&self.shared.consumers);
-        problems.extend(
-            consumers.iter().filter_map(Weak::upgrade).flat_map(|status| status.problems()),
-        );
+        let consumers =
+            Vec::from_iter(lock(&self.shared.consumers).iter().filter_map(Weak::upgrade));
+        problems.extend(consumers.iter().flat_map(|status| status.problems()));
         let reporters = lock(&self.shared.reporters);
         problems.extend(reporters.iter().filter_map(|problem| lock(&*problem.upgrade()?).clone()));
-        Health { problems }
+        let is_ready = problems.is_empty();
+        problems.extend(consumers.iter().flat_map(|status| status.conditions()));
+        Health { problems, is_ready }
     }
 
     /// What the broker can do, and its limits.

@@ -18,6 +18,7 @@ const LOSS_SHOWN_FOR: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Health {
     pub(crate) problems: Vec<String>,
+    pub(crate) is_ready: bool,
 }
 
 impl Health {
@@ -26,6 +27,12 @@ impl Health {
     /// have found any lost in the last minute. No relay to this bus may have a stuck row.
     pub fn is_healthy(&self) -> bool {
         self.problems.is_empty()
+    }
+
+    /// As [`is_healthy`](Self::is_healthy), but for a readiness probe. A pause, a blocked key or a
+    /// message in isolation does not count, since the process can still serve its requests.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready
     }
 
     /// What is wrong, in words.
@@ -74,6 +81,7 @@ pub(crate) const RECEIVING: &str = "receive messages";
 pub(crate) enum Condition {
     PausedByCaller,
     Outage,
+    Unavailable,
     BlockedKeys,
     Suspects,
 }
@@ -170,9 +178,12 @@ impl ConsumerStatus {
         let losses = lock(&self.losses);
         let recent = losses.iter().filter(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
         let mut all = Vec::from_iter(self.problems.borrow().iter().map(describe));
-        let conditions = lock(&self.conditions);
-        all.extend(conditions.values().flatten().map(|it| format!("group `{}` {it}", self.group)));
         all.extend(recent.map(|(_, text)| text.clone()));
         all
+    }
+
+    pub fn conditions(&self) -> Vec<String> {
+        let conditions = lock(&self.conditions);
+        conditions.values().flatten().map(|it| format!("group `{}` {it}", self.group)).collect()
     }
 }

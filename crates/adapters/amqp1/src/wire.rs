@@ -67,8 +67,7 @@ pub(crate) fn encode(parcel: &Parcel, is_ordered: bool, is_service_bus: bool) ->
         };
         MessageAnnotations([(OwnedKey::Symbol(name.into()), time)].into_iter().collect())
     };
-    // Artemis would move what expires to another queue.
-    let ttl = parcel.life.filter(|_| is_service_bus).and_then(|it| it.as_millis().try_into().ok());
+    let ttl = parcel.life.and_then(|it| it.as_millis().try_into().ok());
     Message {
         header: Some(Header { durable: true, ttl, ..Header::default() }),
         delivery_annotations: None,

@@ -144,10 +144,11 @@ impl GroupRecords for Records {
             let (values, covered, changes) = fold(&entries);
             let needed_from = covered.map_or(0, |offset| offset + 1);
             start = match start {
-                Start::Last if first > needed_from => {
-                    Start::At(last.saturating_sub(2 * SNAPSHOT_AFTER as u64))
+                // A stream that an operator has cut has nothing earlier.
+                Start::At(asked) if first > needed_from && first > asked => Start::First,
+                Start::Last | Start::At(_) if first > needed_from => {
+                    Start::At(first.saturating_sub((last - first).max(2 * SNAPSHOT_AFTER as u64)))
                 }
-                Start::At(_) if first > needed_from => Start::First,
                 _ => {
                     *lock(&self.start) = covered.map_or(Start::First, |_| Start::At(needed_from));
                     if changes > SNAPSHOT_AFTER {

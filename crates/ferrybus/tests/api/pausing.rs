@@ -100,10 +100,11 @@ async fn waiting_for_a_pause_the_rate_limit_or_a_layer_is_no_part_of_the_timeout
         consumer.layer(tower::limit::ConcurrencyLimitLayer::new(1)).start().await.unwrap();
     sleep(SECOND).await;
     running.pause();
-    sleep(SECOND).await;
     let before = shop.done().len();
     sleep(600 * SECOND).await;
-    assert!(shop.done().len() == before && bus.health().await.to_string().contains("is paused"));
+    assert!(shop.done().len() <= before + 1, "only the handler that was running may finish");
+    let health = bus.health().await;
+    assert!(health.to_string().contains("is paused") && health.is_ready() && !health.is_healthy());
     running.resume();
     running.idle_for(SECOND).await;
     assert_eq!((shop.done().len(), dead_letters(&bus).await.unwrap()), (200, 0));

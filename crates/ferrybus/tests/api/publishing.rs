@@ -1,14 +1,15 @@
 //! The publisher over an adapter that hangs, is down, or panics.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus::adapter::{
     Adapter, Capabilities, DeadLetterStore, Provision, Sender, Subscribe, Subscription, async_trait,
 };
-use ferrybus::{Bus, Error, ErrorKind, IntegrationEvent, Message, Result, Topic};
+use ferrybus::{Bus, Context, Error, ErrorKind, IntegrationEvent, Message, Result, Topic};
 use futures_util::FutureExt;
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -179,4 +180,21 @@ async fn a_publish_that_waits_for_room_is_never_overloaded() {
     }
     let hasty = Vec::from_iter((0..600).map(|_| bus.publish_message(&ORDERS, message.clone())));
     assert_eq!(kind(hasty.into_iter().next_back().unwrap().await), Some(ErrorKind::Overloaded));
+}
+
+#[tokio::test(start_paused = true)]
+async fn publishes_that_wait_for_room_together_keep_their_order() {
+    let (bus, seen) =
+        (ferrybus::connect("memory://").await.unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let note = async |message: Message, cx: Context<Arc<Mutex<Vec<u32>>>>| {
+        cx.state().lock().unwrap().push(str::from_utf8(message.body())?.parse()?);
+        Ok(())
+    };
+    let running =
+        bus.consumer("g").state(seen.clone()).on_raw(&ORDERS, note).start().await.unwrap();
+    let message = |number: u32| Message::new(number.to_string()).with_key("a");
+    let queueing = (0..1000).map(|n| bus.publish_message_when_ready(&ORDERS, message(n)));
+    try_join_all(try_join_all(queueing).await.unwrap()).await.unwrap();
+    running.idle_for(SECOND).await;
+    assert_eq!(*seen.lock().unwrap(), Vec::from_iter(0..1000));
 }

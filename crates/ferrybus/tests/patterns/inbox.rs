@@ -221,6 +221,21 @@ async fn trouble_with_the_database_uses_no_attempt() {
 }
 
 #[tokio::test]
+async fn a_message_that_always_costs_its_connection_is_dead_lettered() {
+    async fn hang_up(_: Message, tx: &mut Tx, _: Context) -> HandlerResult {
+        drop(sqlx::query("SELECT pg_terminate_backend(pg_backend_pid())").execute(&mut **tx).await);
+        Ok(())
+    }
+    for url in crate::postgres_urls().await {
+        let (bus, inbox) = open(&crate::connect(&url).await, "memory://").await;
+        let consumer = bus.consumer("a").retry(RetryPolicy::new().attempts(1));
+        let _consumer = consumer.on_raw(&JOBS, inbox.handler(hang_up)).start().await.unwrap();
+        bus.publish_message(&JOBS, Message::new("job")).await.unwrap();
+        eventually("a dead letter", async || reasons(&bus).await.len() == 1).await;
+    }
+}
+
+#[tokio::test]
 async fn a_record_of_schema_1_still_stops_a_duplicate() {
     on_each(async |pool| {
         load_version_1(&pool, "inbox").await;

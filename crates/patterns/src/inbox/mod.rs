@@ -16,7 +16,7 @@ use sqlx::{Pool, Transaction};
 
 use self::identity::{Identify, Identity};
 use crate::PUBLISH_TIME;
-use crate::gate::{TransactionGate, database_failure};
+use crate::gate::TransactionGate;
 use crate::sweeper::Sweeper;
 
 /// The inbox's tables.
@@ -160,11 +160,7 @@ impl<DB: Database> Inbox<DB> {
                 let mut admitted = inbox.gate.admit(record, time_limit).await?;
                 let Some(recorded) = admitted.rows.first() else {
                     identity.check_duplicate::<DB>(&mut admitted.tx, cx.group()).await?;
-                    return admitted
-                        .tx
-                        .rollback()
-                        .await
-                        .map_err(|cause| database_failure(failed(cause)));
+                    return Ok(admitted.tx.rollback().await.map_err(failed)?);
                 };
                 inbox.check_age(sent, recorded)?;
                 handler(event, &mut admitted.tx, cx).await?;

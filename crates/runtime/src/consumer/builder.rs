@@ -201,7 +201,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     }
 
     /// Starts handlers for at most so many messages in this time, evenly spaced. Retries count, and
-    /// so does each message of a batch. The limit is this instance's own, and not the group's.
+    /// so does each message of a batch, which starts whole and makes the next call wait that much longer.
+    /// The limit is this instance's own, and not the group's.
     pub fn rate_limit(mut self, messages: u32, per: Duration) -> Self {
         self.plan.settings.rate = Some(Rate { messages, per });
         self

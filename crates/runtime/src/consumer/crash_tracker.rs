@@ -8,6 +8,7 @@ use ferrybus_core::adapter::GroupRecords;
 use ferrybus_core::{Error, Result};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::crashes::{Changes, CrashRecords, Note, Presence, ShortHash};
 use super::engine::Engine;
@@ -87,21 +88,25 @@ impl CrashTracker {
         };
     }
 
-    /// Runs for the life of the consumer. If it is dropped, `sign_off` still leaves the records right.
-    pub async fn follow(&mut self) {
-        loop {
+    /// Runs until the consumer has `ended`, and then signs off. A write that is under way finishes
+    /// first, or it could land later and stand for a death.
+    pub async fn follow(mut self, ended: &CancellationToken) {
+        while !ended.is_cancelled() {
+            let engine = self.engine.clone();
+            let waiting = ended.run_until_cancelled(engine.until(Need::CrashStep));
             match self.next_check_in {
                 Some(due) if due <= Instant::now() => self.check_in().await,
-                Some(due) => drop(timeout_at(due, self.engine.until(Need::CrashStep)).await),
-                None => self.engine.until(Need::CrashStep).await,
+                Some(due) => drop(timeout_at(due, waiting).await),
+                None => drop(waiting.await),
             }
             if let Some(step) = self.engine.update(|state| state.next_crash_step(Instant::now())) {
-                self.take(step).await;
+                self.take(step, ended).await;
             }
         }
+        self.sign_off().await;
     }
 
-    async fn take(&mut self, step: CrashStep) {
+    async fn take(&mut self, step: CrashStep, ended: &CancellationToken) {
         match step {
             CrashStep::List(list) => {
                 let value = Some(ShortHash::list_value(&list));
@@ -113,7 +118,8 @@ impl CrashTracker {
                 self.engine.update(|state| state.listed(is_listed));
             }
             CrashStep::Prepare { is_noted } => {
-                let only = self.engine.bus.shared.isolation.clone().lock_owned().await;
+                let locking = self.engine.bus.shared.isolation.clone().lock_owned();
+                let Some(only) = ended.run_until_cancelled(locking).await else { return };
                 if is_noted {
                     // The process that wrote the note may be alive, and have taken it back since.
                     let reading = async {

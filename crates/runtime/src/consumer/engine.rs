@@ -39,8 +39,9 @@ pub(super) struct Engine {
     pub settings: Settings,
     pub status: Arc<ConsumerStatus>,
     pub metrics: ConsumerMetrics,
-    /// Tells workers to look at their leases, and at these two flags.
+    /// Tells workers to look at their leases, and at these three flags.
     pub interruption: Notify,
+    pub paused: AtomicBool,
     pub draining: AtomicBool,
     pub cancelling: AtomicBool,
     /// Whether the latest handler call took long enough to be worth another worker.
@@ -89,6 +90,7 @@ impl Engine {
             records: records.collect(),
             interruption: Notify::new(),
             metrics: ConsumerMetrics::new(bus.capabilities().system, &group),
+            paused: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             cancelling: AtomicBool::new(false),
             wants_help: AtomicBool::new(true),
@@ -183,6 +185,16 @@ impl Engine {
         self.update(|state| state.drain(Instant::now()));
         self.draining.store(true, Ordering::SeqCst);
         self.interruption.notify_waiters();
+    }
+
+    /// Returns whether that was a change.
+    pub fn set_paused(&self, is_paused: bool) -> bool {
+        let has_changed = self.update(|state| {
+            self.paused.store(is_paused, Ordering::SeqCst);
+            state.set_paused(is_paused, Instant::now())
+        });
+        self.interruption.notify_waiters();
+        has_changed
     }
 
     pub fn cancel_handlers(&self) {

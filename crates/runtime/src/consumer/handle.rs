@@ -51,9 +51,7 @@ impl RunningConsumer {
 
     fn set_paused(&self, is_paused: bool) {
         let (engine, mut gauge) = (&self.engine, lock(&self.paused));
-        if self.stopped.is_cancelled()
-            || !engine.update(|it| it.set_paused(is_paused, Instant::now()))
-        {
+        if self.stopped.is_cancelled() || !engine.set_paused(is_paused) {
             return;
         }
         gauge.set(is_paused.into());

@@ -56,6 +56,11 @@ pub(super) async fn show(engine: &Engine) {
                     engine.status.show(Condition::Outage, Vec::new());
                     gauge.set(0);
                 }
+                Notice::LongUnavailable(reason) => {
+                    let text =
+                        reason.map(|it| format!("keeps finding a dependency unavailable: {it}"));
+                    engine.status.show(Condition::Unavailable, Vec::from_iter(text));
+                }
                 Notice::LongBlocked(keys) => {
                     blocked_gauge.set(keys.len());
                     show_blocked(engine, &keys, &blocked);

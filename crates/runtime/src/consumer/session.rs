@@ -1,6 +1,7 @@
 //! The life of a subscription: open it, fetch, wind it down, and open the next.
 
 use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::{Delivery, Monitor, Signal, Subscribe, Subscription};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use futures_util::FutureExt;
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, maybe_done};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -59,7 +60,7 @@ fn is_fatal(engine: &Engine, error: &Error) -> bool {
 /// Runs the consumer, until `stop` or an error that waiting cannot fix.
 pub(super) async fn supervise(
     first: Session,
-    mut crashes: Option<CrashTracker>,
+    crashes: Option<CrashTracker>,
     stop: CancellationToken,
 ) -> Result<()> {
     let engine = first.engine.clone();
@@ -67,11 +68,10 @@ pub(super) async fn supervise(
     let mut alerting = JoinSet::new();
     let for_hooks = engine.clone();
     alerting.spawn(async move { settlement::alert(&for_hooks, letters).await });
+    let ended = CancellationToken::new();
+    let mut tracking = pin!(maybe_done(OptionFuture::from(crashes.map(|it| it.follow(&ended)))));
     let watching = async {
-        tokio::join!(
-            notices::show(&engine),
-            OptionFuture::from(crashes.as_mut().map(CrashTracker::follow))
-        );
+        tokio::join!(notices::show(&engine), &mut tracking);
         pending().await
     };
     let result = tokio::select! {
@@ -79,9 +79,8 @@ pub(super) async fn supervise(
         result = run_sessions(first, &stop, alerts) => result,
         never = watching => never,
     };
-    let signing_off = OptionFuture::from(crashes.map(CrashTracker::sign_off));
-    let _ =
-        timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), signing_off) }).await;
+    ended.cancel();
+    let _ = timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), tracking) }).await;
     engine.status.stopped();
     result
 }

@@ -13,6 +13,8 @@ use crate::support::lock;
 
 /// A file is freed only with its last message, so none may grow for ever.
 const FILE_BYTES: u64 = 64 << 20;
+/// One message that stays keeps a whole file, so a limit on the messages does not bound the disk.
+const MOST_FILES: usize = 32;
 
 /// A message on its way to the file.
 pub(super) struct Spilled {
@@ -38,6 +40,7 @@ pub(super) struct Extent {
 #[derive(Default)]
 pub(super) struct SpillFiles {
     newest: Weak<Mutex<File>>,
+    all: Vec<Weak<Mutex<File>>>,
 }
 
 impl SpillFiles {
@@ -54,7 +57,7 @@ impl SpillFiles {
         }
         let file = match self.newest.upgrade() {
             Some(file) => file,
-            None => Arc::new(Mutex::new(tempfile::tempfile()?)),
+            None => self.add_file()?,
         };
         let start = {
             let mut file = lock(&file);
@@ -63,6 +66,16 @@ impl SpillFiles {
         };
         self.newest = if start < FILE_BYTES { Arc::downgrade(&file) } else { Weak::new() };
         Ok(Extent { file, start, length: fields.as_packed().len() })
+    }
+
+    fn add_file(&mut self) -> io::Result<Arc<Mutex<File>>> {
+        self.all.retain(|file| file.strong_count() > 0);
+        if self.all.len() >= MOST_FILES {
+            return Err(io::Error::other(format!("{MOST_FILES} of them are full already")));
+        }
+        let file = Arc::new(Mutex::new(tempfile::tempfile()?));
+        self.all.push(Arc::downgrade(&file));
+        Ok(file)
     }
 }
 
@@ -83,5 +96,19 @@ impl Extent {
             })
         };
         fields.as_chunks().0.iter().map(restore).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_so_many_files_are_kept_at_once() {
+        let mut files = SpillFiles::default();
+        let mut kept = Vec::from_iter((0..MOST_FILES).map(|_| files.add_file().unwrap()));
+        assert!(files.write(&[]).is_err());
+        kept.pop();
+        assert!(files.write(&[]).is_ok());
     }
 }

@@ -70,6 +70,11 @@ impl TopicRecords {
                 let is_unannounced = |key: &TypeKey| types.status(*key) != Some(Status::New);
                 self.write(lacking.iter().copied().filter(is_unannounced), Status::New).await?;
                 sleep(TRUSTED_FOR).await;
+                // If a write that overlapped has undone it, the others have not learned of it yet.
+                let types = self.read().await?;
+                if lacking.iter().any(|key| types.status(*key).is_none()) {
+                    continue;
+                }
             }
             self.write(lacking, Status::Handled).await?;
             sleep(round * SPREADING).await;

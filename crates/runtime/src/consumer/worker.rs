@@ -72,12 +72,14 @@ pub(super) async fn work(engine: Arc<Engine>) {
 }
 
 /// Waits for the middleware, for as long as that takes. No handler has begun, so nothing is worth
-/// holding up a stop or a rebalance for.
+/// holding up a stop, a pause or a rebalance for.
 async fn make_ready(engine: &Engine, job: &Job, service: &Next, has_help: bool) -> Called<Next> {
     let readying = AssertUnwindSafe(service.clone().ready_oneshot()).catch_unwind();
     let is_unwanted = || {
         let is_leaving = |incoming: &Incoming| incoming.received.lease.state() != LeaseState::Held;
-        engine.draining.load(Ordering::SeqCst) || job.messages.iter().any(is_leaving)
+        engine.draining.load(Ordering::SeqCst)
+            || engine.paused.load(Ordering::SeqCst)
+            || job.messages.iter().any(is_leaving)
     };
     let waiting = async {
         call_for_help(engine, has_help);
@@ -85,7 +87,7 @@ async fn make_ready(engine: &Engine, job: &Job, service: &Next, has_help: bool) 
     };
     tokio::select! {
         biased;
-        ready = readying => Some(match ready {
+        ready = readying => (!is_unwanted()).then(|| match ready {
             Ok(ready) => ready.map_err(HandlerError::from),
             Err(panic) => Err(panicked(&*panic)),
         }),
@@ -187,6 +189,7 @@ fn judge(
                 tracing::debug!(parent: span, id, reason = shown, "a probe failed");
             }
             (Cause::Dependency, _) => {
+                incoming.received.origin.metrics.retries.increment(1);
                 tracing::warn!(parent: span, id, reason = shown, "a dependency is unavailable; the message will be retried");
             }
             (_, Some(delay)) => {

@@ -19,6 +19,7 @@ use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use foldhash::HashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::coop;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -148,7 +149,8 @@ impl Publisher {
     ) -> Result<Publish> {
         let status = self.with_handle(topic, |handle| Ok(handle.status.clone()));
         let status = status.map_err(|error| publishing_to(topic, error))?;
-        let _turn = status.turn.lock().await;
+        // A task that is out of budget would otherwise lose its place in the line.
+        let _turn = coop::unconstrained(status.turn.lock()).await;
         loop {
             let drained = status.drained.notified();
             if status.queued_bytes.load(Ordering::Relaxed) < ROOM_BYTES {

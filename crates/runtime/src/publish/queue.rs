@@ -1,6 +1,6 @@
 //! Decides which messages go out together. It does no I/O.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::collections::hash_map::Entry;
 use std::hash::BuildHasher;
 
@@ -179,8 +179,11 @@ impl<T> SendQueue<T> {
         for key in &batch.keys {
             self.busy.remove(key);
             self.stalled.remove(key);
-            self.call_back(*key);
         }
+        // The key that has waited longest ends up first, whatever the order of the hashes.
+        let waiting_since = |key: &u64| Some((self.aside.get(key)?.front()?.number, *key));
+        let lines = BTreeSet::from_iter(batch.keys.iter().filter_map(waiting_since));
+        lines.into_iter().rev().for_each(|(_, key)| self.call_back(key));
         for (message, result) in batch.messages.iter().zip(results) {
             if let Err(error) = result {
                 self.fail_key(message, error);

@@ -175,6 +175,8 @@ impl Artemis {
         });
         if self.names.group_of(address, "records").is_some() {
             settings["managementBrowsePageSize"] = PAGE_ROWS.into();
+            // A record that expires is dropped, and not moved to another queue.
+            settings["expiryAddress"] = "".into();
         }
         self.order("addAddressSettings", json!([address, settings.to_string()])).await.map(drop)
     }
@@ -283,11 +285,16 @@ impl Admin for Artemis {
     async fn browse(&self, _: &Arc<Peer>, queue: &Entity, property: &str) -> Result<Vec<String>> {
         let name = self.resource(queue).name().to_owned();
         let resource = format!("queue.{name}");
-        let count = self.order_of(&resource, "countMessages", json!([""])).await?;
+        let count = async || {
+            let count = self.order_of(&resource, "countMessages", json!([""])).await;
+            count.map(|count| count.as_u64().unwrap_or(0))
+        };
+        let before = count().await?;
         let text = self.order_of(&resource, "listMessagesAsJSON", json!([""])).await?;
         let rows: Vec<Value> =
             serde_json::from_str(text.as_str().unwrap_or_default()).map_err(unreadable)?;
-        if (rows.len() as u64) < count.as_u64().unwrap_or(0) {
+        // Old values go and new ones come meanwhile, so one count alone proves no limit.
+        if (rows.len() as u64) < before && (rows.len() as u64) < count().await? {
             let text = format!(
                 "Artemis shows only a part of `{name}`; raise its `management-browse-page-size`"
             );

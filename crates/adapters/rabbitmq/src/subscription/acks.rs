@@ -22,8 +22,8 @@ pub(crate) struct Acks {
 struct Pin {
     anchor: u64,
     is_anchor_finished: bool,
-    /// These must go back if the channel closes first, to wake the next instance.
-    tokens: Vec<u64>,
+    /// It must go back if the channel closes first, to wake the next instance.
+    token: Option<u64>,
     waiting: BTreeSet<u64>,
     /// Whether more held messages are about to be added.
     is_open: bool,
@@ -64,22 +64,21 @@ impl Acks {
         self.untold.remove(&tag);
     }
 
+    /// While there is an anchor, the newest token waits with it.
     pub fn finish_token(&mut self, tag: u64) {
-        match &mut self.pin {
-            Some(pin) => pin.tokens.push(tag),
-            None => self.finish(tag),
-        }
+        let spare = self.pin.as_mut().map_or(Some(tag), |pin| pin.token.replace(tag));
+        spare.into_iter().for_each(|token| self.finish(token));
     }
 
     /// Makes this delivery the anchor, in place of any other. Returns whether there was one.
     pub fn open_pin(&mut self, anchor: u64) -> bool {
-        let (tokens, waiting) = Default::default();
-        let new = Pin { anchor, is_anchor_finished: false, tokens, waiting, is_open: true };
+        let (token, waiting) = Default::default();
+        let new = Pin { anchor, is_anchor_finished: false, token, waiting, is_open: true };
         let Some(old) = self.pin.take() else {
             self.pin = Some(new);
             return false;
         };
-        self.pin = Some(Pin { tokens: old.tokens, waiting: old.waiting, ..new });
+        self.pin = Some(Pin { token: old.token, waiting: old.waiting, ..new });
         if old.is_anchor_finished {
             self.finish(old.anchor);
         }
@@ -96,13 +95,13 @@ impl Acks {
         }
     }
 
-    /// Returns the tokens, which are still unfinished.
-    pub fn unpin(&mut self) -> Vec<u64> {
-        let Some(pin) = self.pin.take() else { return Vec::new() };
+    /// Returns the token, which is still unfinished.
+    pub fn unpin(&mut self) -> Option<u64> {
+        let pin = self.pin.take()?;
         if pin.is_anchor_finished {
             self.finish(pin.anchor);
         }
-        pin.tokens
+        pin.token
     }
 
     pub fn is_pinned(&self) -> bool {

@@ -10,7 +10,7 @@ use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::lock;
 use futures_util::future::try_join_all;
 use lapin::options::BasicRejectOptions;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::feed::{Entry, Feed};
 use super::renewal::{self, delivery_count};
@@ -25,6 +25,10 @@ const HELD_MARK: char = 'h';
 pub(super) const MARGIN: u32 = 2;
 /// The largest prefetch that AMQP has.
 const TAKEN_AT_ONCE: usize = u16::MAX as usize;
+/// A probe that is not back after this time is taken to have met the limit.
+const PROBE_WAIT: Duration = Duration::from_millis(500);
+/// A token that stays unacknowledged would reach the broker's `consumer_timeout`, so a newer one replaces it.
+const TOKEN_LIFE: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) fn is_token(entry: &Entry) -> bool {
@@ -36,30 +40,67 @@ fn is_held(entry: &Entry) -> bool {
     entry.envelope.consumer == HELD_MARK as u8
 }
 
+fn is_probe(entry: &Entry) -> bool {
+    is_held(entry) && is_token(entry)
+}
+
 pub(super) struct HeldQueue<'a> {
     pub feed: &'a mut Feed,
     pub name: String,
     /// Deliveries that came while this was busy.
     pub backlog: VecDeque<Entry>,
+    pub last_wakeup: Instant,
 }
 
 impl HeldQueue<'_> {
     pub fn gather(&mut self) -> Result<()> {
         while let Ok(entry) = self.feed.arrivals.try_recv() {
-            self.backlog.push_back(entry?);
+            self.keep(entry?);
         }
         Ok(())
     }
 
+    /// Adds a delivery to the backlog, unless it is a probe that has come too late.
+    pub fn keep(&mut self, entry: Entry) {
+        if is_probe(&entry) { self.feed.finish(&entry) } else { self.backlog.push_back(entry) }
+    }
+
     /// How many messages it has, once the instance before this one has given them back.
-    pub async fn count(&self) -> Result<usize> {
+    pub async fn count(&mut self) -> Result<usize> {
         loop {
             let queue = self.feed.channel.look(&self.name).await?.ok_or_else(lost)?;
             if queue.consumer_count() == 0 {
                 return Ok(queue.message_count() as usize);
             }
             sleep(Duration::from_millis(20)).await;
+            self.gather()?;
         }
+    }
+
+    /// As `count`, for when it may well have some. A quorum queue that is busy or has no leader
+    /// says that it is empty, so that is believed only once a token has shown up in its count.
+    pub async fn count_surely(&mut self) -> Result<usize> {
+        let mut count = self.count().await?;
+        if count > 0 || !self.send_token(&self.name).await {
+            return Ok(count);
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while count == 0 {
+            if Instant::now() > deadline {
+                return Err(self.miscounted());
+            }
+            count = self.count().await?;
+        }
+        if count > 1 {
+            return Ok(count);
+        }
+        self.receive(1, true).await?;
+        self.let_go().await.map(|()| 0)
+    }
+
+    fn miscounted(&self) -> Error {
+        let text = format!("`{}` does not have the messages that it counts", self.name);
+        Error::new(ErrorKind::Unavailable, text)
     }
 
     async fn send_token(&self, queue: &str) -> bool {
@@ -71,7 +112,8 @@ impl HeldQueue<'_> {
     }
 
     /// Puts a token in the ordered queue, which wakes the next instance if nothing else would.
-    pub async fn send_wakeup(&self) -> bool {
+    pub async fn send_wakeup(&mut self) -> bool {
+        self.last_wakeup = Instant::now();
         self.send_token(&self.feed.source.spec.queue).await
     }
 
@@ -83,14 +125,15 @@ impl HeldQueue<'_> {
         }
         self.listen().await?;
         for left in (0..=returns).rev() {
-            // The channel answers the first question before it passes a delivery on, and the second after.
-            for _ in 0..2 {
-                self.feed.channel.look(&self.name).await?.ok_or_else(lost)?;
-            }
-            self.gather()?;
-            let place = self.backlog.iter().position(|entry| is_held(entry) && is_token(entry));
-            let Some(probe) = place.and_then(|place| self.backlog.remove(place)) else {
-                return Ok(false);
+            let deadline = Instant::now() + PROBE_WAIT;
+            let probe = loop {
+                let Ok(entry) = timeout_at(deadline, self.feed.next()).await else {
+                    return Ok(false);
+                };
+                match entry? {
+                    entry if is_probe(&entry) => break entry,
+                    entry => self.backlog.push_back(entry),
+                }
             };
             let (channel, tag) = (&self.feed.channel, probe.envelope.tag);
             let settled = match left {
@@ -111,8 +154,8 @@ impl HeldQueue<'_> {
     /// Passes the held messages on. The ordered queue stays with this instance until they have
     /// finished, since its delivery `anchor` is not acknowledged before.
     pub async fn read(&mut self, anchor: u64) -> Result<()> {
-        let count = self.count().await?;
-        let mut entries = self.receive(count).await?;
+        let count = self.count_surely().await?;
+        let mut entries = self.receive(count, true).await?;
         if !entries.is_empty() {
             self.send_wakeup().await;
         }
@@ -128,7 +171,7 @@ impl HeldQueue<'_> {
             let acks = tags.clone().map(|tag| self.feed.channel.basic_ack(tag, Default::default()));
             try_join_all(acks).await.map_err(failed)?;
             tags.for_each(|tag| lock(&self.feed.source.acks).forget(tag));
-            entries = self.receive(entries.len()).await?;
+            entries = self.receive(entries.len(), false).await?;
         }
         lock(&self.feed.source.acks).open_pin(anchor);
         self.pass_on(entries);
@@ -139,11 +182,12 @@ impl HeldQueue<'_> {
     /// place in its prefetch. Returns those that could not be moved.
     pub async fn relay(&mut self, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
         let Some(last) = entries.last() else { return Ok(entries) };
-        let has_wakeup = lock(&self.feed.source.acks).open_pin(last.envelope.tag);
+        let was_pinned = lock(&self.feed.source.acks).open_pin(last.envelope.tag);
+        let has_wakeup = was_pinned && self.last_wakeup.elapsed() < TOKEN_LIFE;
         let is_safe = self.feed.consumers.len() <= 2 && (has_wakeup || self.send_wakeup().await);
         let stored = if is_safe { self.store(&entries).await } else { 0 };
         entries.drain(..stored).for_each(|entry| self.feed.finish(&entry));
-        let copies = self.receive(stored).await?;
+        let copies = self.receive(stored, false).await?;
         self.pass_on(copies);
         Ok(entries)
     }
@@ -161,8 +205,8 @@ impl HeldQueue<'_> {
         Ok(())
     }
 
-    /// Takes the next so many.
-    async fn receive(&mut self, count: usize) -> Result<Vec<Entry>> {
+    /// Takes the next so many. The broker's own count includes any probe that a dead instance has left.
+    async fn receive(&mut self, count: usize, counts_probes: bool) -> Result<Vec<Entry>> {
         let mut entries = Vec::with_capacity(count);
         if count > 0 {
             self.listen().await?;
@@ -173,18 +217,16 @@ impl HeldQueue<'_> {
                 self.feed.consume(&self.name, HELD_MARK, TAKEN_AT_ONCE, Default::default()).await?;
             }
             let entry = loop {
-                let entry = timeout(PATIENCE, self.feed.next()).await.map_err(|_| {
-                    let text = format!("`{}` has fewer messages than it counted", self.name);
-                    Error::new(ErrorKind::Unavailable, text)
-                })??;
-                match is_held(&entry) {
-                    true => break entry,
-                    false => self.backlog.push_back(entry),
+                let entry = timeout(PATIENCE, self.feed.next()).await;
+                match entry.map_err(|_| self.miscounted())?? {
+                    entry if is_held(&entry) && (counts_probes || !is_token(&entry)) => {
+                        break entry;
+                    }
+                    entry => self.keep(entry),
                 }
             };
             entries.push(entry);
         }
-        // A probe is left there if its instance dies.
         entries.extract_if(.., |entry| is_token(entry)).for_each(|probe| self.feed.finish(&probe));
         Ok(entries)
     }

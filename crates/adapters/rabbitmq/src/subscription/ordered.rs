@@ -31,7 +31,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const RELAY_AT_LEAST: Duration = Duration::from_secs(10);
 const RELAY_POLL: Duration = Duration::from_millis(10);
 /// One consumer must be able to take all the held messages, and the broker to send them at once.
-const MOST_HELD: usize = 64_000;
+/// This leaves room for those that a delivery limit forces there later.
+const MOST_HELD: usize = 56_000;
 const MOST_HELD_BYTES: usize = 512 << 20;
 const AFTER_A_FAILED_RELAY: Duration = Duration::from_secs(300);
 
@@ -43,6 +44,11 @@ struct Shard<'a> {
     /// Whether counted deliveries are being moved to the held ones.
     is_moving: bool,
     has_held: bool,
+    /// The count of deliveries that were not moved, for lack of room. It can be tested only once the
+    /// held messages have been taken.
+    untested_count: Option<u32>,
+    /// Whether they must be moved all the same.
+    is_near_limit: bool,
     /// While every delivery goes through the held queue, the time until which it does so at least.
     relay_until: Option<Instant>,
     no_relay_before: Instant,
@@ -53,10 +59,12 @@ pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
     let name = shared.queues[source.spec.topic].held[number].clone();
     let mut shard = Shard {
         number,
-        held: HeldQueue { feed, name, backlog: VecDeque::new() },
+        held: HeldQueue { feed, name, backlog: VecDeque::new(), last_wakeup: Instant::now() },
         can_hold: false,
         is_moving: false,
         has_held: false,
+        untested_count: None,
+        is_near_limit: false,
         relay_until: None,
         no_relay_before: Instant::now(),
     };
@@ -71,7 +79,7 @@ pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
             () = shared.closing.cancelled() => break,
             () = source.changed.notified() => source.check_readable()?,
             entry = shard.held.feed.next() => {
-                shard.held.backlog.push_back(entry?);
+                shard.held.keep(entry?);
                 shard.held.gather()?;
                 is_quiet = false;
             }
@@ -152,6 +160,9 @@ impl Shard<'_> {
                     return Ok(());
                 }
                 self.held.read(entry.envelope.tag).await?;
+                if let Some(count) = self.untested_count.take() {
+                    self.is_near_limit = !self.held.survives(count + MARGIN).await?;
+                }
             }
             if is_token(&entry) {
                 lock(&self.held.feed.source.acks).finish_token(entry.envelope.tag);
@@ -177,12 +188,19 @@ impl Shard<'_> {
         if !self.can_hold {
             return Ok(());
         }
-        let (held, count) = (self.held.count().await?, delivery_count(first));
+        // An instance that leaves held messages also gives back the delivery that waited for them.
+        let held = match first.envelope.is_redelivered || is_token(first) {
+            true => self.held.count_surely().await?,
+            false => self.held.count().await?,
+        };
+        let (count, is_full) = (delivery_count(first), held + source.spec.prefetch > MOST_HELD);
+        self.untested_count = Some(count).filter(|count| *count > 0 && is_full);
+        self.is_near_limit = false;
         let overflows =
             source.is_overflowing.swap(false, Ordering::Relaxed) || held > source.spec.prefetch;
         self.has_held = held > 0;
         self.is_moving =
-            count > 0 && (self.has_held || !self.held.survives(count + MARGIN).await?);
+            count > 0 && !is_full && (self.has_held || !self.held.survives(count + MARGIN).await?);
         self.held.let_go().await?;
         if self.is_moving || overflows {
             sleep(2 * SHORTEST_TENURE).await;
@@ -225,7 +243,9 @@ impl Shard<'_> {
         let source = self.held.feed.source.clone();
         let most =
             MOST_HELD.min(MOST_HELD_BYTES / (source.average_bytes.load(Ordering::Relaxed) + 1));
-        let room = most.saturating_sub(lock(&source.acks).held());
+        let is_urgent = |entry: &&Entry| self.is_near_limit && delivery_count(entry) > 0;
+        let urgent = self.held.backlog.iter().take_while(is_urgent).count();
+        let room = most.saturating_sub(lock(&source.acks).held()).max(urgent);
         if room == 0 || source.untaken.load(Ordering::Relaxed) > 0 {
             return Ok(false);
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::{BlockedKey, Lease, LeaseState, Receipt};
 use tokio::time::Instant;
 
+use super::breaker::MANY;
 use super::events::{Arrival, LongBlocked, Notice};
 use super::message::{InFlight, Key, Phase};
 use super::window::Load;
@@ -166,9 +167,15 @@ impl ConsumerState {
         Load { messages: (messages / 4).min(LARGEST_CHUNK), bytes: bytes / 4 }
     }
 
-    /// During a pause every key is stuck, and the rest of the topic is better off in the broker.
+    /// During a pause every key is stuck, and the rest of the topic is better off in the broker. But
+    /// if only a few keys have failed, their backlogs may be all that keeps healthy ones out of reach.
+    fn is_every_key_stuck(&self) -> bool {
+        let possible_probes = self.ready.len() + self.paused.len() + self.running;
+        self.is_paused_by_caller || (self.breaker.is_open() && possible_probes >= MANY)
+    }
+
     fn needs_memory(&self) -> bool {
-        self.window.is_half_full(self.backlogs.in_memory) && !self.is_paused()
+        self.window.is_half_full(self.backlogs.in_memory) && !self.is_every_key_stuck()
     }
 
     pub(super) fn add_to_backlog(&mut self, key: &Key, message: InFlight) {
@@ -315,7 +322,7 @@ impl ConsumerState {
         keys
     }
 
-    /// Blocks the keys that are stuck, if the window needs their room, and reports those that stay so.
+    /// Blocks the keys that are stuck, at once if the window needs their room, and reports those that stay so.
     pub(super) fn review_keys(&mut self) {
         let (now, needs_memory) = (self.now, self.needs_memory());
         self.backlogs.write_again_at.take_if(|again| *again <= now);
@@ -326,7 +333,8 @@ impl ConsumerState {
             let key = message.key().filter(|_| message.phase != Phase::Queued)?;
             (self.keys.has_waiting(&key) || self.backlogs.has(&key)).then_some((slot, key))
         };
-        let heads = self.messages.iter().filter(|_| !self.is_paused()).filter_map(has_turn);
+        let heads =
+            self.messages.iter().filter(|_| !self.is_every_key_stuck()).filter_map(has_turn);
         let (mut long_blocked, mut reviews) = (Vec::new(), Vec::new());
         for (slot, key) in Vec::from_iter(heads) {
             let head = &self.messages[slot];
@@ -340,19 +348,23 @@ impl ConsumerState {
             let is_stuck = is_slow || (is_waiting && has_waited);
             let (turn_since, due) =
                 (head.turn_since, head.due.filter(|_| head.phase == Phase::Delayed));
-            if is_stuck && needs_memory {
+            // An adapter may have a smaller window of its own, which the key has filled already.
+            let block_at = turn_since + STUCK_AFTER;
+            if is_stuck && (needs_memory || block_at <= now) {
                 self.block(key.clone(), turn_since);
             }
             // A slow handler with a message or two behind it is no trouble.
             let since = match self.backlogs.by_key.get(&key) {
-                Some(backlog) => Some(backlog.last_progress),
-                None => is_waiting.then_some(turn_since),
+                Some(backlog) if is_waiting || backlog.chunks.len() > 1 => {
+                    Some(backlog.last_progress)
+                }
+                _ => is_waiting.then_some(turn_since),
             };
             let report_at = since.map(|since| since + LONG_BLOCKED);
             if report_at.is_some_and(|at| at <= now) {
                 long_blocked.push(LongBlocked { topic: key.0, key: key.1 });
             }
-            reviews.extend(report_at.filter(|at| *at > now));
+            reviews.extend(report_at.into_iter().chain([block_at]).filter(|at| *at > now));
             reviews.push(due.unwrap_or(now) + REVIEW_AGAIN);
         }
         self.backlogs.review_at = reviews.into_iter().min();

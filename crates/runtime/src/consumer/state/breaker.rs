@@ -11,7 +11,7 @@ use super::events::{Call, Notice};
 use super::message::Key;
 
 /// So many different messages that fail with no success between them are an outage.
-const MANY: usize = 10;
+pub(super) const MANY: usize = 10;
 /// So many are enough, if one of them would otherwise be dead-lettered.
 const SEVERAL: usize = 5;
 /// The wait after a failed probe doubles between these.
@@ -23,6 +23,10 @@ const REPORT_AFTER: Duration = Duration::from_secs(1);
 /// The wait of a message whose dependency is unavailable grows between these.
 pub(super) const UNAVAILABLE_DELAYS: [Duration; 2] =
     [Duration::from_secs(1), Duration::from_secs(10)];
+/// A run of unavailable dependencies ends with a gap of this length.
+const UNAVAILABLE_GAP: Duration = Duration::from_secs(30);
+/// A run that causes no pause is reported once it has lasted this long.
+const LONG_UNAVAILABLE: Duration = Duration::from_secs(60);
 /// A pause whose first failing call began this soon after the last pause goes on with that one's time.
 const RELAPSE_WITHIN: Duration = Duration::from_secs(5);
 /// After a pause has run out, the breaker is armed again once nothing has failed for this long.
@@ -127,6 +131,7 @@ pub(super) struct Breaker {
     reason: String,
     /// The first and the latest of the present run of unavailable dependencies.
     unavailable: Option<(Instant, Instant)>,
+    is_unavailable_reported: bool,
     /// When a success last ended a pause, and how much longer that could have lasted.
     last_resumed: Option<(Instant, Duration)>,
     /// Since when a pause has been reported.
@@ -146,6 +151,7 @@ impl Breaker {
             last_success: None,
             reason: String::new(),
             unavailable: None,
+            is_unavailable_reported: false,
             last_resumed: None,
             reported: None,
             outages: VecDeque::new(),
@@ -385,6 +391,10 @@ impl Breaker {
         wall: SystemTime,
         notices: &mut Vec<Notice>,
     ) -> Option<Resumption> {
+        if self.unavailable_ends().is_some_and(|end| end <= now) {
+            self.is_unavailable_reported = false;
+            notices.push(Notice::LongUnavailable(None));
+        }
         if matches!(self.circuit, Circuit::Expired { last_failure } if now - last_failure >= REARM_AFTER)
         {
             self.streak = Streak::default();
@@ -415,12 +425,23 @@ impl Breaker {
     }
 
     /// How long a message waits whose dependency is unavailable: half of the time that this has gone on.
-    pub fn unavailable_delay(&mut self, now: Instant) -> Duration {
+    pub fn unavailable_delay(&mut self, now: Instant, notices: &mut Vec<Notice>) -> Duration {
         let [shortest, longest] = UNAVAILABLE_DELAYS;
-        let run = self.unavailable.filter(|(_, latest)| now - *latest < 3 * longest);
+        let run = self.unavailable.filter(|(_, latest)| now - *latest < UNAVAILABLE_GAP);
         let first = run.map_or(now, |(first, _)| first);
+        if now - first >= LONG_UNAVAILABLE && !self.is_unavailable_reported {
+            self.is_unavailable_reported = true;
+            notices.push(Notice::LongUnavailable(Some(self.reason.clone())));
+        }
         self.unavailable = Some((first, now));
         ((now - first) / 2).clamp(shortest, longest)
+    }
+
+    /// When a run that has been reported is over, unless it goes on.
+    #[inline]
+    pub fn unavailable_ends(&self) -> Option<Instant> {
+        let reported = self.unavailable.filter(|_| self.is_unavailable_reported);
+        reported.map(|(_, latest)| latest + UNAVAILABLE_GAP)
     }
 
     /// Forgets the calls of a subscription that has ended.

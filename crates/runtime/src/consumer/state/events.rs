@@ -122,6 +122,8 @@ pub(in crate::consumer) enum Notice {
     Resumed {
         after: Duration,
     },
+    /// Why messages have kept waiting for a dependency with no pause, or `None` once they no longer do.
+    LongUnavailable(Option<String>),
     /// All the keys that have been blocked for long.
     LongBlocked(Vec<LongBlocked>),
     /// All the messages that processes have died of, and that wait to run alone again.

@@ -72,7 +72,7 @@ impl ConsumerState {
             (Ruling::Excuse, _) => self.requeue(slot),
             (Ruling::Charge, Some(consequence)) => self.charge(slot, consequence, may_be_outage),
             (Ruling::Charge, None) => {
-                let delay = self.breaker.unavailable_delay(self.now);
+                let delay = self.breaker.unavailable_delay(self.now, &mut self.notices);
                 self.messages[slot].record();
                 self.retry_in(slot, delay);
             }
@@ -207,6 +207,7 @@ impl ConsumerState {
         if message.is_leased() {
             (message.phase, message.pending) = (Phase::Paused, consequence.or(message.pending));
             self.paused.push_back(slot);
+            self.backlogs.review_soon(self.now);
         } else {
             self.give_back(slot);
         }

@@ -16,9 +16,9 @@ use crate::consumer::crashes::{Caution, Evidence, MOST_LISTED, MOST_OF_A_KIND, N
 
 /// The first death alone may be chance, since many suspects take turns. The next two are the test.
 const FATAL_DEATHS: u8 = 3;
-/// How long a suspect runs alone, by how often it has overrun. After that, others start again.
-const ALONE_FOR: [Duration; 3] =
-    [Duration::from_secs(4), Duration::from_secs(16), Duration::from_secs(64)];
+/// How long a suspect first runs alone, before others start again. Each time that the process dies
+/// later in its run, it gets four times as long.
+const ALONE_FOR: Duration = Duration::from_secs(4);
 /// For how long the suspects that have no note may keep all others waiting.
 const FIRST_RUNS_FOR: Duration = Duration::from_secs(5);
 /// A process that wrote a note and is alive takes it back within this time.
@@ -649,7 +649,7 @@ impl ConsumerState {
 }
 
 fn alone_for(overruns: u8) -> Duration {
-    ALONE_FOR[usize::from(overruns).min(ALONE_FOR.len() - 1)]
+    ALONE_FOR * 4_u32.pow(overruns.min(6).into())
 }
 
 /// How old a process can have become, if it died during a run that began at this age.

@@ -185,10 +185,6 @@ impl ConsumerState {
         }
     }
 
-    fn is_paused(&self) -> bool {
-        self.is_paused_by_caller || self.breaker.is_open()
-    }
-
     /// Returns whether that was a change.
     pub fn set_paused(&mut self, is_paused: bool, now: Instant) -> bool {
         self.touch(now);
@@ -487,6 +483,7 @@ impl ConsumerState {
             self.doubt_ends(),
             self.empty_pause_ends(),
             self.breaker.next_alarm(self.now),
+            self.breaker.unavailable_ends(),
             self.isolation.next_alarm(self.now),
             self.backlogs.next_alarm(),
         ];

@@ -88,3 +88,31 @@ fn nothing_is_set_aside_for_a_key_that_is_only_busy_or_during_a_pause() {
     h.spill();
     assert_eq!(h.state.spilled_messages(), 31);
 }
+
+#[test]
+fn a_pause_for_one_key_whose_dependency_is_unavailable_does_not_keep_others_out() {
+    let mut h = Harness::new(|it| it.prefetch = Some(16));
+    let decide = |text: &str| if text == "hot:0" { Ends::Unavailable } else { Ends::Done };
+    h.admit("hot:0");
+    h.run_for(3 * SECOND, decide);
+    assert!(h.state.breaker.is_open());
+    for n in 1..=100 {
+        assert!(h.state.demand().is_some(), "the window is full at {n}");
+        h.admit(&format!("hot:{n}"));
+        h.run_for(SECOND / 10, decide);
+        h.spill();
+    }
+    h.admit("other:0");
+    assert_eq!(h.run(decide)[0].0, "other:0");
+}
+
+#[test]
+fn the_adapter_hears_of_a_stuck_key_although_the_window_has_room() {
+    let mut h = Harness::new(|_| ());
+    (0..3).for_each(|n| h.admit(&format!("slow:{n}")));
+    let _running = h.take();
+    h.wait(120 * SECOND);
+    h.spill();
+    assert!(h.blocked == ["slow"] && h.state.spilled_messages() == 0);
+    assert_eq!(h.notices(), [], "a slow handler with two messages behind it is no trouble");
+}

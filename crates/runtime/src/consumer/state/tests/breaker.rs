@@ -150,3 +150,13 @@ fn a_pause_whose_messages_have_gone_ends_but_returns_at_the_next_failure() {
     h.run_for(60 * SECOND, |_| Ends::Transient);
     assert_eq!(h.bury(), []);
 }
+
+#[test]
+fn a_dependency_that_stays_unavailable_with_no_pause_is_reported_until_it_is_back() {
+    let mut h = Harness::new(|it| it.has_breaker = false);
+    h.admit("a:0");
+    h.run_for(75 * SECOND, |_| Ends::Unavailable);
+    assert_eq!(h.notices(), [Notice::LongUnavailable(Some("no".into()))]);
+    h.run_for(30 * SECOND, |_| Ends::Done);
+    assert_eq!(h.notices(), [Notice::LongUnavailable(None)]);
+}

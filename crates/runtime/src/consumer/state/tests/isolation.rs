@@ -163,3 +163,16 @@ fn messages_run_when_the_records_cannot_be_written() {
     h.state.cannot_isolate(&Error::new(ErrorKind::Denied, "no"), h.now);
     assert_eq!(h.run(|_| Ends::Done).len(), 2);
 }
+
+#[test]
+fn a_message_that_takes_minutes_to_kill_is_blamed_in_the_end() {
+    let mut records = Records::default();
+    let is_blamed = (0..12).any(|_| {
+        let mut h = records.start(&["a:0", "killer:0"]);
+        if records.live(&mut h, "killer:0", 3600 * SECOND) {
+            records.live(&mut h, "", 90 * SECOND);
+        }
+        !h.bury().is_empty()
+    });
+    assert!(is_blamed);
+}
