@@ -227,6 +227,10 @@ pub(crate) fn redeliveries(properties: &Properties) -> u32 {
     earlier.saturating_add(delivery_count(properties))
 }
 
+pub(crate) fn key(properties: &Properties) -> Option<Bytes> {
+    properties.header(KEY).map(Bytes::copy_from_slice)
+}
+
 pub(crate) fn read(properties: &Properties, route: Option<Route>, body: Bytes) -> Message {
     let packed = properties.header(PACKED_HEADERS);
     let packed = packed.and_then(|packed| Headers::from_packed(packed.to_vec()).ok());
@@ -241,8 +245,7 @@ pub(crate) fn read(properties: &Properties, route: Option<Route>, body: Bytes) -
         headers = all.into_iter().collect();
     }
     let is_absent = body.is_empty() && find(&properties.table, NO_PAYLOAD).is_some();
-    let key = properties.header(KEY).map(Bytes::copy_from_slice);
-    Message::from_parts(key, headers, (!is_absent).then_some(body))
+    Message::from_parts(key(properties), headers, (!is_absent).then_some(body))
 }
 
 fn read_table(properties: &Properties) -> Headers {

@@ -105,8 +105,9 @@ fn idle_exit_waits_for_what_a_killed_consumer_held() {
 fn a_command_that_always_fails_is_paused_unless_a_flag_says_otherwise() {
     for (flag, has_paused) in [("--max-pause 1500ms", true), ("--no-circuit-breaker", false)] {
         let shell = with_messages(&"job\n".repeat(12));
-        let run = shell.run(&format!("consume t --group g --attempts 1 --max 12 {flag} --exec false"));
-        assert_eq!(run.errors.contains("paused"), has_paused, "{}", run.errors);
+        let run =
+            shell.run(&format!("consume t --group g --attempts 1 --max 12 {flag} --exec false"));
+        assert_eq!(run.err.contains("paused"), has_paused, "{}", run.err);
         assert_eq!(shell.dead_letters("").len(), 12);
     }
 }

@@ -1,7 +1,7 @@
 //! Decides which messages go out together. It does no I/O.
 
-use std::collections::{BTreeSet, VecDeque};
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use bytes::Bytes;

@@ -86,8 +86,6 @@ impl Content {
 pub(crate) struct Envelope {
     pub tag: u64,
     pub is_redelivered: bool,
-    /// The first byte of its consumer's tag, which tells the queues of one channel apart.
-    pub consumer: u8,
 }
 
 /// Takes a channel's deliveries, on the connection's own thread. An error is the last that it gets.
@@ -161,9 +159,9 @@ pub(super) fn put_heartbeat(output: &mut Vec<u8>) {
 }
 
 fn begin_delivery(mut arguments: &[u8]) -> Option<Arriving> {
-    let consumer = take_short(&mut arguments)?.first().copied().unwrap_or(0);
+    let _consumer = take_short(&mut arguments)?;
     let tag = unsigned(arguments.split_off(..8)?);
-    let envelope = Envelope { tag, is_redelivered: *arguments.split_off_first()? != 0, consumer };
+    let envelope = Envelope { tag, is_redelivered: *arguments.split_off_first()? != 0 };
     let layout = Layout { properties_at: arguments.len(), body_at: 0 };
     Some(Arriving { envelope, bytes: arguments.to_vec(), layout, size: None })
 }

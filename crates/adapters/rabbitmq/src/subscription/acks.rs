@@ -24,9 +24,6 @@ struct Pin {
     is_anchor_finished: bool,
     /// It must go back if the channel closes first, to wake the next instance.
     token: Option<u64>,
-    waiting: BTreeSet<u64>,
-    /// Whether more held messages are about to be added.
-    is_open: bool,
 }
 
 impl Acks {
@@ -42,12 +39,8 @@ impl Acks {
     }
 
     pub fn finish(&mut self, tag: u64) {
-        if let Some(pin) = &mut self.pin {
-            if pin.anchor == tag {
-                return pin.is_anchor_finished = true;
-            } else if pin.waiting.remove(&tag) && pin.waiting.is_empty() && !pin.is_open {
-                self.unpin().into_iter().for_each(|token| self.finish(token));
-            }
+        if let Some(pin) = self.pin.as_mut().filter(|pin| pin.anchor == tag) {
+            return pin.is_anchor_finished = true;
         }
         if self.tracker.finish(tag) {
             self.untold.insert(tag);
@@ -71,28 +64,10 @@ impl Acks {
     }
 
     /// Makes this delivery the anchor, in place of any other. Returns whether there was one.
-    pub fn open_pin(&mut self, anchor: u64) -> bool {
-        let (token, waiting) = Default::default();
-        let new = Pin { anchor, is_anchor_finished: false, token, waiting, is_open: true };
-        let Some(old) = self.pin.take() else {
-            self.pin = Some(new);
-            return false;
-        };
-        self.pin = Some(Pin { token: old.token, waiting: old.waiting, ..new });
-        if old.is_anchor_finished {
-            self.finish(old.anchor);
-        }
-        true
-    }
-
-    /// Adds the held messages that the anchor waits for.
-    pub fn close_pin(&mut self, held: impl Iterator<Item = u64>) {
-        let Some(pin) = &mut self.pin else { return };
-        pin.waiting.extend(held);
-        pin.is_open = false;
-        if pin.waiting.is_empty() {
-            self.unpin().into_iter().for_each(|token| self.finish(token));
-        }
+    pub fn pin(&mut self, anchor: u64) -> bool {
+        let (was_pinned, token) = (self.pin.is_some(), self.unpin());
+        self.pin = Some(Pin { anchor, is_anchor_finished: false, token });
+        was_pinned
     }
 
     /// Returns the token, which is still unfinished.
@@ -104,21 +79,8 @@ impl Acks {
         pin.token
     }
 
-    pub fn is_pinned(&self) -> bool {
-        self.pin.is_some()
-    }
-
     pub fn unfinished(&self) -> usize {
         self.unfinished
-    }
-
-    /// How many held messages are unfinished.
-    pub fn held(&self) -> usize {
-        self.pin.as_ref().map_or(0, |pin| pin.waiting.len())
-    }
-
-    pub fn unfinished_unless_held(&self) -> usize {
-        self.unfinished - self.held()
     }
 
     /// The tag for one `multiple` acknowledgement of the finished prefix. The broker closes the
@@ -159,33 +121,16 @@ mod tests {
     }
 
     #[test]
-    fn a_new_anchor_frees_the_old_one_and_keeps_the_tokens_while_copies_are_on_their_way() {
+    fn an_anchor_and_the_newest_token_stay_until_they_are_replaced_or_freed() {
         let mut acks = Acks::default();
         (1..=4).for_each(|tag| _ = acks.deliver(tag));
-        acks.open_pin(1);
-        acks.close_pin([2].into_iter());
+        assert!(!acks.pin(1));
         acks.finish(1);
-        acks.finish_token(3);
-        assert!(acks.open_pin(4));
-        [2, 4].into_iter().for_each(|tag| acks.finish(tag));
-        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(2), 2));
-        acks.deliver(5);
-        acks.close_pin([5].into_iter());
-        assert_eq!(acks.unfinished_unless_held(), 2);
-        acks.finish(5);
-        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(5), 0));
-    }
-
-    #[test]
-    fn an_anchor_and_its_tokens_wait_for_the_held_messages() {
-        let mut acks = Acks::default();
-        (1..=4).for_each(|tag| _ = acks.deliver(tag));
-        assert!(!acks.open_pin(1));
-        acks.close_pin([2, 3].into_iter());
-        acks.finish_token(4);
-        [1, 2].into_iter().for_each(|tag| acks.finish(tag));
+        [2, 3].into_iter().for_each(|tag| acks.finish_token(tag));
         assert_eq!((acks.take_prefix(), acks.unfinished()), (None, 3));
-        acks.finish(3);
-        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(4), 0));
+        assert!(acks.pin(4));
+        acks.finish(4);
+        assert_eq!((acks.take_prefix(), acks.unfinished()), (Some(2), 2));
+        assert_eq!((acks.unpin(), acks.unfinished()), (Some(3), 1));
     }
 }

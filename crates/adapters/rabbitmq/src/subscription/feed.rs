@@ -1,9 +1,11 @@
 //! One queue that is being consumed, on a channel of its own.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use ferrybus_core::adapter::Lease;
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::lock;
@@ -15,6 +17,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::acks::Acks;
+use super::held::HeldQueue;
 use super::{Shared, ordered, unordered};
 use crate::connection::{Channel, Envelope, failed, lost};
 use crate::spill::Kept;
@@ -27,6 +30,7 @@ pub(super) enum Role {
     Main,
     Rung(usize),
     Shard { number: usize, priority: i32 },
+    Held,
 }
 
 #[derive(Clone)]
@@ -52,8 +56,6 @@ pub(super) struct Source {
     pub average_bytes: AtomicUsize,
     /// How many were passed on, and the runtime has not taken yet. Only an ordered queue counts them.
     pub untaken: AtomicUsize,
-    /// Whether a blocked key had filled the prefetch of the channel before this one.
-    pub is_overflowing: AtomicBool,
     /// Why a delivery cannot be read. None after it is passed on.
     pub unreadable: OnceLock<Error>,
     /// Wakes the feed, when the runtime wants more or a delivery cannot be read.
@@ -66,7 +68,7 @@ impl Source {
     }
 
     pub fn is_ordered(&self) -> bool {
-        matches!(self.spec.role, Role::Shard { .. })
+        matches!(self.spec.role, Role::Shard { .. } | Role::Held)
     }
 
     pub fn check_readable(&self) -> Result<()> {
@@ -83,6 +85,13 @@ pub(super) struct Entry {
     pub idle_for: Duration,
 }
 
+impl Entry {
+    pub fn finish(&self) {
+        lock(&self.source.acks).finish(self.envelope.tag);
+        self.source.finished.notify_one();
+    }
+}
+
 pub(super) enum Ending {
     Closing,
     /// This ordered queue must go back to the broker, for another instance or to be read anew.
@@ -96,15 +105,22 @@ pub(super) struct Feed {
     pub arrivals: mpsc::UnboundedReceiver<Result<Entry>>,
     /// The first is the queue's own. Dropping one cancels it, which must not come before the channel closes.
     pub consumers: Vec<Consumer>,
+    /// The blocked keys that had filled the prefetch of the channel before this one.
+    pub overflowing: BTreeSet<Bytes>,
     consumers_made: u64,
 }
 
 impl Feed {
     pub async fn open(shared: Arc<Shared>, spec: Spec) -> Result<Self> {
+        let lease = shared.request.monitor.lease();
+        Self::open_with(shared, spec, lease).await
+    }
+
+    pub async fn open_with(shared: Arc<Shared>, spec: Spec, lease: Lease) -> Result<Self> {
         let channel = Arc::new(shared.connection.channel().await?);
         let source = Arc::new(Source {
             number: shared.sources_made.fetch_add(1, Ordering::Relaxed),
-            lease: shared.request.monitor.lease(),
+            lease,
             prefetch: spec.prefetch.into(),
             spec,
             acks: Mutex::default(),
@@ -113,7 +129,6 @@ impl Feed {
             wanted: AtomicUsize::new(0),
             average_bytes: AtomicUsize::new(0),
             untaken: AtomicUsize::new(0),
-            is_overflowing: AtomicBool::new(false),
             unreadable: OnceLock::new(),
             changed: Notify::new(),
         });
@@ -136,26 +151,31 @@ impl Feed {
             }
         });
         let Spec { queue, prefetch, role, .. } = source.spec.clone();
-        let mut feed =
-            Self { shared, source, channel, arrivals, consumers: Vec::new(), consumers_made: 0 };
+        let mut feed = Self {
+            shared,
+            source,
+            channel,
+            arrivals,
+            consumers: Vec::new(),
+            overflowing: BTreeSet::new(),
+            consumers_made: 0,
+        };
         let mut arguments = FieldTable::default();
         if let Role::Shard { priority, .. } = role {
             arguments.insert("x-priority".into(), AMQPValue::LongInt(priority));
         }
-        feed.consume(&queue, 'q', prefetch, arguments).await?;
+        feed.consume(&queue, prefetch, arguments).await?;
         Ok(feed)
     }
 
-    /// Adds a consumer whose deliveries have this mark.
     pub async fn consume(
         &mut self,
         queue: &str,
-        mark: char,
         prefetch: usize,
         arguments: FieldTable,
     ) -> Result<()> {
         self.consumers_made += 1;
-        let tag = format!("{mark}{}-ferrybus", self.consumers_made);
+        let tag = format!("ferrybus-{}", self.consumers_made);
         let prefetch = prefetch.try_into().unwrap_or(u16::MAX);
         self.consumers.push(self.channel.consume(queue, &tag, prefetch, arguments).await?);
         Ok(())
@@ -167,16 +187,11 @@ impl Feed {
 
     /// Hands a delivery to the runtime.
     pub fn pass_on(&self, entry: Entry) {
-        if self.source.is_ordered() {
-            self.source.untaken.fetch_add(1, Ordering::Relaxed);
+        if entry.source.is_ordered() {
+            entry.source.untaken.fetch_add(1, Ordering::Relaxed);
         }
         // The receiver is gone only while the connection is closing.
         let _ = self.shared.inbox.send(entry);
-    }
-
-    pub fn finish(&self, entry: &Entry) {
-        lock(&self.source.acks).finish(entry.envelope.tag);
-        self.source.finished.notify_one();
     }
 
     /// Waits for whatever the queue had sent before now. The channel answers the first question
@@ -207,9 +222,9 @@ impl Feed {
             let _ = channel.close(200, "stopped".into()).await;
             match ending {
                 Ok(Ending::StepDown) if !self.shared.closing.is_cancelled() => {
+                    let overflowing = std::mem::take(&mut self.overflowing);
                     self = Self::open(self.shared.clone(), source.spec.clone()).await?;
-                    let is_overflowing = source.is_overflowing.load(Ordering::Relaxed);
-                    self.source.is_overflowing.store(is_overflowing, Ordering::Relaxed);
+                    self.overflowing = overflowing;
                 }
                 Ok(_) => return Ok(()),
                 Err(error) => {
@@ -221,8 +236,12 @@ impl Feed {
     }
 
     async fn work(&mut self) -> Result<Ending> {
+        let mut held = None;
         let ending = match self.source.spec.role {
-            Role::Shard { number, .. } => ordered::read(self, number).await,
+            Role::Shard { number, .. } => {
+                let held = held.insert(HeldQueue::new(self, number));
+                ordered::read(self, held, number).await
+            }
             _ => unordered::read(self).await,
         };
         let source = &self.source;
@@ -234,20 +253,29 @@ impl Feed {
             Ok(Ending::Closing) => false,
             Err(error) => error.kind() == ErrorKind::Format,
         };
+        let lent = |source: &Source| source.lent.load(Ordering::SeqCst);
         while waits_for_handlers
-            && source.lent.load(Ordering::SeqCst) > 0
+            && lent(source) + held.as_ref().map_or(0, |held| held.measure(lent)) > 0
             && !self.shared.closing.is_cancelled()
         {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         source.lease.lose();
+        if let Some(held) = held.as_mut().filter(|_| ending.is_ok() || waits_for_handlers) {
+            held.let_go().await?;
+            held.close().await?;
+        }
         lock(&source.acks).unpin();
         ending
     }
 }
 
 /// The one place that acknowledges on a channel, so that no tag is told twice.
-async fn acknowledge(channel: &Channel, source: &Source, ending: &CancellationToken) -> Result<()> {
+pub(super) async fn acknowledge(
+    channel: &Channel,
+    source: &Source,
+    ending: &CancellationToken,
+) -> Result<()> {
     // When to give up on the stragglers, and the newest of them.
     let mut patience: Option<(tokio::time::Instant, u64)> = None;
     loop {

@@ -1,26 +1,31 @@
 //! An ordered queue's queue of *held* messages, which only the active instance touches.
 //!
-//! Everything in it comes before whatever is left in the queue itself. One consumer takes it all at
-//! once, since RabbitMQ keeps the order only of messages that come back together.
+//! A message in it comes before any of its key that is left in the queue itself. One consumer takes
+//! them all at once, since RabbitMQ keeps the order only of messages that come back together. That
+//! consumer has a channel of its own, since an acknowledgement costs the broker a walk past every
+//! older delivery of its channel.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_support::lock;
 use futures_util::future::try_join_all;
 use lapin::options::BasicRejectOptions;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::feed::{Entry, Feed};
+use super::Shared;
+use super::feed::{Entry, Feed, Role, Source, Spec, acknowledge};
 use super::renewal::{self, delivery_count};
-use crate::connection::{failed, lost};
+use crate::connection::{Channel, failed, lost};
 use crate::link::Publication;
 use crate::properties::{Field, Properties};
 
 /// Marks a token, or a probe of the delivery limit. Neither is for a handler.
 const TOKEN: &str = "ferrybus-token";
-const HELD_MARK: char = 'h';
 /// The return at the end of this subscription counts, and so would a crash before the next look.
 pub(super) const MARGIN: u32 = 2;
 /// The largest prefetch that AMQP has.
@@ -36,44 +41,52 @@ pub(super) fn is_token(entry: &Entry) -> bool {
     !entry.kept.has_body() && has_mark() == Some(true)
 }
 
-fn is_held(entry: &Entry) -> bool {
-    entry.envelope.consumer == HELD_MARK as u8
+/// The consumer of the held messages. It tells the next instance that some are still here.
+struct Reader {
+    feed: Feed,
+    acknowledging: AbortOnDropHandle<Result<()>>,
+    ending: CancellationToken,
 }
 
-fn is_probe(entry: &Entry) -> bool {
-    is_held(entry) && is_token(entry)
-}
-
-pub(super) struct HeldQueue<'a> {
-    pub feed: &'a mut Feed,
+pub(super) struct HeldQueue {
     pub name: String,
-    /// Deliveries that came while this was busy.
-    pub backlog: VecDeque<Entry>,
-    pub last_wakeup: Instant,
+    shared: Arc<Shared>,
+    /// The ordered queue's.
+    source: Arc<Source>,
+    channel: Arc<Channel>,
+    reader: Option<Reader>,
+    last_wakeup: Instant,
 }
 
-impl HeldQueue<'_> {
-    pub fn gather(&mut self) -> Result<()> {
-        while let Ok(entry) = self.feed.arrivals.try_recv() {
-            self.keep(entry?);
+impl HeldQueue {
+    pub fn new(Feed { shared, source, channel, .. }: &Feed, shard: usize) -> Self {
+        Self {
+            name: shared.queues[source.spec.topic].held[shard].clone(),
+            shared: shared.clone(),
+            source: source.clone(),
+            channel: channel.clone(),
+            reader: None,
+            last_wakeup: Instant::now(),
         }
-        Ok(())
     }
 
-    /// Adds a delivery to the backlog, unless it is a probe that has come too late.
-    pub fn keep(&mut self, entry: Entry) {
-        if is_probe(&entry) { self.feed.finish(&entry) } else { self.backlog.push_back(entry) }
+    /// A figure of the messages that have been taken from it.
+    pub fn measure(&self, figure: impl Fn(&Source) -> usize) -> usize {
+        self.reader.as_ref().map_or(0, |reader| figure(&reader.feed.source))
+    }
+
+    pub fn untaken(&self) -> usize {
+        self.measure(|source| source.untaken.load(Ordering::Relaxed))
     }
 
     /// How many messages it has, once the instance before this one has given them back.
-    pub async fn count(&mut self) -> Result<usize> {
+    pub async fn count(&self) -> Result<usize> {
         loop {
-            let queue = self.feed.channel.look(&self.name).await?.ok_or_else(lost)?;
+            let queue = self.channel.look(&self.name).await?.ok_or_else(lost)?;
             if queue.consumer_count() == 0 {
                 return Ok(queue.message_count() as usize);
             }
             sleep(Duration::from_millis(20)).await;
-            self.gather()?;
         }
     }
 
@@ -87,7 +100,7 @@ impl HeldQueue<'_> {
         let deadline = Instant::now() + PATIENCE;
         while count == 0 {
             if Instant::now() > deadline {
-                return Err(self.miscounted());
+                return Err(miscounted(&self.name));
             }
             count = self.count().await?;
         }
@@ -95,26 +108,21 @@ impl HeldQueue<'_> {
             return Ok(count);
         }
         self.receive(1, true).await?;
-        self.let_go().await.map(|()| 0)
-    }
-
-    fn miscounted(&self) -> Error {
-        let text = format!("`{}` does not have the messages that it counts", self.name);
-        Error::new(ErrorKind::Unavailable, text)
+        self.close().await.map(|()| 0)
     }
 
     async fn send_token(&self, queue: &str) -> bool {
         let mut properties = Properties::persistent();
         properties.insert(Field::text(TOKEN, &b""[..]));
         let token = Publication::to_queue(queue, b"", Ok(properties.encode()));
-        let sent = timeout(PATIENCE, self.feed.shared.link.enqueue_promptly(vec![token])).await;
+        let sent = timeout(PATIENCE, self.shared.link.enqueue_promptly(vec![token])).await;
         sent.is_ok_and(|results| results[0].is_ok())
     }
 
     /// Puts a token in the ordered queue, which wakes the next instance if nothing else would.
     pub async fn send_wakeup(&mut self) -> bool {
         self.last_wakeup = Instant::now();
-        self.send_token(&self.feed.source.spec.queue).await
+        self.send_token(&self.source.spec.queue).await
     }
 
     /// Whether a message can be returned so often. It is tried here, where no message may be waiting,
@@ -123,121 +131,137 @@ impl HeldQueue<'_> {
         if !self.send_token(&self.name).await {
             return Ok(true);
         }
-        self.listen().await?;
+        let feed = self.listen().await?;
         for left in (0..=returns).rev() {
-            let deadline = Instant::now() + PROBE_WAIT;
-            let probe = loop {
-                let Ok(entry) = timeout_at(deadline, self.feed.next()).await else {
-                    return Ok(false);
-                };
-                match entry? {
-                    entry if is_probe(&entry) => break entry,
-                    entry => self.backlog.push_back(entry),
-                }
-            };
-            let (channel, tag) = (&self.feed.channel, probe.envelope.tag);
+            let Ok(probe) = timeout(PROBE_WAIT, feed.next()).await else { return Ok(false) };
+            let tag = probe?.envelope.tag;
             let settled = match left {
-                0 => channel.basic_ack(tag, Default::default()).await,
-                _ => channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await,
+                0 => feed.channel.basic_ack(tag, Default::default()).await,
+                _ => feed.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await,
             };
             settled.map_err(failed)?;
-            lock(&self.feed.source.acks).forget(tag);
+            lock(&feed.source.acks).forget(tag);
         }
         Ok(true)
     }
 
     /// Stores copies of these deliveries here, in order. Returns how many from the start are stored.
     pub async fn store(&self, entries: &[Entry]) -> usize {
-        renewal::copy(self.feed, entries, |_| (&self.name, None)).await
+        renewal::copy(&self.shared, entries, |_| (&self.name, None)).await
     }
 
-    /// Passes the held messages on. The ordered queue stays with this instance until they have
+    /// Takes the held messages. The ordered queue stays with this instance until they have
     /// finished, since its delivery `anchor` is not acknowledged before.
-    pub async fn read(&mut self, anchor: u64) -> Result<()> {
+    pub async fn read(&mut self, anchor: u64) -> Result<Vec<Entry>> {
         let count = self.count_surely().await?;
-        let mut entries = self.receive(count, true).await?;
-        if !entries.is_empty() {
-            self.send_wakeup().await;
-        }
-        let returns = entries.iter().map(delivery_count).max().filter(|count| *count > 0);
+        let entries = self.receive(count, true).await?;
+        let Some(returns) = entries.iter().map(delivery_count).max() else { return Ok(entries) };
+        lock(&self.source.acks).pin(anchor);
+        self.send_wakeup().await;
         // Only this instance writes there, so the copies follow each other in order.
-        if let Some(returns) = returns
-            && count <= TAKEN_AT_ONCE
-            && !self.survives(returns + MARGIN).await?
-            && self.store(&entries).await == entries.len()
+        if returns == 0
+            || count > TAKEN_AT_ONCE
+            || self.survives(returns + MARGIN).await?
+            || self.store(&entries).await < entries.len()
         {
-            // If only some of these take effect, those that come back must be the earliest.
-            let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
-            let acks = tags.clone().map(|tag| self.feed.channel.basic_ack(tag, Default::default()));
-            try_join_all(acks).await.map_err(failed)?;
-            tags.for_each(|tag| lock(&self.feed.source.acks).forget(tag));
-            entries = self.receive(entries.len(), false).await?;
+            return Ok(entries);
         }
-        lock(&self.feed.source.acks).open_pin(anchor);
-        self.pass_on(entries);
-        Ok(())
+        let feed = self.listen().await?;
+        // If only some of these take effect, those that come back must be the earliest.
+        let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
+        let acks = tags.clone().map(|tag| feed.channel.basic_ack(tag, Default::default()));
+        try_join_all(acks).await.map_err(failed)?;
+        tags.for_each(|tag| lock(&feed.source.acks).forget(tag));
+        self.receive(entries.len(), false).await
     }
 
-    /// Moves deliveries of the ordered queue here and passes their copies on, which frees their
-    /// place in its prefetch. Returns those that could not be moved.
-    pub async fn relay(&mut self, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
-        let Some(last) = entries.last() else { return Ok(entries) };
-        let was_pinned = lock(&self.feed.source.acks).open_pin(last.envelope.tag);
+    /// Moves deliveries of the ordered queue here, which frees their place in its prefetch. Returns
+    /// their copies, and leaves those that could not be moved.
+    pub async fn relay(&mut self, entries: &mut Vec<Entry>) -> Result<Vec<Entry>> {
+        let Some(last) = entries.last() else { return Ok(Vec::new()) };
+        let was_pinned = lock(&self.source.acks).pin(last.envelope.tag);
         let has_wakeup = was_pinned && self.last_wakeup.elapsed() < TOKEN_LIFE;
-        let is_safe = self.feed.consumers.len() <= 2 && (has_wakeup || self.send_wakeup().await);
-        let stored = if is_safe { self.store(&entries).await } else { 0 };
-        entries.drain(..stored).for_each(|entry| self.feed.finish(&entry));
-        let copies = self.receive(stored, false).await?;
-        self.pass_on(copies);
-        Ok(entries)
+        let has_one_consumer = self.reader.as_ref().is_none_or(|it| it.feed.consumers.len() == 1);
+        let is_safe = has_one_consumer && (has_wakeup || self.send_wakeup().await);
+        let stored = if is_safe { self.store(entries).await } else { 0 };
+        entries.drain(..stored).for_each(|entry| entry.finish());
+        self.receive(stored, false).await
     }
 
-    fn pass_on(&self, entries: Vec<Entry>) {
-        lock(&self.feed.source.acks).close_pin(entries.iter().map(|entry| entry.envelope.tag));
-        self.feed.source.finished.notify_one();
-        entries.into_iter().for_each(|entry| self.feed.pass_on(entry));
-    }
-
-    async fn listen(&mut self) -> Result<()> {
-        if self.feed.consumers.len() == 1 {
-            self.feed.consume(&self.name, HELD_MARK, TAKEN_AT_ONCE, Default::default()).await?;
-        }
-        Ok(())
+    async fn listen(&mut self) -> Result<&mut Feed> {
+        let reader = match self.reader.take() {
+            Some(reader) => reader,
+            None => {
+                let (queue, topic) = (self.name.clone(), self.source.spec.topic);
+                let spec = Spec { queue, topic, role: Role::Held, prefetch: TAKEN_AT_ONCE };
+                let lease = self.source.lease.clone();
+                let feed = Feed::open_with(self.shared.clone(), spec, lease).await?;
+                let ending = CancellationToken::new();
+                let (channel, source, ended) =
+                    (feed.channel.clone(), feed.source.clone(), ending.clone());
+                let task =
+                    tokio::spawn(async move { acknowledge(&channel, &source, &ended).await });
+                Reader { feed, acknowledging: AbortOnDropHandle::new(task), ending }
+            }
+        };
+        Ok(&mut self.reader.insert(reader).feed)
     }
 
     /// Takes the next so many. The broker's own count includes any probe that a dead instance has left.
     async fn receive(&mut self, count: usize, counts_probes: bool) -> Result<Vec<Entry>> {
-        let mut entries = Vec::with_capacity(count);
-        if count > 0 {
-            self.listen().await?;
-        }
-        while entries.len() < count {
+        let (mut entries, mut taken) = (Vec::with_capacity(count), 0);
+        while taken < count {
+            let feed = self.listen().await?;
+            let name = &feed.source.clone().spec.queue;
             // So many are left only by a renewal that was cut short.
-            if !entries.is_empty() && entries.len() % TAKEN_AT_ONCE == 0 {
-                self.feed.consume(&self.name, HELD_MARK, TAKEN_AT_ONCE, Default::default()).await?;
+            if taken >= TAKEN_AT_ONCE * feed.consumers.len() {
+                feed.consume(name, TAKEN_AT_ONCE, Default::default()).await?;
             }
-            let entry = loop {
-                let entry = timeout(PATIENCE, self.feed.next()).await;
-                match entry.map_err(|_| self.miscounted())?? {
-                    entry if is_held(&entry) && (counts_probes || !is_token(&entry)) => {
-                        break entry;
-                    }
-                    entry => self.keep(entry),
-                }
-            };
-            entries.push(entry);
+            let entry = timeout(PATIENCE, feed.next()).await.map_err(|_| miscounted(name))??;
+            if is_token(&entry) {
+                entry.finish();
+                taken += usize::from(counts_probes);
+            } else {
+                entries.push(entry);
+                taken += 1;
+            }
         }
-        entries.extract_if(.., |entry| is_token(entry)).for_each(|probe| self.feed.finish(&probe));
         Ok(entries)
     }
 
-    /// Its consumer tells the next instance that some held messages are still here.
+    /// Frees the ordered queue, if every held message has finished.
     pub async fn let_go(&mut self) -> Result<()> {
-        if !lock(&self.feed.source.acks).is_pinned() {
-            for consumer in self.feed.consumers.split_off(1) {
-                self.feed.channel.cancel(consumer).await?;
+        if let Some(Reader { feed, .. }) = &mut self.reader {
+            while let Ok(entry) = feed.arrivals.try_recv() {
+                let entry = entry?;
+                // Only a probe may come unasked, when it is late.
+                is_token(&entry).then(|| entry.finish()).ok_or_else(|| miscounted(&self.name))?;
             }
+        }
+        if self.measure(|source| lock(&source.acks).unfinished()) == 0 {
+            self.close().await?;
+            let mut acks = lock(&self.source.acks);
+            acks.unpin().into_iter().for_each(|token| acks.finish(token));
+            self.source.finished.notify_one();
         }
         Ok(())
     }
+
+    /// Acknowledges the held messages that have finished, and gives the others back.
+    pub async fn close(&mut self) -> Result<()> {
+        let Some(Reader { feed, acknowledging, ending }) = self.reader.take() else {
+            return Ok(());
+        };
+        ending.cancel();
+        lock(&self.shared.sources).remove(&feed.source.number);
+        acknowledging.await.map_err(|_| lost())??;
+        feed.channel.close(200, "stopped".into()).await.map_err(failed)
+    }
+}
+
+fn miscounted(queue: &str) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format!("`{queue}` does not have the messages that it counts"),
+    )
 }

@@ -8,10 +8,11 @@
 //! its key. And a blocked key can fill the prefetch, which cannot grow: an instance with a smaller one
 //! would later take only a part of what comes back, and reorder it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::BlockedKey;
 use ferrybus_support::lock;
@@ -22,6 +23,7 @@ use super::held::{HeldQueue, MARGIN, is_token};
 use super::renewal::delivery_count;
 use crate::connection::lost;
 use crate::topology::{has_queue, shard_of};
+use crate::wire;
 
 /// Nobody adds to the held messages until it has been active for this long. So an instance that was
 /// idle for less can take its next message without looking at them.
@@ -35,10 +37,15 @@ const RELAY_POLL: Duration = Duration::from_millis(10);
 const MOST_HELD: usize = 56_000;
 const MOST_HELD_BYTES: usize = 512 << 20;
 const AFTER_A_FAILED_RELAY: Duration = Duration::from_secs(300);
+/// A look at every so many held messages finds the keys that have a long backlog.
+const SAMPLE_EVERY: usize = 128;
 
 struct Shard<'a> {
     number: usize,
-    held: HeldQueue<'a>,
+    feed: &'a mut Feed,
+    held: &'a mut HeldQueue,
+    /// Deliveries that have not been passed on or moved yet.
+    backlog: VecDeque<Entry>,
     /// The group may lack the queue of held messages, and get it while this instance runs.
     can_hold: bool,
     /// Whether counted deliveries are being moved to the held ones.
@@ -49,23 +56,32 @@ struct Shard<'a> {
     untested_count: Option<u32>,
     /// Whether they must be moved all the same.
     is_near_limit: bool,
-    /// While every delivery goes through the held queue, the time until which it does so at least.
-    relay_until: Option<Instant>,
+    /// The keys whose deliveries go through the held queue. A key can join them only at a takeover,
+    /// while none of its messages is unfinished here.
+    relayed: BTreeSet<Bytes>,
+    /// Until when they do so, even if they are not blocked.
+    relay_until: Instant,
     no_relay_before: Instant,
 }
 
-pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
+fn key_of(entry: &Entry) -> Option<Bytes> {
+    wire::key(&entry.kept.load().ok()?.properties().ok()?)
+}
+
+pub(super) async fn read(feed: &mut Feed, held: &mut HeldQueue, number: usize) -> Result<Ending> {
     let (shared, source) = (feed.shared.clone(), feed.source.clone());
-    let name = shared.queues[source.spec.topic].held[number].clone();
     let mut shard = Shard {
         number,
-        held: HeldQueue { feed, name, backlog: VecDeque::new(), last_wakeup: Instant::now() },
+        feed,
+        held,
+        backlog: VecDeque::new(),
         can_hold: false,
         is_moving: false,
         has_held: false,
         untested_count: None,
         is_near_limit: false,
-        relay_until: None,
+        relayed: BTreeSet::new(),
+        relay_until: Instant::now(),
         no_relay_before: Instant::now(),
     };
     let mut looks = interval_at(Instant::now() + LOOK_EVERY, LOOK_EVERY);
@@ -73,77 +89,91 @@ pub(super) async fn read(feed: &mut Feed, number: usize) -> Result<Ending> {
     let (mut is_quiet, mut was_starved) = (false, false);
     loop {
         shard.work_off_backlog().await?;
-        let is_waiting = !shard.held.backlog.is_empty();
+        let is_waiting = !shard.backlog.is_empty();
         tokio::select! {
             biased;
             () = shared.closing.cancelled() => break,
             () = source.changed.notified() => source.check_readable()?,
-            entry = shard.held.feed.next() => {
-                shard.held.keep(entry?);
-                shard.held.gather()?;
-                is_quiet = false;
-            }
             _ = looks.tick() => {
-                shard.held.let_go().await?;
-                let was_quiet = std::mem::replace(&mut is_quiet, true);
+                shard.tidy_up().await?;
+                let was_quiet = std::mem::replace(&mut is_quiet, true) && shard.feed.arrivals.is_empty();
                 let is_starved = was_quiet && shard.is_starved().await?;
                 if is_starved && was_starved {
                     return Ok(Ending::StepDown);
                 } else if was_quiet && shard.is_clogged().await? {
                     // What the runtime has must go through the held queue first, so it all goes back.
-                    source.is_overflowing.store(true, Ordering::Relaxed);
+                    shard.feed.overflowing = shard.blocked_keys();
                     return Ok(Ending::StepDown);
                 }
                 was_starved = is_starved;
+            }
+            entry = shard.feed.next() => {
+                shard.backlog.push_back(entry?);
+                shard.gather()?;
+                is_quiet = false;
             }
             () = sleep(RELAY_POLL), if is_waiting => {}
         }
     }
     // What is near a limit must not go back to be counted again.
-    shard.held.feed.catch_up().await?;
-    shard.held.gather()?;
+    shard.feed.catch_up().await?;
+    shard.gather()?;
     shard.work_off_backlog().await?;
     Ok(Ending::Closing)
 }
 
 impl Shard<'_> {
+    fn gather(&mut self) -> Result<()> {
+        while let Ok(entry) = self.feed.arrivals.try_recv() {
+            self.backlog.push_back(entry?);
+        }
+        Ok(())
+    }
+
+    async fn tidy_up(&mut self) -> Result<()> {
+        if !self.relayed.is_empty() && self.relay_until <= Instant::now() {
+            self.relayed = &self.relayed & &self.blocked_keys();
+        }
+        self.held.let_go().await
+    }
+
     async fn has_waiting_messages(&self) -> Result<bool> {
-        let feed = &self.held.feed;
-        Ok(feed.channel.look(&feed.source.spec.queue).await?.ok_or_else(lost)?.message_count() > 0)
+        let Feed { channel, source, .. } = &*self.feed;
+        Ok(channel.look(&source.spec.queue).await?.ok_or_else(lost)?.message_count() > 0)
     }
 
     /// Once an instance with a higher priority waits, the broker sends nothing more until all that
     /// this one holds has finished. One waiting retry would then stall every key of the queue.
     async fn is_starved(&self) -> Result<bool> {
-        let source = &self.held.feed.source;
-        let unfinished = lock(&source.acks).unfinished_unless_held();
+        let source = &self.feed.source;
+        let unfinished = lock(&source.acks).unfinished();
         Ok((1..source.spec.prefetch).contains(&unfinished) && self.has_waiting_messages().await?)
     }
 
     /// Whether the prefetch is full of messages that wait behind a blocked key.
     async fn is_clogged(&self) -> Result<bool> {
-        let source = &self.held.feed.source;
-        let is_full = lock(&source.acks).unfinished_unless_held() >= source.spec.prefetch;
-        let may_relay =
-            self.can_hold && self.relay_until.is_none() && Instant::now() >= self.no_relay_before;
+        let source = &self.feed.source;
+        let is_full = lock(&source.acks).unfinished() >= source.spec.prefetch;
         Ok(is_full
-            && may_relay
-            && source.untaken.load(Ordering::Relaxed) == 0
-            && self.has_blocked_key()
+            && self.can_hold
+            && Instant::now() >= self.no_relay_before
+            && self.backlog.is_empty()
+            && source.untaken.load(Ordering::Relaxed) + self.held.untaken() == 0
+            && !self.blocked_keys().is_subset(&self.relayed)
             && self.has_waiting_messages().await?)
     }
 
-    fn has_blocked_key(&self) -> bool {
-        let Feed { shared, source, .. } = &*self.held.feed;
+    fn blocked_keys(&self) -> BTreeSet<Bytes> {
+        let Feed { shared, source, .. } = &*self.feed;
         let shards = shared.queues[source.spec.topic].shards.len();
-        let is_ours = |BlockedKey { topic, key }: &BlockedKey| {
+        let is_ours = |BlockedKey { topic, key }: &&BlockedKey| {
             *topic == source.spec.topic && shard_of(key, shards) == self.number
         };
-        lock(&shared.blocked).iter().any(is_ours)
+        lock(&shared.blocked).iter().filter(is_ours).map(|it| it.key.clone()).collect()
     }
 
     async fn work_off_backlog(&mut self) -> Result<()> {
-        while let Some(mut entry) = self.held.backlog.pop_front() {
+        while let Some(mut entry) = self.backlog.pop_front() {
             if std::mem::take(&mut entry.idle_for) >= SHORTEST_TENURE {
                 self.take_over(&entry).await?;
             }
@@ -152,115 +182,133 @@ impl Shard<'_> {
                 continue;
             }
             self.is_moving = false;
-            let is_closing = self.held.feed.shared.closing.is_cancelled();
+            let is_closing = self.feed.shared.closing.is_cancelled();
             if std::mem::take(&mut self.has_held) {
                 if is_closing {
                     // The held ones would only be counted again, and nothing may pass them.
-                    self.held.backlog.clear();
+                    self.backlog.clear();
                     return Ok(());
                 }
-                self.held.read(entry.envelope.tag).await?;
-                if let Some(count) = self.untested_count.take() {
-                    self.is_near_limit = !self.held.survives(count + MARGIN).await?;
-                }
+                self.read_held(entry.envelope.tag).await?;
             }
-            if is_token(&entry) {
-                lock(&self.held.feed.source.acks).finish_token(entry.envelope.tag);
-                self.held.feed.source.finished.notify_one();
-            } else if self.is_relaying() {
-                self.held.backlog.push_front(entry);
+            if self.must_relay(&entry) {
+                self.backlog.push_front(entry);
                 if is_closing || !self.relay().await? {
                     return Ok(());
                 }
             } else {
-                self.held.feed.pass_on(entry);
+                self.pass_on(entry);
             }
         }
         Ok(())
+    }
+
+    fn pass_on(&self, entry: Entry) {
+        if is_token(&entry) {
+            lock(&entry.source.acks).finish_token(entry.envelope.tag);
+            entry.source.finished.notify_one();
+        } else {
+            self.feed.pass_on(entry);
+        }
     }
 
     /// Called for the first delivery after a time in which another instance may have been active.
     async fn take_over(&mut self, first: &Entry) -> Result<()> {
         self.held.let_go().await?;
-        let (shared, source) = (self.held.feed.shared.clone(), self.held.feed.source.clone());
+        let Feed { shared, source, .. } = &*self.feed;
         self.can_hold =
             self.can_hold || has_queue(&shared.link, &self.held.name).await? == Some(true);
         if !self.can_hold {
             return Ok(());
         }
-        // An instance that leaves held messages also gives back the delivery that waited for them.
+        // An instance that leaves held messages also gives back a delivery that waited for them.
         let held = match first.envelope.is_redelivered || is_token(first) {
             true => self.held.count_surely().await?,
             false => self.held.count().await?,
         };
-        let (count, is_full) = (delivery_count(first), held + source.spec.prefetch > MOST_HELD);
+        let (count, prefetch) = (delivery_count(first), source.spec.prefetch);
+        let is_full = held > 0 && held + prefetch > MOST_HELD;
         self.untested_count = Some(count).filter(|count| *count > 0 && is_full);
-        self.is_near_limit = false;
-        let overflows =
-            source.is_overflowing.swap(false, Ordering::Relaxed) || held > source.spec.prefetch;
-        self.has_held = held > 0;
+        (self.has_held, self.is_near_limit) = (held > 0, false);
         self.is_moving =
             count > 0 && !is_full && (self.has_held || !self.held.survives(count + MARGIN).await?);
-        self.held.let_go().await?;
-        if self.is_moving || overflows {
+        self.held.close().await?;
+        self.relayed = std::mem::take(&mut self.feed.overflowing);
+        if self.is_moving || self.has_held || !self.relayed.is_empty() {
             sleep(2 * SHORTEST_TENURE).await;
         }
         self.is_moving = self.is_moving && self.held.send_wakeup().await;
-        self.relay_until = overflows.then(|| Instant::now() + RELAY_AT_LEAST);
+        self.relay_until = Instant::now() + RELAY_AT_LEAST;
+        Ok(())
+    }
+
+    async fn read_held(&mut self, anchor: u64) -> Result<()> {
+        let entries = self.held.read(anchor).await?;
+        if entries.len() > self.feed.source.spec.prefetch {
+            self.relayed.extend(entries.iter().step_by(SAMPLE_EVERY).filter_map(key_of));
+            self.relay_until = Instant::now() + RELAY_AT_LEAST;
+        }
+        entries.into_iter().for_each(|entry| self.feed.pass_on(entry));
+        if let Some(count) = self.untested_count.take() {
+            self.is_near_limit = !self.held.survives(count + MARGIN).await?;
+        }
         Ok(())
     }
 
     /// Moves this delivery to the held ones, with the counted ones that follow it.
     async fn move_counted(&mut self, first: Entry) {
-        let backlog = &mut self.held.backlog;
+        let backlog = &mut self.backlog;
         let more = std::iter::from_fn(|| backlog.pop_front_if(|next| delivery_count(next) > 0));
         let mut counted = Vec::from_iter([first].into_iter().chain(more));
         let tokens = Vec::from_iter(counted.extract_if(.., |entry| is_token(entry)));
         let stored = self.held.store(&counted).await;
-        let moved = tokens.into_iter().chain(counted.drain(..stored));
-        moved.for_each(|entry| self.held.feed.finish(&entry));
+        tokens.into_iter().chain(counted.drain(..stored)).for_each(|entry| entry.finish());
         // Any that could not be moved are handled where they are, after the held ones.
         (self.is_moving, self.has_held) = (counted.is_empty(), true);
-        self.put_back(counted);
-    }
-
-    fn put_back(&mut self, entries: Vec<Entry>) {
-        for entry in entries.into_iter().rev() {
-            self.held.backlog.push_front(Entry { idle_for: Duration::ZERO, ..entry });
+        for entry in counted.into_iter().rev() {
+            self.backlog.push_front(Entry { idle_for: Duration::ZERO, ..entry });
         }
     }
 
-    fn is_relaying(&mut self) -> bool {
-        if self.relay_until.is_some_and(|until| until <= Instant::now()) && !self.has_blocked_key()
-        {
-            self.relay_until = None;
-        }
-        self.relay_until.is_some()
+    fn is_urgent(&self, entry: &Entry) -> bool {
+        self.is_near_limit && delivery_count(entry) > 0 && !is_token(entry)
     }
 
-    /// Returns `false` if the backlog must wait, for the runtime or for room.
+    fn must_relay(&self, entry: &Entry) -> bool {
+        let is_relayed = || key_of(entry).is_some_and(|key| self.relayed.contains(&key));
+        self.is_urgent(entry) || (!self.relayed.is_empty() && is_relayed())
+    }
+
+    /// Relays what it can of the backlog, and passes other keys on. Returns `false` if the rest must
+    /// wait, for the runtime or for room.
     async fn relay(&mut self) -> Result<bool> {
-        let source = self.held.feed.source.clone();
-        let most =
-            MOST_HELD.min(MOST_HELD_BYTES / (source.average_bytes.load(Ordering::Relaxed) + 1));
-        let is_urgent = |entry: &&Entry| self.is_near_limit && delivery_count(entry) > 0;
-        let urgent = self.held.backlog.iter().take_while(is_urgent).count();
-        let room = most.saturating_sub(lock(&source.acks).held()).max(urgent);
-        if room == 0 || source.untaken.load(Ordering::Relaxed) > 0 {
+        if self.held.untaken() > 0 {
             return Ok(false);
         }
-        let next = std::iter::from_fn(|| self.held.backlog.pop_front_if(|next| !is_token(next)));
-        let entries = Vec::from_iter(next.take(room));
-        let unmoved = self.held.relay(entries).await?;
-        if !unmoved.is_empty() {
+        let size = self.held.measure(|source| source.average_bytes.load(Ordering::Relaxed));
+        let held = self.held.measure(|source| lock(&source.acks).unfinished());
+        let room = MOST_HELD.min(MOST_HELD_BYTES / (size + 1)).saturating_sub(held);
+        let mut entries = Vec::new();
+        while let Some(entry) = self.backlog.pop_front() {
+            if !self.must_relay(&entry) {
+                self.pass_on(entry);
+            } else if entries.len() < room || self.is_urgent(&entry) {
+                entries.push(entry);
+            } else {
+                self.backlog.push_front(entry);
+                break;
+            }
+        }
+        let copies = self.held.relay(&mut entries).await?;
+        if !entries.is_empty() {
             tracing::warn!(
                 queue = self.held.name,
                 "it refuses messages, so a blocked key holds up others"
             );
-            (self.relay_until, self.no_relay_before) =
-                (None, Instant::now() + AFTER_A_FAILED_RELAY);
-            self.put_back(unmoved);
+            (self.relayed, self.is_near_limit) = (BTreeSet::new(), false);
+            self.no_relay_before = Instant::now() + AFTER_A_FAILED_RELAY;
         }
-        Ok(true)
+        copies.into_iter().chain(entries).for_each(|entry| self.feed.pass_on(entry));
+        Ok(self.backlog.is_empty())
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use ferrybus_core::Result;
 use tokio::time::timeout;
 
-use super::feed::{Entry, Feed};
-use super::read;
+use super::feed::Entry;
+use super::{Shared, read};
 use crate::link::Publication;
 use crate::properties::Field;
 use crate::wire::{self, DELIVERIES, FAILURE, Overtaking, WAIT_UNTIL};
@@ -26,7 +26,7 @@ pub(super) fn delivery_count(entry: &Entry) -> u32 {
 /// Stores copies, in order, each in the queue that `place` gives with the time at which it may leave
 /// there. Returns how many from the start are stored.
 pub(super) async fn copy<'q>(
-    feed: &Feed,
+    shared: &Shared,
     entries: &[Entry],
     place: impl Fn(&Entry) -> (&'q str, Option<u64>),
 ) -> usize {
@@ -45,7 +45,7 @@ pub(super) async fn copy<'q>(
         let batch = copies.iter_mut().map(|(queue, properties, body)| {
             Publication::to_queue(queue, body, Ok(std::mem::take(properties)))
         });
-        let results = timeout(PATIENCE, feed.shared.link.enqueue_promptly(batch.collect())).await;
+        let results = timeout(PATIENCE, shared.link.enqueue_promptly(batch.collect())).await;
         let count = results.unwrap_or_default().iter().take_while(|result| result.is_ok()).count();
         stored += count;
         if count == 0 || count < copies.len() {

@@ -72,8 +72,8 @@ async fn renew_counted(feed: &mut Feed, first: Option<Entry>) -> Result<Vec<Entr
         let (rung, leaves_at) = ladder::place(wait_of(entry));
         (&*rungs[rung], Some(leaves_at))
     };
-    let stored = renewal::copy(feed, &counted, place).await;
-    counted.drain(..stored).for_each(|entry| feed.finish(&entry));
+    let stored = renewal::copy(&feed.shared, &counted, place).await;
+    counted.drain(..stored).for_each(|entry| entry.finish());
     counted.append(&mut rest);
     Ok(counted)
 }
@@ -93,7 +93,7 @@ async fn resize(feed: &mut Feed, window: &mut Window, is_review: bool) -> Result
         source.prefetch.store(window.size, Ordering::Relaxed);
         // A prefetch is fixed for a consumer's life. The new one comes first, since someone else's
         // queue may delete itself with its last.
-        feed.consume(&source.spec.queue, 'q', window.size, Default::default()).await?;
+        feed.consume(&source.spec.queue, window.size, Default::default()).await?;
         let old = feed.consumers.remove(0);
         feed.channel.cancel(old).await?;
     }

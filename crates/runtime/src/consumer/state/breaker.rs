@@ -18,6 +18,8 @@ const SEVERAL: usize = 5;
 const PROBE_GAPS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(10)];
 /// A probe may hang for as long as the handler's timeout. After this, the next one starts beside it.
 const PROBE_PATIENCE: Duration = Duration::from_secs(20);
+/// Until so many probes have failed, a retry that is a probe keeps its number. It may be that only first attempts fail.
+const EARLY_PROBES: u32 = 3;
 /// A pause whose first probe succeeds this soon is not worth reporting.
 const REPORT_AFTER: Duration = Duration::from_secs(1);
 /// The wait of a message whose dependency is unavailable grows between these.
@@ -103,6 +105,8 @@ struct Pause {
     probe: Option<u64>,
     failed_probes: u32,
     has_untried_failed: bool,
+    /// Whether the latest probe was shown as a later attempt than the first.
+    is_probe_a_retry: bool,
 }
 
 enum Circuit {
@@ -184,6 +188,7 @@ impl Breaker {
         self.calls_begun += 1;
         if let Circuit::Open(pause) = &mut self.circuit {
             (pause.probe, pause.next_probe) = (Some(self.calls_begun), now + PROBE_PATIENCE);
+            pause.is_probe_a_retry = false;
         }
         Call { number: self.calls_begun, began: now }
     }
@@ -273,6 +278,7 @@ impl Breaker {
             probe: None,
             failed_probes: 0,
             has_untried_failed: false,
+            is_probe_a_retry: false,
         });
     }
 
@@ -326,7 +332,10 @@ impl Breaker {
             {
                 Some(Resumption::FalseAlarm)
             }
-            Circuit::Open(pause) => Some(self.end_outage(pause.has_untried_failed, now, wall)),
+            Circuit::Open(pause) => {
+                let is_confirmed = pause.has_untried_failed && !pause.is_probe_a_retry;
+                Some(self.end_outage(is_confirmed, now, wall))
+            }
             _ => None,
         };
         self.streak = Streak::default();
@@ -343,14 +352,18 @@ impl Breaker {
         Outage { time: from..=wall, is_confirmed }
     }
 
-    /// A probe does not show the attempts that are about to be refunded.
+    /// The failed attempts of a message that is about to run. Once an outage is plain, a probe does
+    /// not show those that will be refunded.
     pub fn attempts_that_count(
-        &self,
+        &mut self,
         record: &FailureRecord,
+        has_attempts_left: bool,
         now: Instant,
         wall: SystemTime,
     ) -> u32 {
-        if !self.is_open() {
+        let Circuit::Open(pause) = &mut self.circuit else { return record.attempts() };
+        if pause.failed_probes < EARLY_PROBES && has_attempts_left {
+            pause.is_probe_a_retry = record.attempts() > 0;
             return record.attempts();
         }
         let mut refunded = record.clone();

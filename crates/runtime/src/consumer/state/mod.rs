@@ -37,7 +37,7 @@ use self::isolation::Isolation;
 pub(super) use self::isolation::{CrashStep, NoteChange};
 use self::keys::KeyScheduler;
 pub(super) use self::message::Slot;
-use self::message::{InFlight, Key, Phase};
+use self::message::{Consequence, InFlight, Key, Phase};
 use self::rate::RateLimiter;
 use self::ready::ReadyLines;
 use self::remembered::Remembered;
@@ -340,6 +340,7 @@ impl ConsumerState {
         } else {
             self.ready.take(self.now, self.quota.min(self.rate.largest_batch()), &mut job.slots);
         }
+        job.call = Some(self.breaker.begin_call(self.now));
         for slot in &job.slots {
             let message = &mut self.messages[*slot];
             message.phase = Phase::Running { since: self.now };
@@ -348,14 +349,16 @@ impl ConsumerState {
             }
             let attempts = match &message.failure {
                 Some(record) => {
-                    self.breaker.attempts_that_count(record, self.now, self.clock.wall_at(self.now))
+                    let has_attempts_left =
+                        !matches!(message.pending, Some(Consequence::DeadLetter(_)));
+                    let wall = self.clock.wall_at(self.now);
+                    self.breaker.attempts_that_count(record, has_attempts_left, self.now, wall)
                 }
                 None => 0,
             };
             let attempt = attempts.saturating_add(1);
             job.messages.push(Incoming { received: message.received.clone(), attempt });
         }
-        job.call = Some(self.breaker.begin_call(self.now));
         self.rate.take(job.slots.len(), self.now);
         self.quota -= job.slots.len();
         self.running += 1;

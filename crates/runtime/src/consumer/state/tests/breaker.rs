@@ -160,3 +160,19 @@ fn a_dependency_that_stays_unavailable_with_no_pause_is_reported_until_it_is_bac
     h.run_for(30 * SECOND, |_| Ends::Done);
     assert_eq!(h.notices(), [Notice::LongUnavailable(None)]);
 }
+
+#[test]
+fn messages_that_all_fail_their_first_attempt_alone_still_finish() {
+    let mut h = Harness::new(|_| ());
+    h.admit_keys(100);
+    let end = h.now + 60 * SECOND;
+    loop {
+        if let Some(job) = h.take() {
+            let ends = if job.messages[0].attempt == 1 { Ends::Transient } else { Ends::Done };
+            h.finish(job, ends);
+        } else if !h.step_towards(end) {
+            break;
+        }
+    }
+    assert_eq!(h.state.settlements.acks.len(), 100);
+}
