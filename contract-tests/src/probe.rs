@@ -25,8 +25,9 @@ pub struct Sighting {
 
 impl Sighting {
     pub(crate) fn new(message: &Message, attempt: u32) -> Self {
-        let text =
-            String::from_utf8_lossy(&message.body()[..message.body().len().min(64)]).into_owned();
+        let text = String::from_utf8_lossy(&message.body()[..message.body().len().min(64)])
+            .trim_end()
+            .to_owned();
         Self { text, message: message.clone(), attempt, at: Instant::now() }
     }
 }

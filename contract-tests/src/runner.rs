@@ -13,7 +13,7 @@ use crate::{Fixture, Target, child};
 /// Cases mostly wait, so more of them run at once than there are cores.
 const BUSY_CASES: usize = 10;
 /// The rest are for patient cases.
-const THREADS: usize = 26;
+const THREADS: usize = 40;
 
 /// Runs the whole suite on one target, as the `main` of a test with `harness = false`.
 pub fn run(target: Target) -> ExitCode {

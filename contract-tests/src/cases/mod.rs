@@ -85,7 +85,7 @@ pub(crate) enum Company {
     Any,
     /// The same, but it spends long waiting, so it does not count towards the limit on cases at once.
     Patient,
-    /// It restarts its broker, or takes the proxy's port.
+    /// It restarts its broker, loads it fully, or takes the proxy's port.
     OtherBrokers,
     /// It checks how late something is, so nothing may keep the cores busy.
     Quiet,

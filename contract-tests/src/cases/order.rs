@@ -13,7 +13,7 @@ cases!("order":
     order_holds_at_high_concurrency,
     order_holds_across_retries,
     a_failing_message_holds_back_only_its_own_key,
-    a_blocked_keys_backlog_does_not_hold_back_other_keys,
+    a_blocked_keys_backlog_does_not_hold_back_other_keys => OtherBrokers,
     keys_of_one_partition_run_in_parallel,
     finished_messages_do_not_fill_the_window,
     a_dead_letter_lets_its_key_go_on,
@@ -82,7 +82,7 @@ async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Res
     let (reports, backlog) = (Reports::new(&t), t.target.backlog);
     drop(t.group(&ORDERS, GROUP).await?);
     // Fifty thousand of these would not fit under the limit on memory.
-    let hot = |n| keyed("hot", &format!("hot:{n}")).with_header("padding", [b'x'; 3000]);
+    let hot = |n| keyed("hot", &format!("hot:{n}{:3000}", ""));
     t.publish(&ORDERS, &Vec::from_iter((0..=backlog).map(hot))).await?;
     // Some of them share its partition.
     let others = numbered(24, 4);
@@ -98,8 +98,9 @@ async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Res
     child.kill().await?;
     let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, reports.done.accepting()).start().await?;
     for part in 1..=4 {
-        reports.done.distinct(others.len() + 1 + backlog * part / 4).await?;
+        reports.done.count(others.len() + 1 + backlog * part / 4).await?;
     }
+    reports.done.distinct(others.len() + 1 + backlog).await?;
     reports.done.check_key_order()
 }
 

@@ -336,9 +336,12 @@ async fn no_timeout_fires_while_the_broker_is_down() {
     let proxy = Proxy::new(&broker).await;
     let agency = Agency::on(&connect(&database).await, &proxy.url, &[]).await.unwrap();
     let _running = agency.warmed_up().await;
+    eventually("an empty outbox", async || count(&agency.pool, "ferrybus_outbox").await == 0).await;
     proxy.lead_to(None);
     proxy.cut().await;
     agency.start(&agency.trips, "a").await;
+    // The three days pass at once, but the orchestrator trusts its last ping for 500 ms of real time.
+    tokio::time::sleep(Duration::from_millis(600)).await;
     agency.pass_three_days().await;
     let outbox = Outbox::open(agency.pool.clone()).await.unwrap();
     eventually("the relay to give up", async || !outbox.status().await.unwrap().has_relay).await;

@@ -122,7 +122,7 @@ impl ConsumerState {
             isolation: Isolation::new(broker.counts_deliveries, jitter, now),
             breaker: Breaker::new(settings.max_pause(), now),
             rate: RateLimiter::new(settings.rate, now),
-            remembered: Remembered::new(broker.counts_deliveries),
+            remembered: Remembered::new(broker),
             delays: broker.delays,
             running: 0,
             quota: settings.max_messages.unwrap_or(usize::MAX),

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use ferrybus_core::FailureRecord;
+use ferrybus_core::adapter::Capabilities;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
@@ -21,11 +22,15 @@ struct Attempts {
 pub(super) struct Remembered {
     by_key: HashMap<Key, Attempts>,
     counts_deliveries: bool,
+    /// Whether the consumer must give messages back now and then, to keep under the broker's ceiling.
+    has_ceiling: bool,
 }
 
 impl Remembered {
-    pub fn new(counts_deliveries: bool) -> Self {
-        Self { by_key: HashMap::default(), counts_deliveries }
+    pub fn new(broker: &Capabilities) -> Self {
+        let (counts_deliveries, has_ceiling) =
+            (broker.counts_deliveries, broker.max_hold.is_some());
+        Self { by_key: HashMap::default(), counts_deliveries, has_ceiling }
     }
 
     pub fn keep(&mut self, mut message: InFlight, now: Instant) {
@@ -38,13 +43,16 @@ impl Remembered {
     }
 
     /// A replay has the same bytes. But it has another position, or else has never been delivered.
+    /// Where neither shows, attempts are restored only if a ceiling would otherwise keep resetting them.
     #[inline]
     pub fn restore(&mut self, key: &Key, message: &mut InFlight, now: Instant) {
         if !self.by_key.is_empty()
             && let Some(earlier) = self.by_key.remove(key)
             && now < earlier.expires
             && earlier.position == message.received.position
-            && (earlier.position.is_some() || message.is_redelivered || !self.counts_deliveries)
+            && (earlier.position.is_some()
+                || message.is_redelivered
+                || (self.has_ceiling && !self.counts_deliveries))
             && earlier.fingerprint == message.fingerprint()
         {
             (message.failure, message.due) = (Some(earlier.failure), earlier.due);
