@@ -76,6 +76,8 @@ struct MessageFacts {
     calls_since_delay: u32,
     /// When it asked for a delay, in which attempt, and in which process.
     delayed: Option<(Duration, u32, ProcessId)>,
+    /// When its retry was due, if that has come only earlier.
+    missed_due: Option<Duration>,
     /// How many messages had succeeded at each death with it running alone.
     deaths_alone: Vec<usize>,
     /// Whether it was ever in a call that failed or was cancelled, but for an unavailable dependency.
@@ -90,8 +92,8 @@ struct Checker<'a> {
     /// For each key, the stored messages that have not finished, and the last that was stored.
     unfinished: BTreeMap<u16, (BTreeSet<Name>, u32)>,
     successes: usize,
-    /// How many messages had succeeded when a process first died between such a write and the handler.
-    first_announced_death: Option<usize>,
+    /// How many messages had succeeded each time that a process died between such a write and the handler.
+    announced_deaths: Vec<usize>,
     violations: Vec<Violation>,
 }
 
@@ -104,7 +106,7 @@ pub fn check(scenario: &Scenario, trace: &[Entry]) -> Vec<Violation> {
         processes,
         unfinished,
         successes: 0,
-        first_announced_death: None,
+        announced_deaths: Vec::new(),
         violations,
     };
     for (time, event) in trace {
@@ -156,9 +158,7 @@ impl Checker<'_> {
                 let (successes, facts) = (self.successes, self.process(process));
                 match std::mem::take(&mut facts.running)[..] {
                     [(name, _)] => self.facts(name).deaths_alone.push(successes),
-                    [] if facts.has_announced => {
-                        _ = self.first_announced_death.get_or_insert(successes)
-                    }
+                    [] if facts.has_announced => self.announced_deaths.push(successes),
                     _ => {}
                 }
             }
@@ -178,6 +178,11 @@ impl Checker<'_> {
             Event::Finished { backlog, ref problems } => {
                 self.require(backlog == 0 && problems.is_empty(), Rule::Drains, || {
                     format!("{event:?}")
+                });
+                let early =
+                    self.messages.iter().find_map(|(name, it)| Some((*name, it.missed_due?)));
+                self.require(early.is_none(), Rule::Delays, || {
+                    format!("this was not yet due: {early:?}")
                 });
                 let is_lost =
                     |it: &(&Name, &MessageFacts)| it.1.stored.is_some() && it.1.finished.is_none();
@@ -209,7 +214,7 @@ impl Checker<'_> {
     }
 
     fn began(&mut self, process: ProcessId, name: Name, call: Call) {
-        let (now, settings) = (self.now, &self.scenario.settings);
+        let (now, settings, skew) = (self.now, &self.scenario.settings, self.scenario.clock_skew);
         let facts = self.facts(name);
         facts.calls += 1;
         if let (Nature::Waits(seconds), Some((asked, attempt, asker))) =
@@ -221,8 +226,12 @@ impl Checker<'_> {
                 && facts.calls_since_delay == 0
                 && (name.key.is_none() || process == asker);
             facts.calls_since_delay += 1;
-            let holds = !is_that_retry || now + self.scenario.clock_skew >= due;
-            self.require(holds, Rule::Delays, || format!("{name:?} was due at {due:?}"));
+            // If the retry comes on time as well, the early one was such a copy.
+            if now + skew >= due {
+                facts.missed_due = None;
+            } else if is_that_retry {
+                facts.missed_due = Some(due);
+            }
         }
         let facts = self.process(process);
         facts.running.push((name, call));
@@ -329,12 +338,11 @@ impl Checker<'_> {
         let text = || format!("{name:?} was dead-lettered as `{kind}` after {attempts} attempts");
         let (allowed, in_outage) =
             (self.scenario.settings.attempts, self.process(process).in_outage.contains(&name));
-        let (announced, facts) = (self.first_announced_death, self.facts(name));
+        let (announced, facts) = (self.announced_deaths.clone(), self.facts(name));
         if kind == "crash" {
             let deaths = &facts.deaths_alone;
-            let is_proven = deaths.len() >= 2
-                && deaths.first().copied().into_iter().chain(announced).min()
-                    < deaths.last().copied();
+            let all = || deaths.iter().chain(&announced);
+            let is_proven = deaths.len() >= 2 && all().min() < all().max();
             // One that hangs can be hit by kills from outside again and again, and then looks the same.
             let is_plausible = matches!(name.nature, Nature::KillsTheProcess | Nature::Hangs);
             self.require(is_proven && is_plausible, Rule::Blame, text);

@@ -98,9 +98,8 @@ async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Res
     child.kill().await?;
     let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, reports.done.accepting()).start().await?;
     for part in 1..=4 {
-        reports.done.count(others.len() + 1 + backlog * part / 4).await?;
+        reports.done.distinct(others.len() + 1 + backlog * part / 4).await?;
     }
-    reports.done.distinct(others.len() + 1 + backlog).await?;
     reports.done.check_key_order()
 }
 

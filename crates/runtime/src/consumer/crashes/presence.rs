@@ -39,6 +39,8 @@ pub(in crate::consumer) struct Evidence {
     pub caution: Caution,
     /// The messages that other processes have listed as running.
     pub candidates: BTreeSet<ShortHash>,
+    /// When the newest of the dead processes had started.
+    pub newest_dead_start: Option<SystemTime>,
     pub notes: BTreeMap<u64, Note>,
 }
 
@@ -170,7 +172,13 @@ impl Presence {
         let for_notes = (!records.notes.is_empty()).then(|| now + LONGEST_INTERVAL);
         let next = while_young.chain(next).chain(for_notes).min();
         let candidates = records.lists.into_values().flatten().collect();
-        CheckIn { evidence: Evidence { caution, candidates, notes: records.notes }, changes, next }
+        let starts = dead.values().filter_map(|it| it.deadline.checked_sub(it.age + MARGIN));
+        let (newest_dead_start, notes) = (starts.max(), records.notes);
+        CheckIn {
+            evidence: Evidence { caution, candidates, newest_dead_start, notes },
+            changes,
+            next,
+        }
     }
 }
 

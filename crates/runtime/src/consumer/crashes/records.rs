@@ -88,6 +88,8 @@ pub(in crate::consumer) struct Note {
     pub attempt: u16,
     /// Whether other messages succeeded between two of the deaths.
     pub is_witnessed: bool,
+    /// Whether a process has died without running it since the first, so that something else kills too.
+    pub has_rival: bool,
     /// How often it was still running when its time alone was up, and then never ended.
     pub overruns: u8,
     /// The age that a process must reach before it runs the message again.
@@ -96,6 +98,11 @@ pub(in crate::consumer) struct Note {
 }
 
 impl Note {
+    /// How many deaths convict. The first may be chance, since many suspects take turns.
+    pub fn fatal_deaths(self) -> u8 {
+        3 + u8::from(self.has_rival)
+    }
+
     pub fn name(fingerprint: u64) -> String {
         format!("{CRASH_RECORD_PREFIX}note-{fingerprint:016x}")
     }
@@ -103,15 +110,18 @@ impl Note {
     pub fn value(self) -> String {
         let (is_witnessed, least_age) = (u8::from(self.is_witnessed), self.least_age.as_secs());
         let (Self { deaths, attempt, overruns, .. }, written) = (self, seconds(self.written));
-        format!("{deaths}-{attempt}-{is_witnessed}-{overruns}-{least_age}-{written}")
+        let has_rival = u8::from(self.has_rival);
+        format!("{deaths}-{attempt}-{is_witnessed}-{has_rival}-{overruns}-{least_age}-{written}")
     }
 
     fn parse(value: &str) -> Option<Self> {
-        let [deaths, attempt, is_witnessed, overruns, least_age, written] = numbers(value)?;
+        let [deaths, attempt, is_witnessed, has_rival, overruns, least_age, written] =
+            numbers(value)?;
         Some(Self {
             deaths: deaths.try_into().ok()?,
             attempt: attempt.try_into().ok()?,
             is_witnessed: is_witnessed != 0,
+            has_rival: has_rival != 0,
             overruns: overruns.try_into().ok()?,
             least_age: Duration::from_secs(u16::try_from(least_age).ok()?.into()),
             written: time_of(written)?,
@@ -162,7 +172,7 @@ mod tests {
         let records = parse(&[
             ("crash-marker-2", "77-1800000001-3"),
             ("crash-list-2", "000vvv01a"),
-            ("crash-note-00000000000000ff", "2-1-1-0-9-1800000000"),
+            ("crash-note-00000000000000ff", "2-1-1-0-0-9-1800000000"),
             ("type-491b422e3af0d9a5-1", "new"),
         ]);
         let marker = records.markers[&2];
@@ -175,7 +185,7 @@ mod tests {
         assert_eq!(ShortHash::list_value(&records.lists[&2]), "000vvv01a");
         let note = records.notes[&255];
         assert_eq!((note.deaths, note.is_witnessed, note.least_age.as_secs()), (2, true, 9));
-        assert_eq!(note.value(), "2-1-1-0-9-1800000000");
+        assert_eq!(note.value(), "2-1-1-0-0-9-1800000000");
     }
 
     #[test]
@@ -183,7 +193,7 @@ mod tests {
         let records = parse(&[
             ("crash-marker-0", "1-18446744073709551615-0"),
             ("crash-marker-9", "1-5-0"),
-            ("crash-note-ff", "3-1-1-0-18446744073709551615-0"),
+            ("crash-note-ff", "3-1-1-0-0-18446744073709551615-0"),
             ("crash-note-fe", "3-1"),
             ("crash-list-1", "zzzé"),
         ]);

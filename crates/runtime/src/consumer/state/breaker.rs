@@ -63,7 +63,8 @@ pub(super) enum Ruling {
 
 pub(super) enum Resumption {
     /// A call that began before those that failed has succeeded, and no probe had failed.
-    FalseAlarm,
+    /// It may have been a short outage all the same, which spares a last attempt.
+    FalseAlarm(Outage),
     After(Outage),
 }
 
@@ -165,6 +166,12 @@ impl Breaker {
     #[inline]
     pub fn is_open(&self) -> bool {
         matches!(self.circuit, Circuit::Open(_))
+    }
+
+    /// Whether nothing has succeeded since a pause began, even if that has run out.
+    #[inline]
+    pub fn is_failing(&self) -> bool {
+        matches!(self.circuit, Circuit::Open(_) | Circuit::Expired { .. })
     }
 
     /// Whether a failure could still turn out to be the start of an outage.
@@ -330,7 +337,7 @@ impl Breaker {
             Circuit::Open(pause)
                 if call.number <= self.streak.last_call && pause.failed_probes == 0 =>
             {
-                Some(Resumption::FalseAlarm)
+                Some(Resumption::FalseAlarm(self.outage_until(false, now, wall)))
             }
             Circuit::Open(pause) => {
                 let is_confirmed = pause.has_untried_failed && !pause.is_probe_a_retry;

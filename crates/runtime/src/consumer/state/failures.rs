@@ -248,13 +248,15 @@ impl ConsumerState {
         let untried = self.ready.lengths();
         for slot in std::mem::take(&mut self.paused) {
             let message = &mut self.messages[slot];
+            let is_last = matches!(message.pending, Some(Consequence::DeadLetter(_)));
             let is_refunded = match (&resumption, &mut message.failure) {
                 (Resumption::After(outage), Some(record)) => outage.refund(record),
+                (Resumption::FalseAlarm(outage), Some(record)) => is_last && outage.refund(record),
                 _ => false,
             };
             match message.pending.take() {
                 Some(consequence) if !is_refunded && self.quota > 0 => {
-                    self.charge(slot, consequence, matches!(resumption, Resumption::FalseAlarm));
+                    self.charge(slot, consequence, matches!(resumption, Resumption::FalseAlarm(_)));
                 }
                 _ => self.requeue(slot),
             }

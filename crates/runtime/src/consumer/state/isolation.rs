@@ -4,7 +4,7 @@
 //! list are suspects. Each runs alone, under a note that counts a death unless it is taken back.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ferrybus_core::{Error, FailureKind, Result};
 use tokio::time::Instant;
@@ -14,8 +14,6 @@ use super::message::Phase;
 use super::{ConsumerState, Slot};
 use crate::consumer::crashes::{Caution, Evidence, MOST_LISTED, MOST_OF_A_KIND, Note, ShortHash};
 
-/// The first death alone may be chance, since many suspects take turns. The next two are the test.
-const FATAL_DEATHS: u8 = 3;
 /// How long a suspect first runs alone, before others start again. Each time that the process dies
 /// later in its run, it gets four times as long.
 const ALONE_FOR: Duration = Duration::from_secs(4);
@@ -28,6 +26,8 @@ const SHORTEST_DRAIN: Duration = Duration::from_secs(2);
 /// A log takes a moment to commit a verdict. If another message killed the process first, the blamed
 /// one would come back with no note.
 const COMMIT_TIME: Duration = Duration::from_secs(2);
+/// The records have their times in whole seconds.
+const ROUNDING: Duration = Duration::from_secs(2);
 const TRY_AGAIN: Duration = Duration::from_secs(1);
 /// A process of this age has shown enough, however old the one before it was.
 const OLD_ENOUGH: Duration = Duration::from_secs(60);
@@ -108,6 +108,7 @@ pub(super) struct Isolation {
     counts_deliveries: bool,
     caution: Caution,
     candidates: BTreeSet<ShortHash>,
+    newest_dead_start: Option<SystemTime>,
     notes: BTreeMap<u64, KnownNote>,
     pub successes: u64,
     unlisted: VecDeque<(Slot, ShortHash)>,
@@ -135,6 +136,7 @@ impl Isolation {
             counts_deliveries,
             caution: Caution::None,
             candidates: BTreeSet::new(),
+            newest_dead_start: None,
             notes: BTreeMap::new(),
             successes: 0,
             unlisted: VecDeque::new(),
@@ -173,7 +175,7 @@ impl Isolation {
         let Note { deaths, is_witnessed, least_age, .. } = known.note;
         // A process that is killed from outside dies about as old each time. One that outlives the
         // last, and dies only when the suspect runs, was not.
-        let least_age = match deaths.checked_sub(FATAL_DEATHS) {
+        let least_age = match deaths.checked_sub(known.note.fatal_deaths()) {
             Some(_) if is_witnessed => Duration::ZERO,
             Some(extra) if !self.has_witness(known) => {
                 let [shortest, longest] = UNWITNESSED_WAITS;
@@ -190,7 +192,7 @@ impl Isolation {
         let is_possible = |suspect: &&Suspect| match self.notes.get(&suspect.fingerprint) {
             None => self.has_room_for_a_note(),
             // One more death would prove nothing, and would start the pause's time again.
-            Some(known) if is_in_outage && known.note.deaths >= FATAL_DEATHS => {
+            Some(known) if is_in_outage && known.note.deaths >= known.note.fatal_deaths() => {
                 known.note.is_witnessed || self.has_witness(known)
             }
             Some(_) => true,
@@ -345,7 +347,9 @@ impl ConsumerState {
         true
     }
 
-    pub fn learn_of_crashes(&mut self, Evidence { caution, candidates, notes }: Evidence) {
+    pub fn learn_of_crashes(&mut self, evidence: Evidence) {
+        let Evidence { caution, candidates, newest_dead_start, notes } = evidence;
+        self.isolation.newest_dead_start = self.isolation.newest_dead_start.max(newest_dead_start);
         if caution != self.isolation.caution {
             self.isolation.listed_in_all = 0;
         }
@@ -430,7 +434,7 @@ impl ConsumerState {
     }
 
     fn wants_isolation(&self) -> bool {
-        self.isolation.next_suspect(self.now, self.breaker.is_open()).is_some()
+        self.isolation.next_suspect(self.now, self.breaker.is_failing()).is_some()
             && self.may_start_any()
     }
 
@@ -464,7 +468,7 @@ impl ConsumerState {
         match stage {
             Some(Stage::Draining) if self.running == 0 => self.announce(),
             None if self.wants_isolation() => {
-                let suspect = self.isolation.next_suspect(self.now, self.breaker.is_open())?;
+                let suspect = self.isolation.next_suspect(self.now, self.breaker.is_failing())?;
                 Some(CrashStep::Prepare { is_noted: self.isolation.has_note(suspect) })
             }
             None if self.wants_list() => {
@@ -503,12 +507,14 @@ impl ConsumerState {
         self.advance(now);
         let next = self
             .isolation
-            .next_suspect(self.now, self.breaker.is_open())
+            .next_suspect(self.now, self.breaker.is_failing())
             .filter(|_| self.may_start_any());
         let Some(&Suspect { slot, fingerprint, since, .. }) = next else { return false };
         let found = self.isolation.notes.get(&fingerprint).map(|known| known.note);
         let attempt = (self.messages[slot].attempts() + 1).try_into().unwrap_or(u16::MAX);
-        if let Some(Note { deaths: deaths @ FATAL_DEATHS.., is_witnessed: true, .. }) = found {
+        if let Some(note @ Note { deaths, is_witnessed: true, .. }) = found
+            && deaths >= note.fatal_deaths()
+        {
             self.isolation.suspects.retain(|suspect| suspect.slot != slot);
             let reason =
                 format!("the process died {deaths} times while it was handling this message alone");
@@ -561,6 +567,9 @@ impl ConsumerState {
             deaths: found.map_or(0, |note| note.deaths).saturating_add(1),
             attempt: found.map_or(attempt, |note| note.attempt.max(attempt)),
             is_witnessed: known.is_some_and(|it| it.note.is_witnessed || isolation.has_witness(it)),
+            has_rival: found.is_some_and(|note| {
+                note.has_rival || isolation.newest_dead_start > Some(note.written + ROUNDING)
+            }),
             overruns,
             least_age: least_age(self.now - isolation.started, overruns),
             written,
@@ -630,6 +639,7 @@ impl ConsumerState {
                     deaths: 0,
                     attempt: run.attempt,
                     is_witnessed: false,
+                    has_rival: false,
                     overruns,
                     least_age,
                     written,

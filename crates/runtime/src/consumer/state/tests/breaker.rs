@@ -176,3 +176,13 @@ fn messages_that_all_fail_their_first_attempt_alone_still_finish() {
     }
     assert_eq!(h.state.settlements.acks.len(), 100);
 }
+
+#[test]
+fn a_pause_that_an_earlier_call_ends_still_spares_the_last_attempts() {
+    let mut h = Harness::new(one_attempt);
+    h.admit_keys(13);
+    let mut jobs = Vec::from_iter((0..13).filter_map(|_| h.take()));
+    jobs.split_off(1).into_iter().for_each(|job| h.finish(job, Ends::Transient));
+    h.finish(jobs.remove(0), Ends::Done);
+    assert_eq!((h.run_for(SECOND, |_| Ends::Done).len(), h.bury()), (12, vec![]));
+}

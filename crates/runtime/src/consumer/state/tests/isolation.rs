@@ -10,6 +10,7 @@ use crate::consumer::crashes::{Caution, Evidence, Note, ShortHash};
 struct Records {
     list: BTreeSet<ShortHash>,
     notes: BTreeMap<u64, Note>,
+    newest_dead_start: Option<std::time::SystemTime>,
 }
 
 impl Records {
@@ -22,7 +23,8 @@ impl Records {
     fn start(&self, texts: &[&str]) -> Harness {
         let mut h = Harness::new(|_| ());
         let (candidates, notes) = (self.list.clone(), self.notes.clone());
-        h.state.learn_of_crashes(Evidence { caution: Caution::Full, candidates, notes });
+        let (caution, newest_dead_start) = (Caution::Full, self.newest_dead_start);
+        h.state.learn_of_crashes(Evidence { caution, candidates, newest_dead_start, notes });
         texts.iter().for_each(|text| h.admit(text));
         h
     }
@@ -175,4 +177,13 @@ fn a_message_that_takes_minutes_to_kill_is_blamed_in_the_end() {
         !h.bury().is_empty()
     });
     assert!(is_blamed);
+}
+
+#[test]
+fn where_processes_also_die_without_the_suspect_it_takes_a_fourth_death() {
+    let newest_dead_start = Some(UNIX_EPOCH + 1_900_000_000 * SECOND);
+    let mut records = Records { newest_dead_start, ..Records::default() };
+    let mut dies =
+        || records.live(&mut records.start(&["a:0", "killer:0"]), "killer:0", 60 * SECOND);
+    assert_eq!([(); 6].map(|()| dies()), [true, true, true, true, true, false]);
 }

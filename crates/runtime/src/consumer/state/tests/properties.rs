@@ -87,7 +87,7 @@ impl Model {
             Step::Learn(caution, has_all) => {
                 let in_hand = h.state.messages.iter().filter(|_| has_all);
                 let candidates = in_hand.map(|(_, it)| ShortHash::of(it.fingerprint())).collect();
-                h.state.learn_of_crashes(Evidence { caution, candidates, notes: BTreeMap::new() });
+                h.state.learn_of_crashes(Evidence { caution, candidates, ..Evidence::default() });
             }
             Step::Pause(is_paused) => drop(h.state.set_paused(is_paused, h.now)),
             Step::Revoke => h.end_lease(Lease::revoke),
