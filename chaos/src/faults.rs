@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::cast::Actor;
 use crate::roles::{GROUP, TOPICS};
-use crate::stage::{Stage, brokers, toxiproxy};
+use crate::stage::{Stage, brokers};
 use crate::switches::Switches;
 
 const LONGEST_CRASH_LOOP: Duration = Duration::from_secs(600);
@@ -110,9 +110,9 @@ impl Fault {
             // The last one outlasts a health check, which may wait 3 s for the broker.
             Self::CutConnections => [1, 1, 1, 5].into_iter().try_for_each(|least_secs| {
                 scene.wait(1, 4);
-                toxiproxy("toggle chaos")?;
+                scene.stage.control_proxy("toggle")?;
                 scene.wait(least_secs, least_secs + 2);
-                toxiproxy("toggle chaos")
+                scene.stage.control_proxy("toggle")
             }),
             Self::SilentNetwork => scene.poison("--type timeout --attribute timeout=0", 32, 36),
             Self::AddedDelay => scene.poison(
@@ -178,10 +178,12 @@ impl Scene<'_> {
     fn poison(&mut self, toxic: &str, least_secs: u64, most_secs: u64) -> Result<()> {
         let ways = ["upstream", "downstream"];
         for way in ways {
-            toxiproxy(&format!("toxic add --toxicName {way} --{way} {toxic} chaos"))?;
+            self.stage.control_proxy(&format!("toxic add --toxicName {way} --{way} {toxic}"))?;
         }
         self.wait(least_secs, most_secs);
-        ways.iter().try_for_each(|way| toxiproxy(&format!("toxic remove --toxicName {way} chaos")))
+        ways.iter().try_for_each(|way| {
+            self.stage.control_proxy(&format!("toxic remove --toxicName {way}"))
+        })
     }
 
     fn refuse_dead_letters(&self, refuses: bool) -> Result<()> {

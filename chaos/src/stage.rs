@@ -14,7 +14,7 @@ pub fn brokers(words: &[&str]) -> Result<()> {
     Ok(())
 }
 
-pub fn toxiproxy(line: &str) -> Result<()> {
+fn toxiproxy(line: &str) -> Result<()> {
     brokers(&Vec::from_iter(["control", "toxiproxy"].into_iter().chain(line.split(' '))))
 }
 
@@ -50,8 +50,8 @@ impl Stage {
         let (broker, proxy) = (TestBroker::native(name)?, TestBroker::native("toxiproxy")?);
         let (listen, upstream, url) = broker.proxy()?;
         // A run that was killed may have left one.
-        drop(toxiproxy("delete chaos"));
-        toxiproxy(&format!("create --listen {listen} --upstream {upstream} chaos"))?;
+        drop(toxiproxy(&format!("delete {name}")));
+        toxiproxy(&format!("create --listen {listen} --upstream {upstream} {name}"))?;
         let (name, server, direct_url) = (name.into(), broker.server.clone(), broker.url.clone());
         Ok(Self {
             name,
@@ -62,6 +62,11 @@ impl Stage {
             proxy: Some(proxy),
             _folder: None,
         })
+    }
+
+    /// Each broker has a proxy of its own, so that runs on several can overlap.
+    pub fn control_proxy(&self, command: &str) -> Result<()> {
+        toxiproxy(&format!("{command} {}", self.name))
     }
 
     pub fn cluster(name: &str) -> Result<Self> {
@@ -87,7 +92,7 @@ impl Stage {
 impl Drop for Stage {
     fn drop(&mut self) {
         if self.proxy.is_some() {
-            drop(toxiproxy("delete chaos"));
+            drop(self.control_proxy("delete"));
         }
     }
 }

@@ -115,7 +115,11 @@ impl Bus {
         // A reference to a constant topic would not outlive the caller's statement.
         let topic = topic.clone();
         async move {
-            self.shared.publisher.when_ready(&topic, || self.publish_message(&topic, message)).await
+            let key = message.key().cloned();
+            self.shared
+                .publisher
+                .when_ready(&topic, key, || self.publish_message(&topic, message))
+                .await
         }
     }
 

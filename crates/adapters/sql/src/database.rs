@@ -80,6 +80,9 @@ pub(crate) struct Archived<'a> {
 #[async_trait]
 pub(crate) trait Database: Send + Sync {
     fn dialect(&self) -> Dialect;
+    /// Waits until no statement whose future was dropped can still take effect. SQLite's take turns anyway.
+    async fn until_abandoned_work_ends(&self) {}
+
     /// How many publishes, or claims, are worth overlapping.
     fn writers(&self) -> usize;
 

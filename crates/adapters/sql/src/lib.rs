@@ -11,12 +11,14 @@ mod dead_letters;
 mod postgres;
 mod records;
 mod schema;
+mod sender;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod subscription;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
@@ -35,6 +37,8 @@ pub struct Sql {
     database: Arc<dyn Database>,
     /// Wakes this process's consumers, which would otherwise wait for their next poll.
     changed: Arc<Notify>,
+    /// How many ordered sends were dropped, and may still be running on the server.
+    abandoned_sends: Arc<AtomicUsize>,
     broker_name: Arc<str>,
     names: Names,
     provision: Provision,
@@ -57,6 +61,7 @@ impl Sql {
         Ok(Self {
             database,
             changed: Arc::default(),
+            abandoned_sends: Arc::default(),
             broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
@@ -140,7 +145,7 @@ impl Adapter for Sql {
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
-        Ok(Box::new(TopicSender { sql: self.clone(), topic: topic.clone() }))
+        Ok(Box::new(sender::TopicSender { sql: self.clone(), topic: topic.clone() }))
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
@@ -188,23 +193,5 @@ impl Adapter for Sql {
 
     async fn close(&self) {
         self.database.close().await;
-    }
-}
-
-struct TopicSender {
-    sql: Sql,
-    topic: Topic,
-}
-
-#[async_trait]
-impl Sender for TopicSender {
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let Self { sql, topic } = self;
-        let result = match sql.database.publish(&sql.names.plain(topic.name()), batch).await {
-            Ok(false) if !topic.allows_no_group() => Err(errors::no_group(topic.name())),
-            stored => stored.map(drop),
-        };
-        sql.changed.notify_waiters();
-        vec![result; batch.len()]
     }
 }

@@ -109,6 +109,11 @@ impl<DB: Database> Connections<DB> {
         }
     }
 
+    /// Waits until the statements whose futures have been dropped have ended on the server.
+    pub async fn until_abandoned_work_ends(&self) {
+        self.0.releaser.until_returned().await;
+    }
+
     /// For a loop that only reads while it is idle, and so would never notice that its server has
     /// stopped being the primary. It asks once a second at most, and then replaces the connections.
     pub async fn require_primary(&self) -> Result<()> {

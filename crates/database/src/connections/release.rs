@@ -3,6 +3,7 @@
 //! A backend that waits for a lock does not notice that its socket was closed. So a connection that
 //! does not answer is kept, with its place in the pool, until the server says that it has no such work.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use sqlx::pool::PoolConnection;
 use sqlx::{Connection, Pool};
-use tokio::sync::{Mutex, OwnedSemaphorePermit};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::driver::{Database, script};
@@ -44,12 +45,15 @@ pub(super) struct Releaser<DB: Database> {
     must_close_idle: AtomicBool,
     /// At most one connection is open beyond the pool's.
     probing: Mutex<()>,
+    releases: AtomicU64,
+    /// The numbers of the releases that have not ended.
+    pending: watch::Sender<BTreeSet<u64>>,
 }
 
 impl<DB: Database> Releaser<DB> {
     pub fn new(pool: Pool<DB>) -> Self {
-        let (epoch, must_close_idle, probing) = Default::default();
-        Self { pool, epoch, must_close_idle, probing }
+        let (epoch, must_close_idle, probing, releases, pending) = Default::default();
+        Self { pool, epoch, must_close_idle, probing, releases, pending }
     }
 
     /// Closes the idle connections now, and those in use when they come back.
@@ -74,13 +78,24 @@ impl<DB: Database> Releaser<DB> {
 
     /// Takes the place of the task that sqlx would spawn, which waits for an answer with no limit.
     pub fn release(self: &Arc<Self>, borrowed: Borrowed<DB>) {
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) => drop(runtime.spawn(self.clone().give_back(borrowed))),
-            Err(_) => drop(borrowed.connection.detach()),
-        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            return drop(borrowed.connection.detach());
+        };
+        let (this, number) = (self.clone(), self.releases.fetch_add(1, Ordering::SeqCst));
+        self.pending.send_modify(|pending| _ = pending.insert(number));
+        runtime.spawn(async move {
+            this.give_back(borrowed).await;
+            this.pending.send_modify(|pending| _ = pending.remove(&number));
+        });
     }
 
-    async fn give_back(self: Arc<Self>, borrowed: Borrowed<DB>) {
+    /// Waits for the connections that have been released so far.
+    pub async fn until_returned(&self) {
+        let (next, mut pending) = (self.releases.load(Ordering::SeqCst), self.pending.subscribe());
+        drop(pending.wait_for(|pending| pending.first().is_none_or(|first| *first >= next)).await);
+    }
+
+    async fn give_back(&self, borrowed: Borrowed<DB>) {
         let Borrowed { mut connection, epoch, must_roll_back, _place } = borrowed;
         let mut lost = pin!(self.until_lost());
         let is_replaced = epoch != self.epoch.load(Ordering::Relaxed);

@@ -198,3 +198,14 @@ async fn publishes_that_wait_for_room_together_keep_their_order() {
     running.idle_for(SECOND).await;
     assert_eq!(*seen.lock().unwrap(), Vec::from_iter(0..1000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_publish_that_waits_for_room_fails_with_its_keys_earlier_messages() {
+    let (bus, large) = (Bus::new(Moody::default()), Message::new(vec![0; 1_000_000]).with_key("a"));
+    let _first = publish(&bus, 30, "a", "hangs");
+    let _queued = Vec::from_iter((0..40).map(|_| bus.publish_message(&ORDERS, large.clone())));
+    let waiting = |key| bus.publish_message_when_ready(&ORDERS, Message::new("x").with_key(key));
+    let (same, other) = tokio::join!(waiting("a"), waiting("b"));
+    assert_eq!(same.unwrap_err().kind(), ErrorKind::EarlierSendFailed);
+    other.unwrap().await.unwrap();
+}

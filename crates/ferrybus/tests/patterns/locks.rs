@@ -51,6 +51,34 @@ async fn backends_that_wait_for_a_table_stay_within_max_connections() {
     );
 }
 
+/// Only the first message has to wait for the lock, so the second could easily pass it.
+#[tokio::test]
+async fn a_publish_does_not_overtake_one_that_timed_out() {
+    const ORDERS: Topic = Topic::ordered("orders");
+    for url in crate::postgres_urls().await {
+        let (bus, pool) = (ferrybus::connect(&url).await.unwrap(), connect(&url).await);
+        bus.provision(&ORDERS, "g").await.unwrap();
+        let publish = |bus: &ferrybus::Bus, text| {
+            bus.publish_message(&ORDERS, Message::new(text).with_key("a"))
+        };
+        publish(&bus, "first").await.unwrap();
+        let trap = "CREATE TABLE gate (); CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN LOCK gate; RETURN NEW; END';
+            CREATE TRIGGER wait BEFORE INSERT ON ferrybus_messages
+            FOR EACH ROW WHEN (NEW.payload = 'slow') EXECUTE FUNCTION wait()";
+        run(&pool, trap).await;
+        let mut lock = pool.begin().await.unwrap();
+        sqlx::raw_sql("LOCK gate").execute(&mut *lock).await.unwrap();
+        publish(&bus.clone().with_timeout(Duration::from_secs(2)), "slow").await.unwrap_err();
+        let mut later = publish(&bus, "later");
+        timeout(Duration::from_secs(1), &mut later).await.expect_err("it waits for the other");
+        lock.commit().await.unwrap();
+        later.await.unwrap();
+        let last = "ferrybus_messages WHERE payload = 'later' AND id = (SELECT max(id) FROM ferrybus_messages)";
+        assert_eq!(count(&pool, last).await, 1);
+    }
+}
+
 #[tokio::test]
 async fn a_deadlock_is_temporary_and_keeps_its_sqlstate() {
     let Some(url) = common::postgres().await else { return };

@@ -11,8 +11,11 @@ const KEYS_NAMED: usize = 5;
 
 /// A key or an id is someone else's text, of any length.
 fn quoted(text: &[u8]) -> String {
-    let shown = String::from_utf8_lossy(&text[..text.len().min(80)]);
-    format!("{shown:?}{}", if text.len() > 80 { "…" } else { "" })
+    let escape = |it: std::str::Utf8Chunk| {
+        format!("{}{}", it.valid().escape_debug(), it.invalid().escape_ascii())
+    };
+    let shown = String::from_iter(text[..text.len().min(80)].utf8_chunks().map(escape));
+    format!("\"{shown}\"{}", if text.len() > 80 { "…" } else { "" })
 }
 
 /// Runs for the life of the consumer.
@@ -39,7 +42,7 @@ pub(super) async fn show(engine: &Engine) {
                     tracing::error!(
                         group,
                         reason,
-                        "nothing has succeeded in a pause of {longest}, so failures use attempts again"
+                        "nothing has succeeded in a pause of {longest}, so the retry policy applies again"
                     );
                     let text = format!("has had no success since a pause of {longest}: {reason}");
                     engine.status.show(Condition::Outage, vec![text]);

@@ -145,15 +145,20 @@ impl Publisher {
     pub async fn when_ready(
         &self,
         topic: &Topic,
+        key: Option<Bytes>,
         enqueue: impl FnOnce() -> Publish,
     ) -> Result<Publish> {
         let status = self.with_handle(topic, |handle| Ok(handle.status.clone()));
         let status = status.map_err(|error| publishing_to(topic, error))?;
+        let failure = key.filter(|_| topic.is_ordered()).map(|key| lock(&status.waiters).add(&key));
         // A task that is out of budget would otherwise lose its place in the line.
         let _turn = coop::unconstrained(status.turn.lock()).await;
         loop {
             let drained = status.drained.notified();
-            if status.queued_bytes.load(Ordering::Relaxed) < ROOM_BYTES {
+            let has_room = status.queued_bytes.load(Ordering::Acquire) < ROOM_BYTES;
+            if let Some(error) = failure.as_ref().and_then(|failure| failure.get()) {
+                return Err(publishing_to(topic, error.clone()));
+            } else if has_room {
                 return enqueue().unless_refused();
             }
             drained.await;

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferrybus_core::adapter::{Capabilities, Sender};
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use tokio::time::Instant;
@@ -35,6 +36,8 @@ impl<R> Caller<R> {
 pub(super) struct Answer<R> {
     pub reply: R,
     pub size: usize,
+    /// Its key, if it has failed.
+    pub failed_key: Option<Bytes>,
     pub result: Result<()>,
 }
 
@@ -165,6 +168,7 @@ impl<R> PublisherState<R> {
         self.answers.extend(finished.map(|((message, caller), result)| Answer {
             reply: caller.reply,
             size: message.size(),
+            failed_key: message.key().filter(|_| result.is_err()).cloned(),
             result,
         }));
     }
@@ -216,7 +220,8 @@ impl<R> PublisherState<R> {
 
 fn refusal<R>(answers: &mut Vec<Answer<R>>) -> impl FnMut(Message, Caller<R>, Error) {
     |message, caller, error| {
-        answers.push(Answer { reply: caller.reply, size: message.size(), result: Err(error) });
+        let (size, failed_key) = (message.size(), message.key().cloned());
+        answers.push(Answer { reply: caller.reply, size, failed_key, result: Err(error) });
     }
 }
 

@@ -17,6 +17,7 @@ use tracing::Instrument;
 
 use super::attempt::Attempt;
 use super::checks::publishing_to;
+use super::refusals::Waiters;
 use super::state::{Answer, Caller, PublisherState, Step};
 use crate::support::{each_within, lock, panic_text, within};
 use crate::telemetry::{SendMetrics, send_span};
@@ -32,6 +33,7 @@ pub(super) struct TopicStatus {
     pub drained: Notify,
     /// Those who wait for room take turns.
     pub turn: tokio::sync::Mutex<()>,
+    pub waiters: Mutex<Waiters>,
     /// The adapter's latest panic, until a send succeeds.
     pub panic: Mutex<Option<Error>>,
 }
@@ -154,9 +156,14 @@ impl TopicPublisher {
         if answers.is_empty() {
             return;
         }
+        for Answer { failed_key, result, .. } in answers.iter() {
+            if let (Some(key), Err(error)) = (failed_key, result) {
+                lock(&self.status.waiters).fail(key, error);
+            }
+        }
         self.status
             .queued_bytes
-            .fetch_sub(answers.iter().map(|it| it.size).sum(), Ordering::Relaxed);
+            .fetch_sub(answers.iter().map(|it| it.size).sum(), Ordering::Release);
         self.status.drained.notify_waiters();
         for Answer { reply, result, .. } in answers.drain(..) {
             match &result {

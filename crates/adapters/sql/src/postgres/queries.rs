@@ -141,6 +141,10 @@ impl Database for Postgres {
         self.delete(|| query(sql).bind(topic).bind(group)).await
     }
 
+    async fn until_abandoned_work_ends(&self) {
+        self.connections.until_abandoned_work_ends().await;
+    }
+
     async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
         let publish = query("SELECT ferrybus_publish($1, $2, $3, $4, $5)").bind(topic);
         self.value(bind_messages(publish, &Vec::from_iter(batch.iter().map(Some)))).await

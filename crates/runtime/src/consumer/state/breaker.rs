@@ -125,6 +125,9 @@ pub(super) struct Breaker {
     max_pause: Option<Duration>,
     circuit: Circuit,
     streak: Streak,
+    /// The latest few first attempts, of different keys, that failed in a call which began after
+    /// every successful one. A call that was past its dependency says nothing of them.
+    unanswered: Vec<(u64, Option<Key>)>,
     /// When a streak last began or grew.
     pub last_growth: Instant,
     pub calls_begun: u64,
@@ -150,6 +153,7 @@ impl Breaker {
             max_pause,
             circuit: if max_pause.is_some() { Circuit::Closed } else { Circuit::Off },
             streak: Streak::default(),
+            unanswered: Vec::new(),
             last_growth: now,
             calls_begun: 0,
             calls_in_outage: 0,
@@ -238,6 +242,12 @@ impl Breaker {
                 if is_new || streak.began.is_none() {
                     self.last_growth = now;
                 }
+                if is_first_attempt && call.number > self.last_success.map_or(0, |it| it.number) {
+                    self.unanswered.retain(|(_, other)| key.is_none() || *other != key);
+                    let place = self.unanswered.partition_point(|it| it.0 > call.number);
+                    self.unanswered.insert(place, (call.number, key.clone()));
+                    self.unanswered.truncate(SEVERAL);
+                }
                 if is_new {
                     streak.count += 1;
                     streak.keys.extend(key);
@@ -257,16 +267,9 @@ impl Breaker {
         }
     }
 
-    /// Opens if the streak is long enough to spare messages from being dead-lettered. `calls` are those
-    /// in which some failed their only attempt. The success of an earlier call does not end their streak.
-    pub fn open_before_dead_letter(
-        &mut self,
-        calls: impl Iterator<Item = u64>,
-        now: Instant,
-    ) -> bool {
-        let unanswered =
-            calls.filter(|call| *call > self.last_success.map_or(0, |it| it.number)).count();
-        let opens = self.is_armed() && self.streak.count.max(unanswered) >= SEVERAL;
+    /// Opens if enough messages have failed to spare them from being dead-lettered.
+    pub fn open_before_dead_letter(&mut self, now: Instant) -> bool {
+        let opens = self.is_armed() && self.streak.count.max(self.unanswered.len()) >= SEVERAL;
         if opens {
             self.open(now);
         }
@@ -318,6 +321,7 @@ impl Breaker {
             }
             _ => self.close(call, now, wall(), notices),
         };
+        self.unanswered.retain(|(failed, _)| *failed > call.number);
         self.last_success =
             self.last_success.filter(|last| last.number > call.number).or(Some(call));
         resumption
@@ -417,7 +421,7 @@ impl Breaker {
         }
         if matches!(self.circuit, Circuit::Expired { last_failure } if now - last_failure >= REARM_AFTER)
         {
-            self.streak = Streak::default();
+            (self.streak, self.unanswered) = Default::default();
             self.rearm(notices);
         }
         let Circuit::Open(Pause { since, limit, .. }) = self.circuit else { return None };

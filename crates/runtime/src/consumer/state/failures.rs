@@ -54,8 +54,7 @@ impl ConsumerState {
             cause != Cause::Dependency && matches!(ruling, Ruling::Charge | Ruling::Pause);
         let consequence = is_charged.then(|| {
             message.record().push_at(at, kind, &reason, ran_for);
-            let last =
-                LastAttempt { call: call.number, calls_begun: self.breaker.calls_begun, ran_for };
+            let last = LastAttempt { calls_begun: self.breaker.calls_begun, ran_for };
             retry_in.map_or(Consequence::DeadLetter(last), |it| Consequence::RetryAt(self.now + it))
         });
         self.quota = self.quota.saturating_add(1);
@@ -176,14 +175,7 @@ impl ConsumerState {
         if !has_ended(self) {
             return;
         }
-        let only_attempt = |slot: &Slot| match self.messages[*slot].phase {
-            Phase::Failed(last) if self.messages[*slot].attempts() == 1 => Some(last.call),
-            _ => None,
-        };
-        if self
-            .breaker
-            .open_before_dead_letter(self.last_attempts.iter().filter_map(only_attempt), self.now)
-        {
+        if self.breaker.open_before_dead_letter(self.now) {
             return self.pause_last_attempts();
         }
         while has_ended(self)

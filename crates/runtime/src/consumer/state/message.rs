@@ -44,8 +44,6 @@ pub(super) enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LastAttempt {
-    /// The number of its call.
-    pub call: u64,
     /// How many calls had begun when it failed. A later one that succeeds rules an outage out.
     pub calls_begun: u64,
     pub ran_for: Duration,

@@ -64,12 +64,9 @@ fn permanent_errors_never_pause() {
 fn quick_failures_beside_slow_successes_are_charged_as_usual() {
     let mut h = Harness::new(|_| ());
     h.admit_keys(13);
-    let slow = h.take().unwrap();
-    (0..12)
-        .filter_map(|_| h.take())
-        .collect::<Vec<_>>()
-        .into_iter()
-        .for_each(|job| h.finish(job, Ends::Transient));
+    let mut jobs = Vec::from_iter((0..13).filter_map(|_| h.take()));
+    let slow = jobs.remove(10);
+    jobs.into_iter().for_each(|job| h.finish(job, Ends::Transient));
     h.finish(slow, Ends::Done);
     assert_eq!(h.run_for(7 * SECOND, |_| Ends::Transient).len(), 36);
     assert_eq!((h.bury().len(), h.notices()), (12, vec![]));
@@ -185,4 +182,16 @@ fn a_pause_that_an_earlier_call_ends_still_spares_the_last_attempts() {
     jobs.split_off(1).into_iter().for_each(|job| h.finish(job, Ends::Transient));
     h.finish(jobs.remove(0), Ends::Done);
     assert_eq!((h.run_for(SECOND, |_| Ends::Done).len(), h.bury()), (12, vec![]));
+}
+
+#[test]
+fn calls_that_were_past_the_dependency_when_it_failed_do_not_hide_the_outage() {
+    let mut h = Harness::new(|_| ());
+    (0..2).for_each(|n| (0..8).for_each(|key| h.admit(&format!("k{key}:{n}"))));
+    for job in Vec::from_iter((0..8).filter_map(|_| h.take())) {
+        h.finish(job, Ends::Done);
+        h.run(|_| Ends::Transient);
+    }
+    h.run_for(60 * SECOND, |_| Ends::Transient);
+    assert_eq!(h.bury(), []);
 }
