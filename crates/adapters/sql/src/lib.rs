@@ -25,7 +25,7 @@ use ferrybus_core::adapter::{
     Adapter, Archive, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names,
     Provision, Sender, Subscribe, Subscription, async_trait, errors,
 };
-use ferrybus_core::{Message, Result, Topic};
+use ferrybus_core::{Result, Topic};
 use ferrybus_database::{Dialect, Statement};
 use tokio::sync::Notify;
 

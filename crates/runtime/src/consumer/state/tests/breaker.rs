@@ -65,7 +65,7 @@ fn quick_failures_beside_slow_successes_are_charged_as_usual() {
     let mut h = Harness::new(|_| ());
     h.admit_keys(13);
     let mut jobs = Vec::from_iter((0..13).filter_map(|_| h.take()));
-    let slow = jobs.remove(10);
+    let slow = jobs.remove(8);
     jobs.into_iter().for_each(|job| h.finish(job, Ends::Transient));
     h.finish(slow, Ends::Done);
     assert_eq!(h.run_for(7 * SECOND, |_| Ends::Transient).len(), 36);
