@@ -210,7 +210,9 @@ async fn a_replay_starts_afresh_in_an_instance_that_had_given_the_message_back(
         (t.probe(), Arc::new(super::recovery::Doorman(tokio::sync::watch::Sender::new(false))));
     let second = t.group(&ORDERS, GROUP).await?.on_raw(&ORDERS, t.probe().deciding(refuse));
     let first = t.intercepted(doorman.clone()).await?.consumer(GROUP);
-    let _first = first.on_raw(&ORDERS, probe.deciding(super::order::stall)).start().await?;
+    let first = first.on_raw(&ORDERS, probe.deciding(super::order::stall)).start().await?;
+    // A refusal stops a consumer that has never been ready.
+    t.within("the consumer to join", first.ready()).await?;
     t.publish(&ORDERS, &[keyed("a", "stuck")]).await?;
     probe.count(1).await?;
     doorman.0.send_replace(true);

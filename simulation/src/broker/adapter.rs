@@ -161,7 +161,7 @@ impl GroupRecords for Records {
                 let value = match state.plant {
                     Some(Plant::NoCrashRecords) if name.starts_with(CRASH_RECORD_PREFIX) => None,
                     Some(Plant::ForgedNotes) if name.starts_with("crash-note") => {
-                        value.as_ref().map(|_| format!("3-1-1-0-0-{}", EPOCH.as_secs()))
+                        value.as_ref().map(|_| format!("3-1-1-0-0-0-{}", EPOCH.as_secs()))
                     }
                     _ => value.clone(),
                 };

@@ -20,7 +20,7 @@ enum Step {
     Settle,
     Spill,
     /// Whether the write succeeds.
-    CrashStep(bool),
+    WriteRecords(bool),
     /// Whether every message is on a dead process's list.
     Learn(Caution, bool),
     Pause(bool),
@@ -47,7 +47,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         8 => prop::sample::select(vec![1, 300, 1100, 6000, 70_000]).prop_map(Step::Wait),
         4 => Just(Step::Settle),
         4 => Just(Step::Spill),
-        8 => prop::bool::weighted(0.9).prop_map(Step::CrashStep),
+        8 => prop::bool::weighted(0.9).prop_map(Step::WriteRecords),
         1 => (caution, any::<bool>()).prop_map(|(caution, all)| Step::Learn(caution, all)),
         1 => prop::bool::weighted(0.3).prop_map(Step::Pause),
         1 => Just(Step::Revoke),
@@ -83,7 +83,7 @@ impl Model {
             Step::Wait(millis) => h.wait(Duration::from_millis(millis)),
             Step::Settle => self.settle(),
             Step::Spill => h.spill(),
-            Step::CrashStep(is_written) => self.take_crash_step(is_written),
+            Step::WriteRecords(is_written) => self.take_crash_step(is_written),
             Step::Learn(caution, has_all) => {
                 let in_hand = h.state.messages.iter().filter(|_| has_all);
                 let candidates = in_hand.map(|(_, it)| ShortHash::of(it.fingerprint())).collect();
@@ -182,7 +182,7 @@ impl Model {
         let end = self.h.now + 3600 * SECOND;
         while self.h.state.idle_since().is_none() {
             self.running.drain(..).for_each(|job| self.h.finish(job, Ends::Done));
-            [Step::Settle, Step::Spill, Step::CrashStep(true), Step::Take(1)]
+            [Step::Settle, Step::Spill, Step::WriteRecords(true), Step::Take(1)]
                 .into_iter()
                 .for_each(|it| self.apply(it));
             let has_work = [Need::CrashStep, Need::BacklogStep, Need::Burials]
