@@ -87,7 +87,7 @@ async fn publish(bus: &Bus, journal: &Journal, part: &Part, publisher: u32) {
     let usual_keys = (part.rate / (PUBLISHERS * ROUNDS_A_SECOND * BURST * 2)).max(1);
     // An instance tells an outage only by several keys, so a light load has more of them and fewer rounds.
     let keys = if part.has_switches { usual_keys.max(20) } else { usual_keys };
-    let period = Duration::from_secs(1) / ROUNDS_A_SECOND * keys / usual_keys;
+    let period = Duration::from_secs(1) * (PUBLISHERS * keys * BURST * 2) / part.rate;
     let (mut ticks, mut stop) = (interval(period), Box::pin(input_ended()));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     for round in (0..).take_while(|_| (&mut stop).now_or_never().is_none()) {

@@ -59,7 +59,7 @@ impl Follower {
 fn load(broker: &str, fault: Fault, is_short: bool) -> (u32, usize) {
     match broker {
         _ if is_short => (400, 2_000),
-        "sqs" | "kinesis" | "pubsub" if fault.is_long() => (80, 4_000),
+        "sqs" | "kinesis" | "pubsub" if fault.is_long() => (32, 2_000),
         _ if fault.is_long() => (800, 20_000),
         "sqs" => (160, 4_000),
         "kinesis" | "pubsub" => (800, 20_000),
