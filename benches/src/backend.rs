@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use ferrybus::Bus;
-use ferrybus_contract_tests::brokers::TestBroker;
+use ferrybus_test_servers::TestBroker;
 use futures_util::future::LocalBoxFuture;
 use tokio::runtime::Runtime;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use clap::builder::ArgPredicate;
-use ferrybus_contract_tests::brokers::TestBroker;
+use ferrybus_test_servers::TestBroker;
 
 use crate::backend::{Server, serve};
 use crate::report::{self, Row, Runs, name_of};

@@ -2,9 +2,6 @@
 //!
 //! Call [`run`] from a test with `harness = false`. `docs/adapters.md` shows how.
 
-#[cfg(feature = "brokers")]
-#[doc(hidden)]
-pub mod brokers;
 mod cases;
 mod child;
 mod fixture;

@@ -150,9 +150,13 @@ fn attributes(input: &[u8]) {
         .headers()
         .iter()
         .map(|(name, value)| (name.to_owned(), value.unwrap_or_default().to_vec()));
-    let parcel = ferrybus_support::gather(all.collect(), message.body().to_vec().into(), None);
-    let failure = FailureRecord::decode(parcel.failure.unwrap_or_default().as_bytes());
-    check_letter(&DeadLetter::restore("1".into(), parcel.message, failure, "t", "g"));
+    let envelope = ferrybus_adapter_kit::decode_attributes(
+        all.collect(),
+        message.body().to_vec().into(),
+        None,
+    );
+    let failure = FailureRecord::decode(envelope.failure.unwrap_or_default().as_bytes());
+    check_letter(&DeadLetter::restore("1".into(), envelope.message, failure, "t", "g"));
 }
 
 /// The input follows the start of a password, which no message may show.

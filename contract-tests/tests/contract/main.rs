@@ -23,8 +23,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use ferrybus::{Amqp1, Kafka, Kinesis, Memory, PubSub, RabbitMq, Sql, Sqs};
-use ferrybus_contract_tests::brokers::TestBroker;
 use ferrybus_contract_tests::{Suite, Target, mutant_trials};
+use ferrybus_test_servers::TestBroker;
 
 const ALL: &str = "memory,sqlite,postgres,pgbouncer,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1";
 

@@ -105,7 +105,10 @@ impl Error {
         let chain = std::iter::successors(Some(error), |error| {
             if error.is::<Self>() { None } else { error.source() }
         });
-        Vec::from_iter(chain.take(LONGEST_CHAIN).map(ToString::to_string)).join(": ")
+        let mut texts = Vec::from_iter(chain.take(LONGEST_CHAIN).map(ToString::to_string));
+        // Some libraries repeat their source's text in their own.
+        texts.dedup_by(|cause, outer| outer == cause || outer.ends_with(&format!(": {cause}")));
+        texts.join(": ")
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message};
-use ferrybus_contract_tests::brokers::TestBroker;
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS, Sighting};
+use ferrybus_test_servers::TestBroker;
 use futures_util::future::{join_all, try_join_all};
 use rdkafka::admin::{NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use ferrybus::Message;
-use ferrybus_contract_tests::brokers::TestBroker;
 use ferrybus_contract_tests::{Fixture, JOBS};
+use ferrybus_test_servers::TestBroker;
 
 use crate::control::control;
 

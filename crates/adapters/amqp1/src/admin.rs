@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::QueueSettings;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Capabilities, Resource, async_trait};
-use ferrybus_support::Terms;
 
 use crate::connection::Peer;
 use crate::feed::Feed;
@@ -33,7 +33,7 @@ pub(crate) struct Facts {
 
 #[async_trait]
 pub(crate) trait Admin: Send + Sync {
-    fn capabilities(&self, terms: Terms) -> Capabilities;
+    fn capabilities(&self, settings: QueueSettings) -> Capabilities;
 
     /// What a link attaches to.
     fn address(&self, entity: &Entity) -> String;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use ferrybus_adapter_kit::{QueueDeadLetters, QueueSender, TargetedSender};
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait};
 use ferrybus_core::{DeadLetter, Result};
-use ferrybus_support::{GroupStore, Outlet, Targeted};
 
 use crate::admin::Entity;
 use crate::{Amqp1, topology};
@@ -12,29 +12,29 @@ use crate::{Amqp1, topology};
 pub(crate) struct Letters {
     amqp: Amqp1,
     queue: Entity,
-    store: GroupStore,
+    store: QueueDeadLetters,
 }
 
 impl Letters {
     pub async fn open(amqp: &Amqp1, topic: &str, group: &str) -> Result<Self> {
         let declared = topology::as_created(amqp, topic, group).await?;
         let (entities, is_ordered) = (amqp.entities(&declared, group), declared.is_ordered());
-        let replays: Result<Arc<dyn Outlet>> = match &entities.retries {
+        let replays: Result<Arc<dyn QueueSender>> = match &entities.retries {
             Some(retries) => Ok(Arc::new(amqp.outlet(retries, false))),
             None if amqp.admin.reaches_subscriptions() => {
                 Ok(amqp.subscription_outlet(&entities.main, is_ordered))
             }
             None => {
                 let outlet = amqp.outlet(&Entity::Topic(topic.to_owned()), is_ordered);
-                Targeted::through(&amqp.names, topic, group, outlet)
+                TargetedSender::through(&amqp.names, topic, group, outlet)
             }
         };
-        let store = GroupStore {
+        let store = QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
             dead: Arc::new(amqp.feed(&entities.dead, false)),
             retention: None,
-            terms: amqp.terms,
+            settings: amqp.settings,
             replays,
             is_ordered,
         };
@@ -49,7 +49,7 @@ impl DeadLetterStore for Letters {
         let mut dead = self.amqp.feed(&self.queue, false);
         dead.confirms = true;
         dead.attach().await?;
-        GroupStore { dead: Arc::new(dead), ..self.store.clone() }.scan(wanted).await
+        QueueDeadLetters { dead: Arc::new(dead), ..self.store.clone() }.scan(wanted).await
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

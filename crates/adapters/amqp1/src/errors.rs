@@ -80,7 +80,7 @@ impl Cause for OpenError {
                 ErrorKind::Config,
                 "it does not speak AMQP 1.0 there; check the port, and whether it needs TLS",
             ),
-            _ if ferrybus_support::is_certificate_error(self) => {
+            _ if ferrybus_adapter_kit::is_certificate_error(self) => {
                 Error::new(ErrorKind::Denied, self.to_string())
             }
             _ => return None,

@@ -1,15 +1,16 @@
 //! One queue or subscription, as a [`Queue`]. It has one link, or one for each lane or session.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fe2o3_amqp::Receiver;
 use fe2o3_amqp::types::messaging::Source;
+use ferrybus_adapter_kit::{Envelope, Queue, QueueSender, QueueSettings, ReceivedMessage};
 use ferrybus_core::adapter::async_trait;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Fetched, Outlet, Parcel, Queue, Terms, lock};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -30,7 +31,7 @@ pub(crate) struct Feed {
     pub outlet: Out,
     pub admin: Arc<dyn Admin>,
     pub entity: Entity,
-    pub terms: Terms,
+    pub settings: QueueSettings,
     pub locks: Option<Locks>,
     /// Whether a deletion waits for Service Bus to confirm it, at the cost of a request.
     pub confirms: bool,
@@ -53,7 +54,12 @@ pub(crate) fn lost(cause: Error) -> Error {
 }
 
 impl Feed {
-    pub fn new(outlet: Out, admin: Arc<dyn Admin>, entity: Entity, terms: Terms) -> Self {
+    pub fn new(
+        outlet: Out,
+        admin: Arc<dyn Admin>,
+        entity: Entity,
+        settings: QueueSettings,
+    ) -> Self {
         let closing = CancellationToken::new();
         Self {
             locks: outlet
@@ -69,7 +75,7 @@ impl Feed {
             outlet,
             admin,
             entity,
-            terms,
+            settings,
             closing,
         }
     }
@@ -91,23 +97,23 @@ impl Feed {
     /// With `settling`, the link takes nothing for that long after its first message.
     pub fn add(&self, receiver: Attached<Receiver>, settling: Option<Duration>) -> Arc<Inlet> {
         let inlet = Arc::new(Inlet::start(receiver, self.arrived.clone(), settling));
-        lock(&self.inlets).insert(inlet.number, inlet.clone());
+        self.inlets.lock().insert(inlet.number, inlet.clone());
         self.wake();
         inlet
     }
 
     /// For a link that has lent nothing.
     pub async fn remove(&self, inlet: &Inlet) {
-        lock(&self.inlets).remove(&inlet.number);
+        self.inlets.lock().remove(&inlet.number);
         inlet.close().await;
     }
 
     pub fn inlets(&self) -> Vec<Arc<Inlet>> {
-        lock(&self.inlets).values().cloned().collect()
+        self.inlets.lock().values().cloned().collect()
     }
 
     pub fn wants_more(&self) -> bool {
-        lock(&self.hungry_at).is_some_and(|at| at.elapsed() < LONGEST_WAIT / 2)
+        self.hungry_at.lock().is_some_and(|at| at.elapsed() < LONGEST_WAIT / 2)
     }
 
     pub fn wake(&self) {
@@ -116,14 +122,14 @@ impl Feed {
 
     /// Fetches fail with it, until it is replaced.
     pub fn set_trouble(&self, trouble: Option<Error>) {
-        *lock(&self.trouble) = trouble;
+        *self.trouble.lock() = trouble;
         self.wake();
     }
 
-    fn take(&self, max: usize) -> Result<Vec<Fetched>> {
+    fn take(&self, max: usize) -> Result<Vec<ReceivedMessage>> {
         let (mut inlets, mut taken) = (Vec::new(), Vec::new());
         // Under the lock, so that one which is being removed is not taken for broken.
-        for inlet in lock(&self.inlets).values() {
+        for inlet in self.inlets.lock().values() {
             inlet.check().map_err(lost)?;
             inlets.push((inlet.lent(), inlet.waiting_since(), inlet.clone()));
         }
@@ -131,7 +137,7 @@ impl Feed {
         inlets.sort_by_key(|(lent, waiting_since, _)| {
             (waiting_since.is_some(), *lent, *waiting_since)
         });
-        let fresh_for = self.message_locks().map(|_| self.terms.loan / 10);
+        let fresh_for = self.message_locks().map(|_| self.settings.visibility_timeout / 10);
         for (place, (lent, _, inlet)) in inlets.iter().enumerate() {
             let window = match self.has_sessions() {
                 true => SESSION_CREDIT.saturating_sub(*lent),
@@ -140,8 +146,8 @@ impl Feed {
             let share = (max - taken.len()).div_ceil(inlets.len() - place);
             taken.extend(inlet.take(share.min(window), window, fresh_for));
         }
-        *lock(&self.hungry_at) = (taken.len() < max).then(Instant::now);
-        match lock(&self.trouble).clone() {
+        *self.hungry_at.lock() = (taken.len() < max).then(Instant::now);
+        match self.trouble.lock().clone() {
             Some(error) if taken.is_empty() => Err(error),
             _ => Ok(taken),
         }
@@ -162,7 +168,7 @@ impl Feed {
             .iter()
             .for_each(|(inlet, message)| messages.entry(*inlet).or_default().push(*message));
         for (number, messages) in messages {
-            let inlet = lock(&self.inlets).get(&number).cloned();
+            let inlet = self.inlets.lock().get(&number).cloned();
             let inlet = inlet.ok_or_else(|| Error::new(ErrorKind::Conflict, "the link is closed"));
             let acting = async {
                 let inlet = inlet?;
@@ -176,9 +182,9 @@ impl Feed {
 }
 
 #[async_trait]
-impl Outlet for Feed {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
-        self.outlet.put(parcels).await
+impl QueueSender for Feed {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
+        self.outlet.put(envelopes).await
     }
 }
 
@@ -208,7 +214,7 @@ impl Queue for Feed {
         }
     }
 
-    async fn fetch(&self, max: usize, _: Duration, wait: Duration) -> Result<Vec<Fetched>> {
+    async fn fetch(&self, max: usize, _: Duration, wait: Duration) -> Result<Vec<ReceivedMessage>> {
         let deadline = Instant::now() + if wait > LONGEST_WAIT { LONGEST_WAIT / 5 } else { wait };
         loop {
             let taken = self.take(max)?;
@@ -219,7 +225,7 @@ impl Queue for Feed {
     }
 
     /// Loans are only ever ended all together, which `close` does.
-    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
+    async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
         let renew = |inlet: Arc<Inlet>, messages: Vec<u64>| async move {
             match self.message_locks().filter(|_| !lease.is_zero()) {
                 Some(locks) => locks.renew_messages(&inlet, &messages).await,

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fe2o3_amqp::Receiver;
@@ -11,10 +11,11 @@ use fe2o3_amqp::link::RecvError;
 use fe2o3_amqp::link::delivery::DeliveryInfo;
 use fe2o3_amqp::types::messaging::Body;
 use fe2o3_amqp::types::primitives::Value;
+use ferrybus_adapter_kit::ReceivedMessage;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Fetched, lock};
 use futures_util::FutureExt;
 use futures_util::future::Fuse;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -36,7 +37,7 @@ enum Command {
 }
 
 struct State {
-    waiting: VecDeque<(u64, Instant, Fetched)>,
+    waiting: VecDeque<(u64, Instant, ReceivedMessage)>,
     /// Those that wait, and those that have been taken.
     unsettled: BTreeMap<u64, DeliveryInfo>,
     /// Nothing more is taken or asked for.
@@ -98,18 +99,23 @@ impl Inlet {
 
     /// Fails if the link has.
     pub fn check(&self) -> Result<()> {
-        lock(&self.state).failure.clone().map_or(Ok(()), Err)
+        self.state.lock().failure.clone().map_or(Ok(()), Err)
     }
 
     /// The link stays open, and so keeps what it has lent until the handlers have been cancelled.
     pub fn fail(&self, error: Error) {
-        lock(&self.state).failure.get_or_insert(error);
+        self.state.lock().failure.get_or_insert(error);
     }
 
     /// Takes up to `max`, and asks the broker for enough to have `window` more. Any that have waited
     /// for longer than `fresh_for` go back instead.
-    pub fn take(&self, max: usize, window: usize, fresh_for: Option<Duration>) -> Vec<Fetched> {
-        let mut state = lock(&self.state);
+    pub fn take(
+        &self,
+        max: usize,
+        window: usize,
+        fresh_for: Option<Duration>,
+    ) -> Vec<ReceivedMessage> {
+        let mut state = self.state.lock();
         if state.is_paused || state.failure.is_some() {
             return Vec::new();
         }
@@ -135,7 +141,7 @@ impl Inlet {
     }
 
     pub fn accept(&self, messages: &[u64]) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.active_at = Some(Instant::now());
         let deliveries = messages.iter().filter_map(|number| state.unsettled.remove(number));
         self.command(Command::Accept(deliveries.collect()));
@@ -143,29 +149,29 @@ impl Inlet {
 
     /// The delivery tags of those that are still unsettled.
     pub fn tags(&self, messages: &[u64]) -> Vec<Vec<u8>> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let deliveries = messages.iter().filter_map(|number| state.unsettled.get(number));
         deliveries.map(|delivery| delivery.delivery_tag().to_vec()).collect()
     }
 
     /// How many have been taken and not accepted.
     pub fn lent(&self) -> usize {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         state.unsettled.len().saturating_sub(state.waiting.len())
     }
 
     /// When the oldest message that has not been taken came.
     pub fn waiting_since(&self) -> Option<Instant> {
-        lock(&self.state).waiting.front().map(|first| first.1)
+        self.state.lock().waiting.front().map(|first| first.1)
     }
 
     pub fn set_paused(&self, is_paused: bool) {
-        lock(&self.state).is_paused = is_paused;
+        self.state.lock().is_paused = is_paused;
     }
 
     /// Pauses it if nothing is unsettled, and `is_done` agrees. That is given the time since its last message.
     pub fn pause_if_idle(&self, is_done: impl FnOnce(Option<Duration>) -> bool) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.is_paused |=
             state.unsettled.is_empty() && is_done(state.active_at.map(|at| at.elapsed()));
         state.is_paused
@@ -190,7 +196,8 @@ struct Pump {
 impl Pump {
     async fn run(mut self, commands: mpsc::UnboundedReceiver<Command>) {
         let failure = self.serve(commands).await.err();
-        lock(&self.state)
+        self.state
+            .lock()
             .failure
             .get_or_insert(failure.unwrap_or_else(|| unavailable("the link is closed")));
         self.arrived.notify_one();
@@ -208,7 +215,7 @@ impl Pump {
                 biased;
                 command = commands.recv() => match command.unwrap_or(Command::Close) {
                     Command::Want(window) => {
-                        let room = window.min(most).saturating_sub(lock(&self.state).waiting.len());
+                        let room = window.min(most).saturating_sub(self.state.lock().waiting.len());
                         // Credit is never lowered: the client fails a transfer that was already on its way.
                         if room > credit + credit / 4 {
                             credit = room;
@@ -231,7 +238,7 @@ impl Pump {
                     let (delivery, message) = delivery.map_err(unreadable)?.into_parts();
                     (count, credit) = (count + 1, credit.saturating_sub(1));
                     let fetched = wire::decode(message, format!("{}:{count}", self.inlet));
-                    let (mut state, now) = (lock(&self.state), Instant::now());
+                    let (mut state, now) = (self.state.lock(), Instant::now());
                     state.unsettled.insert(count, delivery);
                     state.waiting.push_back((count, now, fetched));
                     state.active_at = Some(now);
@@ -248,7 +255,7 @@ impl Pump {
         // the session has gone, over which the client closes the whole connection.
         if connection.tokens.is_some() {
             let mut unsettled =
-                Vec::from_iter(std::mem::take(&mut lock(&self.state).unsettled).into_values());
+                Vec::from_iter(std::mem::take(&mut self.state.lock().unsettled).into_values());
             // With no credit left, what is released does not come straight back.
             link.drain().await.map_err(broken)?;
             while let Ok(Ok(delivery)) = timeout(LAST_TRANSFERS, link.recv::<Body<Value>>()).await {

@@ -21,12 +21,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{
+    Envelope, GroupQueues, Queue, QueueSender, QueueSettings, QueueSubscription, SubscriberCheck,
+};
 use ferrybus_core::adapter::{
     Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
     Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{Audience, GroupQueues, Instance, Outlet, Parcel, Queue, Terms};
 
 use crate::admin::{Admin, Entity};
 use crate::artemis::lanes::Lanes;
@@ -44,17 +46,17 @@ pub struct Amqp1 {
     broker_name: Arc<str>,
     names: Names,
     provision: Provision,
-    terms: Terms,
+    settings: QueueSettings,
 }
 
 impl Amqp1 {
     /// Connects, and fails within a few seconds if the broker refuses or does not answer.
     pub async fn connect(url: &str) -> Result<Self> {
         let mut url = BrokerUrl::parse_for(&["amqp1", "amqp1s", "servicebus"], url)?;
-        let terms = Terms::take(&mut url, LONGEST_DELAY)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
         let (peer, admin) = match url.scheme() {
-            "servicebus" => servicebus::open(&mut url, terms)?,
-            _ => artemis::open(&mut url, terms)?,
+            "servicebus" => servicebus::open(&mut url, settings)?,
+            _ => artemis::open(&mut url, settings)?,
         };
         url.finish()?;
         peer.connection().await?;
@@ -64,7 +66,7 @@ impl Amqp1 {
             broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
-            terms,
+            settings,
         })
     }
 
@@ -73,7 +75,7 @@ impl Amqp1 {
     }
 
     /// Sends to one group, on a broker that allows it.
-    fn subscription_outlet(&self, main: &Entity, is_ordered: bool) -> Arc<dyn Outlet> {
+    fn subscription_outlet(&self, main: &Entity, is_ordered: bool) -> Arc<dyn QueueSender> {
         let lane = |address| Out::new(self.peer.clone(), address, true);
         match is_ordered {
             true => Arc::new(Lanes(self.admin.lanes(main).into_iter().map(lane).collect())),
@@ -84,7 +86,7 @@ impl Amqp1 {
     /// It has no link yet.
     fn feed(&self, entity: &Entity, is_ordered: bool) -> Feed {
         let outlet = self.outlet(entity, is_ordered);
-        Feed::new(outlet, self.admin.clone(), entity.clone(), self.terms)
+        Feed::new(outlet, self.admin.clone(), entity.clone(), self.settings)
     }
 
     async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
@@ -118,7 +120,7 @@ impl fmt::Debug for Amqp1 {
 #[async_trait]
 impl Adapter for Amqp1 {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = self.admin.capabilities(self.terms);
+        let mut capabilities = self.admin.capabilities(self.settings);
         capabilities.sends_in_flight = 8;
         // A broker may reject one transfer, and accept the next.
         capabilities.keeps_batch_order = false;
@@ -167,7 +169,7 @@ impl Adapter for Amqp1 {
             outlet: self.outlet(&Entity::Topic(topic.name().to_owned()), topic.is_ordered()),
             admin: self.admin.clone(),
             topic: topic.clone(),
-            audience: Audience::default(),
+            subscriber_check: SubscriberCheck::default(),
         }))
     }
 
@@ -176,7 +178,7 @@ impl Adapter for Amqp1 {
         for topic in &request.topics {
             topics.push(self.group_queues(topic, &request.group).await?);
         }
-        Ok(Box::new(Instance::join(request, self.terms, topics)))
+        Ok(Box::new(QueueSubscription::join(request, self.settings, topics)))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -210,7 +212,7 @@ struct Publisher {
     outlet: Out,
     admin: Arc<dyn Admin>,
     topic: Topic,
-    audience: Audience,
+    subscriber_check: SubscriberCheck,
 }
 
 #[async_trait]
@@ -220,9 +222,9 @@ impl Sender for Publisher {
             let facts = self.admin.describe(&Entity::Topic(self.topic.name().to_owned())).await?;
             Ok(facts.is_some_and(|facts| facts.takers > 0))
         };
-        match self.audience.check(&self.topic, has_group).await {
+        match self.subscriber_check.check(&self.topic, has_group).await {
             Ok(()) => {
-                self.outlet.put(&Vec::from_iter(batch.iter().cloned().map(Parcel::from))).await
+                self.outlet.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await
             }
             Err(error) => vec![Err(error); batch.len()],
         }

@@ -7,9 +7,9 @@ use fe2o3_amqp::link::SendError;
 use fe2o3_amqp::link::delivery::DeliveryFut;
 use fe2o3_amqp::types::messaging::{Message, Outcome, Rejected, SerializableBody};
 use fe2o3_amqp::{Sendable, Sender};
+use ferrybus_adapter_kit::{Envelope, QueueSender};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
-use ferrybus_support::{Outlet, Parcel};
 use tokio::sync::Mutex;
 use tokio::task::unconstrained;
 use tokio::time::timeout;
@@ -61,16 +61,16 @@ impl Out {
     }
 
     /// Adds each result as it comes.
-    async fn send(&self, parcels: &[Parcel], results: &mut Vec<Result<()>>) -> Result<()> {
-        let mut answers = Vec::with_capacity(parcels.len());
+    async fn send(&self, envelopes: &[Envelope], results: &mut Vec<Result<()>>) -> Result<()> {
+        let mut answers = Vec::with_capacity(envelopes.len());
         {
             let mut slot = self.link.lock().await;
             let mut sender = match slot.take().filter(|sender| !sender.session.is_ended()) {
                 Some(sender) => sender,
                 None => self.peer.sender(&self.address).await?,
             };
-            for parcel in parcels {
-                let message = wire::encode(parcel, self.is_ordered, self.peer.is_service_bus());
+            for envelope in envelopes {
+                let message = wire::encode(envelope, self.is_ordered, self.peer.is_service_bus());
                 answers.push(
                     match in_time(async { Ok(write(&mut sender.link, message).await) }).await? {
                         Err(cause @ SendError::MessageSizeExceeded(_)) => Err(cause.into_error()),
@@ -91,11 +91,11 @@ impl Out {
 }
 
 #[async_trait]
-impl Outlet for Out {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
-        let mut results = Vec::with_capacity(parcels.len());
-        if let Err(error) = self.send(parcels, &mut results).await {
-            results.resize(parcels.len(), Err(error));
+impl QueueSender for Out {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
+        let mut results = Vec::with_capacity(envelopes.len());
+        if let Err(error) = self.send(envelopes, &mut results).await {
+            results.resize(envelopes.len(), Err(error));
         }
         results
     }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use ferrybus_adapter_kit::{Envelope, QueueSender, found};
 use ferrybus_core::adapter::{
     CRASH_RECORD_LIFE, CRASH_RECORD_PREFIX, GroupRecords, async_trait, errors,
 };
 use ferrybus_core::{Message, Result};
-use ferrybus_support::{Outlet, Parcel, found};
 
 use crate::Amqp1;
 use crate::admin::Entity;
@@ -35,12 +35,12 @@ impl GroupRecords for Records {
     }
 
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
-        let parcels = Vec::from_iter(changes.iter().map(|(name, value)| {
+        let envelopes = Vec::from_iter(changes.iter().map(|(name, value)| {
             let change = format!("{name}={}", value.as_deref().unwrap_or_default());
             let message = Message::new("-").with_header(PROPERTY, change).with_header(NAME, name);
             let life = name.starts_with(CRASH_RECORD_PREFIX).then_some(CRASH_RECORD_LIFE);
-            Parcel { life, ..message.into() }
+            Envelope { life, ..message.into() }
         }));
-        self.amqp.outlet(&self.queue, false).put(&parcels).await.into_iter().collect()
+        self.amqp.outlet(&self.queue, false).put(&envelopes).await.into_iter().collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Requests to a node that answers them, as the management of both brokers does.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use fe2o3_amqp::session::SessionHandle;
 use fe2o3_amqp::types::messaging::{
@@ -9,7 +9,7 @@ use fe2o3_amqp::types::messaging::{
 use fe2o3_amqp::types::primitives::{SimpleValue, Value};
 use fe2o3_amqp::{Receiver, Sender};
 use ferrybus_core::Result;
-use ferrybus_support::lock;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::connection::{Connection, sender_on, to_the_end, unique_name};
@@ -79,7 +79,7 @@ impl Rpc {
         in_time(async {
             let _turn = self.turns.acquire().await.map_err(broken)?;
             let kept = {
-                let mut idle = lock(&self.idle);
+                let mut idle = self.idle.lock();
                 idle.retain(|line| line.connection.as_ptr() == Arc::as_ptr(connection));
                 idle.pop()
             };
@@ -106,7 +106,7 @@ impl Rpc {
                 reply = line.receiver.recv::<Body<Value>>() => reply.map_err(Cause::into_error)?,
                 Err(refusal) = async { outcome(answer.await) } => return Err(refusal),
             };
-            lock(&self.idle).push(line);
+            self.idle.lock().push(line);
             let Message { application_properties, body, .. } = reply.into_message();
             let body = if let Body::Value(AmqpValue(value)) = body { value } else { Value::Null };
             Ok(Reply { properties: application_properties.unwrap_or_default(), body })

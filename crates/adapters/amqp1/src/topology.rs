@@ -1,8 +1,8 @@
 //! The entities behind a topic and its groups.
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{Counts, Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
-use ferrybus_support::{found, permitted};
 
 use crate::Amqp1;
 use crate::admin::{Entity, Facts};
@@ -79,7 +79,9 @@ pub(crate) async fn provision_group(
             (amqp.admin.resource(&entity), matches!(entity, Entity::Subscription { .. }));
         match permitted(amqp.admin.describe(&entity).await)? {
             None => return Ok(()),
-            Some(Some(Facts { lock: Some(lock), .. })) if lock < amqp.terms.loan => {
+            Some(Some(Facts { lock: Some(lock), .. }))
+                if lock < amqp.settings.visibility_timeout =>
+            {
                 let text =
                     format!("{resource} locks a message for {lock:?}; set `lease` to that or less");
                 return Err(Error::new(ErrorKind::Config, text));

@@ -1,4 +1,4 @@
-//! A parcel as an AMQP message, under CloudEvents' binding. `docs/formats.md` has the format.
+//! An envelope as an AMQP message, under CloudEvents' binding. `docs/formats.md` has the format.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -10,9 +10,11 @@ use fe2o3_amqp::types::messaging::{
     Properties,
 };
 use fe2o3_amqp::types::primitives::{SimpleValue, Timestamp, Value};
+use ferrybus_adapter_kit::{
+    AttributeRules, EncodedMessage, Envelope, ReceivedMessage, decode_attributes, native_key,
+};
 use ferrybus_core::adapter::unix_millis;
 use ferrybus_core::envelope::CONTENT_TYPE;
-use ferrybus_support::{Attributed, Fetched, Parcel, Rules, gather, native_key};
 
 use crate::artemis::lanes::{BUCKET, bucket};
 use crate::connection::unique_name;
@@ -20,11 +22,11 @@ use crate::connection::unique_name;
 const PREFIX: &str = "cloudEvents_";
 /// The binding allows this too.
 const OLDER_PREFIX: &str = "cloudEvents:";
-/// What [`Rules`] calls them.
+/// What [`AttributeRules`] calls them.
 const PLAIN_PREFIX: &str = "ce-";
 /// Service Bus takes 32 KiB in a property.
-const RULES: Rules =
-    Rules { max_attributes: 64, max_value_bytes: 16 << 10, is_name, is_body: |_| true };
+const RULES: AttributeRules =
+    AttributeRules { max_attributes: 64, max_value_bytes: 16 << 10, is_name, is_body: |_| true };
 /// A retry that comes sooner than our clock expects waits this long at most, and is then sent back.
 const MOST_EARLY: u64 = 1500;
 
@@ -37,9 +39,9 @@ fn is_name(name: &str) -> bool {
             .any(|start| name.starts_with(start))
 }
 
-pub(crate) fn encode(parcel: &Parcel, is_ordered: bool, is_service_bus: bool) -> Message<Data> {
-    let group_id = is_ordered.then(|| native_key(&parcel.message).into_owned());
-    let Attributed { attributes, body } = RULES.spread(parcel, group_id.as_deref());
+pub(crate) fn encode(envelope: &Envelope, is_ordered: bool, is_service_bus: bool) -> Message<Data> {
+    let group_id = is_ordered.then(|| native_key(&envelope.message).into_owned());
+    let EncodedMessage { attributes, body } = RULES.encode(envelope, group_id.as_deref());
     let mut properties = Properties {
         // It is always new, or duplicate detection would swallow a retry.
         message_id: Some(unique_name().into()),
@@ -58,7 +60,7 @@ pub(crate) fn encode(parcel: &Parcel, is_ordered: bool, is_service_bus: bool) ->
         }
     }
     if is_ordered && !is_service_bus {
-        application.insert(BUCKET.into(), i32::from(bucket(&parcel.message)).into());
+        application.insert(BUCKET.into(), i32::from(bucket(&envelope.message)).into());
     }
     let schedule = |millis: u64| {
         let (name, time) = match is_service_bus {
@@ -67,11 +69,11 @@ pub(crate) fn encode(parcel: &Parcel, is_ordered: bool, is_service_bus: bool) ->
         };
         MessageAnnotations([(OwnedKey::Symbol(name.into()), time)].into_iter().collect())
     };
-    let ttl = parcel.life.and_then(|it| it.as_millis().try_into().ok());
+    let ttl = envelope.life.and_then(|it| it.as_millis().try_into().ok());
     Message {
         header: Some(Header { durable: true, ttl, ..Header::default() }),
         delivery_annotations: None,
-        message_annotations: parcel.wait_until.map(schedule),
+        message_annotations: envelope.wait_until.map(schedule),
         properties: Some(properties),
         application_properties: Some(application),
         body: Data(Vec::from(body).into()),
@@ -138,7 +140,7 @@ pub(crate) fn sequence_number(message: &Message<Body<Value>>) -> Option<i64> {
     }
 }
 
-pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> Fetched {
+pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> ReceivedMessage {
     let number = sequence_number(&message);
     let properties = message.properties.unwrap_or_default();
     let attribute = |(name, value): (String, SimpleValue)| {
@@ -151,9 +153,9 @@ pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> Fetched {
     attributes.extend(
         properties.content_type.map(|kind| (CONTENT_TYPE.into(), kind.into_inner().into())),
     );
-    let mut parcel = gather(attributes, body_bytes(message.body), properties.group_id);
+    let mut envelope = decode_attributes(attributes, body_bytes(message.body), properties.group_id);
     let latest = unix_millis(SystemTime::now()) + MOST_EARLY;
-    parcel.wait_until = parcel.wait_until.map(|until| until.min(latest));
+    envelope.wait_until = envelope.wait_until.map(|until| until.min(latest));
 
     let id = match (number, properties.message_id) {
         (_, Some(MessageId::String(id))) if id.starts_with("ferrybus-") => id,
@@ -162,12 +164,12 @@ pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> Fetched {
         _ => String::new(),
     };
     let millis = properties.creation_time.map_or(0, |time| time.milliseconds().max(0) as u64);
-    Fetched {
+    ReceivedMessage {
         stored_at: UNIX_EPOCH + Duration::from_millis(millis),
         redeliveries: message.header.map_or(0, |header| header.delivery_count),
         origin: None,
         types: BTreeMap::new(),
-        parcel,
+        envelope,
         handle,
         id,
     }
@@ -180,8 +182,8 @@ mod tests {
 
     use super::*;
 
-    fn received(sent: Message<Data>) -> Parcel {
-        decode(sent.map_body(|data| Body::Data(vec![data].into())), String::new()).parcel
+    fn received(sent: Message<Data>) -> Envelope {
+        decode(sent.map_body(|data| Body::Data(vec![data].into())), String::new()).envelope
     }
 
     #[test]
@@ -213,7 +215,7 @@ mod tests {
         let expected = Ours::new("text")
             .with_header("ce_time", "1970-01-01T00:00:01.5Z")
             .with_header("n", "7");
-        assert_eq!((fetched.parcel.message, &*fetched.id), (expected, ""));
+        assert_eq!((fetched.envelope.message, &*fetched.id), (expected, ""));
     }
 
     proptest! {

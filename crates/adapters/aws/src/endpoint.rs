@@ -11,9 +11,9 @@ use aws_sdk_sqs::config::{Credentials, ProvideCredentials, SharedHttpClient};
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
+use ferrybus_adapter_kit::is_loopback;
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{is_loopback, with_causes};
 use http::Uri;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -41,7 +41,7 @@ impl Endpoint {
             )));
         }
         let address = url.take::<Uri>("endpoint")?;
-        if address.as_ref().is_some_and(|uri| !ferrybus_support::is_endpoint(uri)) {
+        if address.as_ref().is_some_and(|uri| !ferrybus_adapter_kit::is_endpoint(uri)) {
             return Err(errors::bad_url(
                 "option `endpoint` must be `http://HOST:PORT` or `https://HOST`",
             ));
@@ -97,7 +97,10 @@ async fn configure(region: &str, service: &str, endpoint: Option<Uri>) -> Result
     if let Some(provider) = config.credentials_provider() {
         // It is not kept as the source, since its `Debug` can show a token service's raw response.
         let none = |cause| {
-            Error::new(ErrorKind::Denied, format!("no AWS credentials: {}", with_causes(&cause)))
+            Error::new(
+                ErrorKind::Denied,
+                format!("no AWS credentials: {}", Error::describe(&cause)),
+            )
         };
         provider.provide_credentials().await.map_err(none)?;
     }

@@ -2,8 +2,8 @@
 
 use aws_sdk_sqs::config::http::HttpResponse;
 use aws_sdk_sqs::error::{BuildError, ErrorMetadata, ProvideErrorMetadata, SdkError};
+use ferrybus_adapter_kit::found;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{found, with_causes};
 
 /// Whether a question about something that does not exist shows that AWS knows the caller.
 pub fn answered<T, E>(answer: Result<T, SdkError<E, HttpResponse>>) -> Result<()>
@@ -26,9 +26,11 @@ where
     let error = match (cause.code(), &cause) {
         (Some(code), _) => refused(code, cause.message(), is_our_fault),
         (None, SdkError::ConstructionFailure(_)) => {
-            Error::new(ErrorKind::Config, with_causes(&cause))
+            Error::new(ErrorKind::Config, Error::describe(&cause))
         }
-        (None, _) => Error::new(ErrorKind::Unavailable, format!("AWS: {}", with_causes(&cause))),
+        (None, _) => {
+            Error::new(ErrorKind::Unavailable, format!("AWS: {}", Error::describe(&cause)))
+        }
     };
     if let Some(code) = cause.code().filter(|code| repeats_the_request(code)) {
         return error.with_source(ErrorMetadata::builder().code(code).build());

@@ -13,9 +13,11 @@ use aws_sdk_sqs::types::{
     DeleteMessageBatchRequestEntry, Message, MessageAttributeValue, QueueAttributeName as Setting,
     SendMessageBatchRequestEntry,
 };
+use ferrybus_adapter_kit::{
+    Envelope, Queue, QueueSender, ReceivedMessage, decode_attributes, decode_verbatim, in_chunks,
+};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{async_trait, unix_millis};
-use ferrybus_support::{Fetched, Outlet, Parcel, Queue, gather, in_chunks, verbatim};
 
 use crate::wire::{self, BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE};
 use crate::{FIFO, failed, refused, unbuilt};
@@ -89,7 +91,7 @@ impl SqsQueue {
         Ok(answer.map_err(failed)?.attributes.unwrap_or_default())
     }
 
-    fn read(&self, message: Message) -> Fetched {
+    fn read(&self, message: Message) -> ReceivedMessage {
         let mut system = message.attributes.unwrap_or_default();
         let group = system.remove(&MessageGroupId);
         let number =
@@ -105,11 +107,11 @@ impl SqsQueue {
         };
         let typed = attributes.iter().filter(|(_, value)| value.data_type != TEXT_TYPE);
         let types = typed.map(|(name, value)| (name.clone(), value.data_type.clone())).collect();
-        let read = if self.form == Form::Verbatim { verbatim } else { gather };
-        Fetched {
+        let read = if self.form == Form::Verbatim { decode_verbatim } else { decode_attributes };
+        ReceivedMessage {
             types,
             origin: system.get(&DeadLetterQueueSourceArn).cloned(),
-            parcel: unwrapped.unwrap_or_else(|| {
+            envelope: unwrapped.unwrap_or_else(|| {
                 read(attributes.into_iter().map(bytes).collect(), body.into(), group)
             }),
             handle: message.receipt_handle.unwrap_or_default(),
@@ -186,7 +188,12 @@ impl Queue for SqsQueue {
         (total > seen).then(|| format!("SQS counts about {total} and showed {seen}: {why}"))
     }
 
-    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
+    async fn fetch(
+        &self,
+        max: usize,
+        lease: Duration,
+        wait: Duration,
+    ) -> Result<Vec<ReceivedMessage>> {
         let system =
             vec![ApproximateReceiveCount, DeadLetterQueueSourceArn, MessageGroupId, SentTimestamp];
         let request = self
@@ -202,7 +209,7 @@ impl Queue for SqsQueue {
         Ok(messages.into_iter().flatten().map(|message| self.read(message)).collect())
     }
 
-    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
+    async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
         let seconds = lease.as_secs() as i32;
         in_chunks(handles.chunks(BATCH_ENTRIES), |chunk| {
             Box::pin(self.change_visibility(chunk, seconds))
@@ -216,10 +223,11 @@ impl Queue for SqsQueue {
 }
 
 #[async_trait]
-impl Outlet for SqsQueue {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+impl QueueSender for SqsQueue {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
         let is_fifo = self.url.ends_with(FIFO);
-        let entries = Vec::from_iter(parcels.iter().map(|parcel| Entry::new(parcel, is_fifo)));
+        let entries =
+            Vec::from_iter(envelopes.iter().map(|envelope| Entry::new(envelope, is_fifo)));
         in_chunks(wire::requests(&entries, BATCH_ENTRIES, SQS_BYTES, Entry::size), |chunk| {
             Box::pin(self.send(chunk))
         })

@@ -5,9 +5,9 @@ use std::time::Duration;
 use aws_config::SdkConfig;
 use aws_sdk_sqs::Client;
 use aws_sdk_sqs::types::QueueAttributeName as Setting;
+use ferrybus_adapter_kit::{found, hashed_name, is_hashed, permitted};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Names, Resource};
-use ferrybus_support::{found, hashed_name, is_hashed, permitted};
 
 use crate::{Form, SqsQueue, failed};
 

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use ferrybus_adapter_kit::{
+    AttributeRules, EncodedMessage, Envelope, decode_attributes, native_key,
+};
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
-use ferrybus_support::{Attributed, Parcel, Rules, gather, native_key};
 use serde::Deserialize;
 
 /// The most entries in a request.
@@ -15,7 +17,8 @@ pub const SQS_BYTES: usize = 1 << 20;
 /// The type of a plain attribute.
 pub const TEXT_TYPE: &str = "String";
 
-const RULES: Rules = Rules { max_attributes: 10, max_value_bytes: SQS_BYTES, is_name, is_body };
+const RULES: AttributeRules =
+    AttributeRules { max_attributes: 10, max_value_bytes: SQS_BYTES, is_name, is_body };
 
 fn is_name(name: &str) -> bool {
     let is_word = |word: &str| {
@@ -53,25 +56,26 @@ impl Entry {
         self.size
     }
 
-    /// Encodes a parcel.
-    pub fn new(parcel: &Parcel, is_fifo: bool) -> Self {
-        let group = is_fifo.then(|| native_key(&parcel.message).into_owned());
-        let size = |spread: &Attributed| spread.size() + spread.attributes.len() * TEXT_TYPE.len();
-        let mut spread = RULES.spread(parcel, group.as_deref());
+    /// Encodes an envelope.
+    pub fn new(envelope: &Envelope, is_fifo: bool) -> Self {
+        let group = is_fifo.then(|| native_key(&envelope.message).into_owned());
+        let size =
+            |spread: &EncodedMessage| spread.size() + spread.attributes.len() * TEXT_TYPE.len();
+        let mut spread = RULES.encode(envelope, group.as_deref());
         // Another client's message may leave little room for the record.
         if let Some(excess @ 1..) = size(&spread).checked_sub(SQS_BYTES)
-            && let Some(json) = &parcel.failure
+            && let Some(json) = &envelope.failure
             && let Ok(record) = FailureRecord::decode(json.as_bytes())
         {
             let failure = String::from_utf8(record.encode(json.len().saturating_sub(excess))).ok();
-            spread = RULES.spread(&Parcel { failure, ..parcel.clone() }, group.as_deref());
+            spread = RULES.encode(&Envelope { failure, ..envelope.clone() }, group.as_deref());
         }
         Self {
             size: size(&spread),
             body: String::from_utf8_lossy(&spread.body).into_owned(),
             attributes: spread.attributes,
             fifo: group.map(|group| (group, uuid::Uuid::now_v7().to_string())),
-            wait_until: parcel.wait_until,
+            wait_until: envelope.wait_until,
         }
     }
 }
@@ -130,14 +134,14 @@ struct Typed {
 }
 
 /// `None` if the body is no notification.
-pub(crate) fn unwrap_sns(body: &str, group: Option<String>) -> Option<Parcel> {
+pub(crate) fn unwrap_sns(body: &str, group: Option<String>) -> Option<Envelope> {
     let Notification { message, message_attributes, .. } = serde_json::from_str(body).ok()?;
     let bytes = |(name, Typed { r#type, value })| match r#type.starts_with("Binary") {
         true => Some((name, BASE64_STANDARD.decode(value).ok()?)),
         false => Some((name, value.into_bytes())),
     };
     let attributes = message_attributes.into_iter().map(bytes).collect::<Option<_>>()?;
-    Some(gather(attributes, Bytes::from(message), group))
+    Some(decode_attributes(attributes, Bytes::from(message), group))
 }
 
 #[cfg(test)]
@@ -176,7 +180,7 @@ mod tests {
         record.push(FailureKind::Permanent, &"r".repeat(2000), Duration::ZERO);
         let failure = String::from_utf8(record.encode(usize::MAX)).ok();
         let message = Message::new(vec![b'x'; SQS_BYTES - 600]);
-        let entry = Entry::new(&Parcel { failure, ..message.into() }, false);
+        let entry = Entry::new(&Envelope { failure, ..message.into() }, false);
         assert!(entry.size <= SQS_BYTES && entry.body.len() == SQS_BYTES - 600);
         assert!(
             FailureRecord::decode(entry.attributes[0].1.as_bytes())

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ferrybus_adapter_kit::{Pems, TlsFiles};
 use ferrybus_core::Result;
-use ferrybus_support::{Pems, TlsFiles};
 use rdkafka::ClientConfig;
 use rdkafka::producer::BaseProducer;
 

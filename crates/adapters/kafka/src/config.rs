@@ -4,9 +4,9 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::TlsFiles;
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::TlsFiles;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Counts, DeadLetterStore, Narrowing};
-use ferrybus_support::{found, permitted};
 use rdkafka::{Offset, TopicPartitionList};
 
 use crate::Kafka;

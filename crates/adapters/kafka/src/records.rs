@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use ferrybus_adapter_kit::permitted;
 use ferrybus_core::adapter::{GroupRecords, Resource, async_trait, errors};
 use ferrybus_core::{Message, Result};
-use ferrybus_support::permitted;
 use futures_util::future::BoxFuture;
 use rdkafka::consumer::Consumer;
 use rdkafka::message::BorrowedMessage;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use ferrybus_adapter_kit::is_loopback_host;
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::is_loopback_host;
 use percent_encoding::percent_decode_str;
 
 const MECHANISMS: [&str; 3] = ["plain", "scram-sha-256", "scram-sha-512"];

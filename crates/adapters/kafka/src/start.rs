@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::OffsetTracker;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{found, permitted};
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};

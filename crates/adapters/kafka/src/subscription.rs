@@ -2,12 +2,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use ferrybus_adapter_kit::found;
 use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, LeaseState, Receipt, Retry, Subscribe, Subscription,
     async_trait, errors, ladder,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
-use ferrybus_support::found;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
 use rdkafka::Message as _;

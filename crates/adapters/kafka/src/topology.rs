@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{found, permitted, unless};
 use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result, Topic};
-use ferrybus_support::{found, permitted, unless};
 use tokio::time::{Instant, sleep};
 
 use crate::Kafka;

@@ -21,13 +21,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{
+    Queue, QueueDeadLetters, QueueSettings, TargetedSender, found, permitted,
+};
 use ferrybus_aws::{Endpoint, LONGEST_DELAY, Queues};
 use ferrybus_core::adapter::{
     Acknowledgement, Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords,
     Names, Provision, Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
-use ferrybus_support::{GroupStore, Queue, Targeted, Terms, found, permitted};
 
 use crate::reader::SHORTEST_PAUSE;
 use crate::subscription::Consumer;
@@ -48,7 +50,7 @@ pub struct Kinesis {
     broker_name: Arc<str>,
     names: Names,
     provision: Provision,
-    terms: Terms,
+    settings: QueueSettings,
     poll: Duration,
 }
 
@@ -56,7 +58,7 @@ impl Kinesis {
     /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
     pub async fn connect(url: &str) -> Result<Self> {
         let mut url = BrokerUrl::parse_for(&["kinesis"], url)?;
-        let terms = Terms::take(&mut url, LONGEST_DELAY)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
         let poll = url.take_duration("poll", SHORTEST_PAUSE..=Duration::from_secs(60))?;
         let endpoint = Endpoint::take(&mut url, "Kinesis")?;
         url.finish()?;
@@ -71,7 +73,7 @@ impl Kinesis {
                 broker_name: url.broker_name().into(),
                 names,
                 provision,
-                terms,
+                settings,
             };
             kinesis.ping().await.map(|()| kinesis)
         };
@@ -88,7 +90,7 @@ impl fmt::Debug for Kinesis {
 #[async_trait]
 impl Adapter for Kinesis {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = self.terms.capabilities("aws_kinesis");
+        let mut capabilities = self.settings.capabilities("aws_kinesis");
         capabilities.max_message_bytes = MESSAGE_BYTES;
         capabilities.max_batch_messages = stream::BATCH_RECORDS;
         capabilities.sends_in_flight = 8;
@@ -162,7 +164,7 @@ impl Adapter for Kinesis {
         let dead: Arc<dyn Queue> = self.queue(topic, group, DEAD).await?;
         // Only the groups of an unordered topic have one.
         let retries = found(self.queue(topic, group, RETRY).await)?;
-        Ok(Arc::new(GroupStore {
+        Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
             retention: permitted(dead.retention().await)?.flatten(),
@@ -170,9 +172,9 @@ impl Adapter for Kinesis {
             is_ordered: retries.is_none(),
             replays: match retries {
                 Some(queue) => Ok(queue),
-                None => Targeted::through(&self.names, topic, group, self.stream(topic)),
+                None => TargetedSender::through(&self.names, topic, group, self.stream(topic)),
             },
-            terms: self.terms,
+            settings: self.settings,
         }))
     }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::lock;
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 
@@ -81,7 +80,7 @@ impl Member {
         let Plan { mut free, share } =
             plan(&self.shared.id, &self.stream.name, &self.shards, &roster);
         let count = {
-            let shards = lock(&self.shared.shards);
+            let shards = self.shared.shards.lock();
             let mut kept =
                 Vec::from_iter(shards.of_topic(self.topic).filter(|it| !it.1.is_revoked()));
             kept.sort_by_key(|shard| std::cmp::Reverse(shard.1.lent.len()));
@@ -95,13 +94,13 @@ impl Member {
         let claims =
             free.iter().take(share.saturating_sub(count)).map(|id| self.claim(id, &roster));
         join_all(claims).await.into_iter().collect::<Result<()>>()?;
-        let has_share = lock(&self.shared.shards).of_topic(self.topic).count() >= share;
+        let has_share = self.shared.shards.lock().of_topic(self.topic).count() >= share;
         Ok(has_share && self.others.values().all(|other| other.has_changed))
     }
 
     async fn save(&self) -> Result<()> {
         let changes = {
-            let shards = lock(&self.shared.shards);
+            let shards = self.shared.shards.lock();
             let change = |(source, shard): (u64, &Held)| {
                 Some((source, shard.id.clone(), shard.token.clone(), shard.change()?))
             };
@@ -109,7 +108,7 @@ impl Member {
         };
         let saves = changes.into_iter().map(|(source, shard, token, change)| async move {
             let is_ours = self.leases.save(&shard, &token, &change).await?;
-            let mut shards = lock(&self.shared.shards);
+            let mut shards = self.shared.shards.lock();
             if change.frees {
                 shards.held.remove(&source);
                 self.shared.forget(source);
@@ -176,7 +175,7 @@ impl Member {
     /// Takes up a claim that was stored, although its answer never came.
     async fn resume_forgotten(&self, roster: &Roster) -> Result<()> {
         for (id, claim) in &roster.claims {
-            let is_held = lock(&self.shared.shards).of_topic(self.topic).any(|it| it.1.id == *id);
+            let is_held = self.shared.shards.lock().of_topic(self.topic).any(|it| it.1.id == *id);
             if claim.owner.as_ref() == Some(&self.shared.id) && !is_held {
                 self.claim(id, roster).await?;
             }
@@ -198,7 +197,7 @@ impl Member {
             return Ok(());
         };
         let reading = shared.closing.child_token();
-        let source = lock(&shared.shards).add(Held {
+        let source = shared.shards.lock().add(Held {
             id: id.to_owned(),
             token,
             topic: self.topic,

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use aws_sdk_kinesis::operation::get_records::GetRecordsOutput;
 use ferrybus_core::Result;
-use ferrybus_support::lock;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
@@ -33,7 +32,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     fn with_shard<T>(&self, change: impl FnOnce(&mut Held) -> T) -> Option<T> {
-        lock(&self.shared.shards).held.get_mut(&self.source).map(change)
+        self.shared.shards.lock().held.get_mut(&self.source).map(change)
     }
 
     pub async fn run(self) {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use aws_sdk_dynamodb::types::AttributeValue::S;
+use ferrybus_adapter_kit::found;
 use ferrybus_aws::failed;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, async_trait};
-use ferrybus_support::found;
 
 use crate::table::{Leases, Table, text};
 

@@ -1,12 +1,11 @@
 //! What the tasks of one subscription share, and what they tell the runtime together.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Signal, Subscribe};
 use ferrybus_core::{Error, ErrorKind};
-use ferrybus_support::lock;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -57,13 +56,13 @@ impl Shared {
     }
 
     pub fn settle(&self, topic: usize) {
-        lock(&self.health).settled.insert(topic);
+        self.health.lock().settled.insert(topic);
     }
 
     /// Notes how a part's last request went. A part is a topic's place, or a receipt's source.
     pub fn hear(&self, part: u64, trouble: Option<Error>) {
-        let is_flowing = lock(&self.shards).held.values().all(|shard| shard.is_flowing);
-        let mut health = lock(&self.health);
+        let is_flowing = self.shards.lock().held.values().all(|shard| shard.is_flowing);
+        let mut health = self.health.lock();
         if let Some(error) = trouble {
             health.ailing.insert(part);
             health.is_ready = false;
@@ -78,7 +77,7 @@ impl Shared {
 
     /// For a part that has ended.
     pub fn forget(&self, part: u64) {
-        lock(&self.health).ailing.remove(&part);
+        self.health.lock().ailing.remove(&part);
     }
 
     pub fn fail(&self, error: Error) {
@@ -92,7 +91,7 @@ impl Shared {
 
     /// The others have expelled this instance, or the group was deleted.
     pub fn lose(&self) -> Error {
-        let lost = std::mem::take(&mut lock(&self.shards).held);
+        let lost = std::mem::take(&mut self.shards.lock().held);
         lost.values().for_each(|shard| shard.lease.lose());
         let error = Error::new(ErrorKind::Unavailable, "this instance has lost its shards");
         self.fail(error.clone());

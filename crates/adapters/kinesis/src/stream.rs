@@ -10,10 +10,10 @@ use aws_sdk_kinesis::types::{
     StreamStatus,
 };
 use aws_sdk_kinesis::{Client, Config};
+use ferrybus_adapter_kit::{Envelope, QueueSender, found, in_chunks, unless};
 use ferrybus_aws::{failed, refused, unbuilt};
 use ferrybus_core::adapter::{Sender, async_trait};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
-use ferrybus_support::{Outlet, Parcel, found, in_chunks, unless};
 
 use crate::wire::{self, Record};
 
@@ -208,9 +208,10 @@ impl Sender for Stream {
 }
 
 #[async_trait]
-impl Outlet for Stream {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
-        let record = |parcel: &Parcel| wire::encode(&parcel.message, parcel.target.as_deref());
-        self.put_all(parcels.iter().map(record).collect()).await
+impl QueueSender for Stream {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
+        let record =
+            |envelope: &Envelope| wire::encode(&envelope.message, envelope.target.as_deref());
+        self.put_all(envelopes.iter().map(record).collect()).await
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use ferrybus_adapter_kit::{GroupQueues, Queue, QueueSubscription};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Monitor, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
 };
-use ferrybus_support::{GroupQueues, Instance, Queue, lock};
 use futures_util::future::try_join_all;
 use tokio_util::sync::DropGuard;
 use tokio_util::task::TaskTracker;
@@ -24,7 +24,7 @@ const QUEUES: u64 = u64::MAX;
 pub(crate) struct Consumer {
     shared: Arc<Shared>,
     /// It also stores the retries and dead letters of records.
-    queues: Instance,
+    queues: QueueSubscription,
     members: TaskTracker,
     _close_on_drop: DropGuard,
 }
@@ -48,7 +48,9 @@ impl Consumer {
             leases.push(Leases { table: kinesis.table(topic.name()), group: group.clone() });
         }
         let shared = Arc::new(Shared::new(request.clone(), leases, kinesis.poll));
-        let enrol = async |leases: &Leases| leases.enrol(&shared.id, kinesis.terms.loan).await;
+        let enrol = async |leases: &Leases| {
+            leases.enrol(&shared.id, kinesis.settings.visibility_timeout).await
+        };
         try_join_all(shared.leases.iter().map(enrol)).await?;
 
         let members = TaskTracker::new();
@@ -62,13 +64,13 @@ impl Consumer {
             Signal::Outage(error) => hearing.hear(QUEUES, Some(error)),
             other => hearing.request.monitor.signal(other),
         });
-        let queues = Instance::join(request, kinesis.terms, queues);
+        let queues = QueueSubscription::join(request, kinesis.settings, queues);
         let _close_on_drop = shared.closing.clone().drop_guard();
         Ok(Self { shared, queues, members, _close_on_drop })
     }
 
     fn settle(&self, receipts: impl Iterator<Item = Receipt>, is_finished: bool) {
-        let mut shards = lock(&self.shared.shards);
+        let mut shards = self.shared.shards.lock();
         if receipts.filter(|receipt| shards.settle(*receipt, is_finished)).count() > 0 {
             self.shared.nudge();
         }
@@ -86,7 +88,7 @@ impl Consumer {
 
     async fn records(&self, demand: Demand) -> Vec<Delivery> {
         loop {
-            let deliveries = lock(&self.shared.shards).take(demand);
+            let deliveries = self.shared.shards.lock().take(demand);
             if !deliveries.is_empty() {
                 return deliveries;
             }

@@ -12,9 +12,9 @@ use aws_sdk_dynamodb::types::{
     AttributeDefinition, BillingMode, KeySchemaElement, KeyType, ReturnValue, ScalarAttributeType,
     TableStatus,
 };
+use ferrybus_adapter_kit::{found, unless};
 use ferrybus_aws::{failed, unbuilt};
 use ferrybus_core::{ErrorKind, Result};
-use ferrybus_support::{found, unless};
 
 use crate::cursor::Checkpoint;
 

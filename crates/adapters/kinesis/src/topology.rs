@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use aws_sdk_kinesis::types::{RecordDistributionStrategy, StreamStatus};
+use ferrybus_adapter_kit::{hashed_name, permitted};
 use ferrybus_aws::{Form, LONGEST_RETENTION, Place, SqsQueue};
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Result, Topic};
-use ferrybus_support::{hashed_name, permitted};
 
 use crate::Kinesis;
 use crate::records::Records;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use ferrybus_adapter_kit::native_key;
 use ferrybus_core::{Headers, Message, envelope};
-use ferrybus_support::native_key;
 use serde_json::value::{RawValue, to_raw_value};
 
 /// The key and every header, where the attributes alone would not give them back exactly.

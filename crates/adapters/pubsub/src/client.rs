@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{is_endpoint, is_loopback};
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{is_endpoint, is_loopback, with_causes};
 use google_cloud_auth::credentials::{self, anonymous};
 use google_cloud_gax::error::rpc::Code;
 use google_cloud_gax::retry_policy::NeverRetry;
@@ -105,12 +105,13 @@ pub(crate) fn silence() -> Error {
 }
 
 pub(crate) fn unusable(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
-    Error::new(ErrorKind::Config, format!("Pub/Sub: {}", with_causes(&cause))).with_source(cause)
+    Error::new(ErrorKind::Config, format!("Pub/Sub: {}", Error::describe(&cause)))
+        .with_source(cause)
 }
 
 /// The cause is not kept as the source, since its `Debug` can show a token service's raw response.
-pub(crate) fn no_credentials(cause: &dyn std::error::Error) -> Error {
-    Error::new(ErrorKind::Denied, format!("no Google credentials: {}", with_causes(cause)))
+pub(crate) fn no_credentials(cause: &(dyn std::error::Error + 'static)) -> Error {
+    Error::new(ErrorKind::Denied, format!("no Google credentials: {}", Error::describe(cause)))
 }
 
 /// The messages of one publish share their error.
@@ -122,7 +123,7 @@ pub(crate) fn failed(cause: impl Into<Arc<google_cloud_pubsub::Error>>) -> Error
         return refused(status.code, &status.message).with_source(source);
     }
     let kind = if cause.is_binding() { ErrorKind::Config } else { ErrorKind::Unavailable };
-    let error = Error::new(kind, format!("Pub/Sub: {}", with_causes(&cause)));
+    let error = Error::new(kind, format!("Pub/Sub: {}", Error::describe(&cause)));
     // A raw response may repeat a token.
     let has_response = cause.is_authentication()
         || cause.http_payload().is_some()

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{QueueScan, ReceivedMessage, found};
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
-use ferrybus_support::{Fetched, Scan, found};
 use google_cloud_pubsub::model::Message;
 
 use crate::PubSub;
@@ -47,8 +47,11 @@ impl Forwarded {
         })
     }
 
-    fn restore(&self, Fetched { parcel, id, stored_at, .. }: Fetched) -> DeadLetter {
-        let added = |name| parcel.message.headers().get_str(&format!("{ADDED}{name}"));
+    fn restore(
+        &self,
+        ReceivedMessage { envelope, id, stored_at, .. }: ReceivedMessage,
+    ) -> DeadLetter {
+        let added = |name| envelope.message.headers().get_str(&format!("{ADDED}{name}"));
         let (source, reason) = match (added("Subscription"), added("SubscriptionProject")) {
             (Some(source), project) => {
                 let path =
@@ -67,7 +70,7 @@ impl Forwarded {
             attempts,
             stored_at,
         );
-        DeadLetter::from_parts(id, parcel.message, failure)
+        DeadLetter::from_parts(id, envelope.message, failure)
     }
 
     async fn try_deliver(&self, batch: &[DeadLetter]) -> Result<Vec<Result<()>>> {
@@ -150,7 +153,9 @@ impl DeadLetterStore for Forwarded {
 
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
         let (store, restore) = (Arc::new(self.clone()), |one| self.restore(one));
-        Ok(Box::new(Scan::begin(store, self.queue.clone(), self.pubsub.terms, &restore).await?))
+        Ok(Box::new(
+            QueueScan::begin(store, self.queue.clone(), self.pubsub.settings, &restore).await?,
+        ))
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

@@ -20,14 +20,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{
+    Envelope, GroupQueues, Queue, QueueDeadLetters, QueueSettings, QueueSubscription,
+    SubscriberCheck, found, permitted,
+};
 use ferrybus_core::adapter::{
     Adapter, BrokerUrl, Capabilities, DeadLetterStore, GroupRecords, Names, Provision, Resource,
     Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{
-    Audience, GroupQueues, GroupStore, Instance, Parcel, Queue, Terms, found, permitted,
-};
 
 use crate::client::Clients;
 use crate::queue::PubSubQueue;
@@ -45,21 +46,21 @@ pub struct PubSub {
     broker_name: Arc<str>,
     names: Names,
     provision: Provision,
-    terms: Terms,
+    settings: QueueSettings,
 }
 
 impl PubSub {
     /// Connects, and fails within a few seconds if there are no credentials or Pub/Sub does not answer.
     pub async fn connect(url: &str) -> Result<Self> {
         let mut url = BrokerUrl::parse_for(&["pubsub"], url)?;
-        let terms = Terms::take(&mut url, LONGEST_DEADLINE)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DEADLINE)?;
         let clients = Arc::new(Clients::connect(&mut url).await?);
         Ok(Self {
             clients,
             broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),
-            terms,
+            settings,
         })
     }
 
@@ -76,7 +77,7 @@ impl PubSub {
             is_verbatim: false,
             is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
             target: None,
-            audience: Audience::default(),
+            subscriber_check: SubscriberCheck::default(),
             topic,
             subscription,
         })
@@ -90,7 +91,7 @@ impl PubSub {
         }
         self.subscription(&paths.main.subscription).await?;
         if self.declared_order(&paths.main.topic).await?.is_none() {
-            return Err(ferrybus_support::Targeted::refusal());
+            return Err(ferrybus_adapter_kit::TargetedSender::refusal());
         }
         let queue = self.queue(paths.main.topic, paths.main.subscription).await?;
         Ok(PubSubQueue { target: Some(group.to_owned()), ..queue })
@@ -106,7 +107,7 @@ impl fmt::Debug for PubSub {
 #[async_trait]
 impl Adapter for PubSub {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = self.terms.capabilities("gcp_pubsub");
+        let mut capabilities = self.settings.capabilities("gcp_pubsub");
         capabilities.max_message_bytes = MAX_MESSAGE_BYTES;
         // Each key of a batch is a request of its own.
         capabilities.max_batch_messages = 256;
@@ -148,7 +149,7 @@ impl Adapter for PubSub {
             clients,
             topic: topic.clone(),
             path,
-            audience: Audience::default(),
+            subscriber_check: SubscriberCheck::default(),
         }))
     }
 
@@ -162,12 +163,13 @@ impl Adapter for PubSub {
             }
             let dead = self.queue(dead.topic, dead.subscription).await?;
             // Nothing else would notice that someone has deleted the subscription.
-            let dead = Arc::new(PubSubQueue { audience: Audience::wary(), ..dead });
+            let dead =
+                Arc::new(PubSubQueue { subscriber_check: SubscriberCheck::frequent(), ..dead });
             // An ordered retry waits in the consumer, so there it is never used.
             let retries = feeds[feeds.len() - 1].clone();
             topics.push(GroupQueues { feeds, retries, dead });
         }
-        Ok(Box::new(Instance::join(request, self.terms, topics)))
+        Ok(Box::new(QueueSubscription::join(request, self.settings, topics)))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -188,14 +190,14 @@ impl Adapter for PubSub {
         let is_ordered = replays.as_ref().is_ok_and(|queue| queue.is_ordered);
         let replays = replays.map(|queue| Arc::new(queue) as _);
         let (topic, group, retention) = (topic.to_owned(), group.to_owned(), dead.retention);
-        Ok(Arc::new(GroupStore {
+        Ok(Arc::new(QueueDeadLetters {
             topic,
             group,
             dead,
             replays,
             is_ordered,
             retention,
-            terms: self.terms,
+            settings: self.settings,
         }))
     }
 
@@ -216,18 +218,20 @@ struct TopicSender {
     clients: Arc<Clients>,
     topic: Topic,
     path: String,
-    audience: Audience,
+    subscriber_check: SubscriberCheck,
 }
 
 #[async_trait]
 impl Sender for TopicSender {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        if let Err(error) =
-            self.audience.check(&self.topic, self.clients.has_subscription(&self.path)).await
+        if let Err(error) = self
+            .subscriber_check
+            .check(&self.topic, self.clients.has_subscription(&self.path))
+            .await
         {
             return vec![Err(error); batch.len()];
         }
-        let parcels = batch.iter().cloned().map(Parcel::from).collect();
-        self.clients.publisher.publish(&self.path, parcels, self.topic.is_ordered()).await
+        let envelopes = batch.iter().cloned().map(Envelope::from).collect();
+        self.clients.publisher.publish(&self.path, envelopes, self.topic.is_ordered()).await
     }
 }

@@ -1,22 +1,22 @@
 //! Publishing, within the limits on attributes.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use ferrybus_adapter_kit::{AttributeRules, EncodedMessage, Envelope, native_key};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Attributed, Parcel, Rules, lock, native_key};
 use futures_util::future::join_all;
 use google_cloud_auth::credentials::Credentials;
 use google_cloud_gax::retry_policy::{NeverRetry, RetryPolicyExt};
 use google_cloud_pubsub::client::BasePublisher;
 use google_cloud_pubsub::error::PublishError;
 use google_cloud_pubsub::model::Message;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::client::{REQUEST_TIMEOUT, failed, unusable};
 
-const RULES: Rules = Rules {
+const RULES: AttributeRules = AttributeRules {
     max_attributes: 100,
     max_value_bytes: 1024,
     is_name: |name| {
@@ -47,7 +47,7 @@ struct Doubt<'a> {
 impl Drop for Doubt<'_> {
     fn drop(&mut self) {
         if self.since.is_some_and(|since| since.elapsed() > SUSPICIOUS) {
-            *lock(&self.publisher.connected) = None;
+            *self.publisher.connected.lock() = None;
         }
     }
 }
@@ -63,7 +63,7 @@ impl Publisher {
     }
 
     async fn client(&self) -> Result<BasePublisher> {
-        if let Some(client) = &*lock(&self.connected) {
+        if let Some(client) = &*self.connected.lock() {
             return Ok(client.clone());
         }
         let building = BasePublisher::builder()
@@ -71,23 +71,23 @@ impl Publisher {
             .with_credentials(self.credentials.clone())
             .with_retry_policy(NeverRetry.with_time_limit(REQUEST_TIMEOUT));
         let client = building.build().await.map_err(unusable)?;
-        Ok(lock(&self.connected).get_or_insert(client).clone())
+        Ok(self.connected.lock().get_or_insert(client).clone())
     }
 
     /// With ordering keys, a key's messages are stored in order, and none after one that failed.
     pub async fn publish(
         &self,
         topic: &str,
-        parcels: Vec<Parcel>,
+        envelopes: Vec<Envelope>,
         is_ordered: bool,
     ) -> Vec<Result<()>> {
-        let message = |parcel: &Parcel| {
-            let key = is_ordered.then(|| native_key(&parcel.message));
-            let Attributed { attributes, body } = RULES.spread(parcel, key.as_deref());
+        let message = |envelope: &Envelope| {
+            let key = is_ordered.then(|| native_key(&envelope.message));
+            let EncodedMessage { attributes, body } = RULES.encode(envelope, key.as_deref());
             let message = Message::new().set_data(body).set_attributes(attributes);
             (topic, message.set_ordering_key(key.as_deref().unwrap_or_default()))
         };
-        self.publish_as_they_are(parcels.iter().map(message).collect()).await
+        self.publish_as_they_are(envelopes.iter().map(message).collect()).await
     }
 
     /// The same for messages that are ready, each with its topic.

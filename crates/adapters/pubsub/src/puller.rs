@@ -1,15 +1,15 @@
 //! The unary `Pull`, `ModifyAckDeadline` and `Acknowledge` calls of `google.pubsub.v1.Subscriber`.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{lock, with_causes};
 use google_cloud_auth::credentials::{CacheableResource, Credentials};
 use http::Uri;
 use http::uri::PathAndQuery;
+use parking_lot::Mutex;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
@@ -104,7 +104,7 @@ fn with_status(error: Error, mut status: Status) -> Error {
 fn failed(status: Status) -> Error {
     let error = match std::error::Error::source(&status) {
         Some(cause) => {
-            Error::new(ErrorKind::Unavailable, format!("Pub/Sub: {}", with_causes(cause)))
+            Error::new(ErrorKind::Unavailable, format!("Pub/Sub: {}", Error::describe(cause)))
         }
         None => refused((status.code() as i32).into(), status.message()),
     };
@@ -142,7 +142,7 @@ impl Puller {
         body: Q,
         wait: Option<Duration>,
     ) -> Result<Result<A, Status>> {
-        let channel = lock(&self.channel).clone();
+        let channel = self.channel.lock().clone();
         let calling = async {
             let mut request = Request::new(body);
             match self.credentials.headers(Default::default()).await {
@@ -169,7 +169,7 @@ impl Puller {
         tokio::time::timeout(wait.unwrap_or_default() + REQUEST_TIMEOUT, calling)
             .await
             .unwrap_or_else(|_| {
-                let mut current = lock(&self.channel);
+                let mut current = self.channel.lock();
                 if Arc::ptr_eq(&current, &channel) {
                     *current = self.endpoint.connect_lazy().into();
                 }

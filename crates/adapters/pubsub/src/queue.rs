@@ -3,9 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use ferrybus_adapter_kit::{
+    Envelope, Queue, QueueSender, ReceivedMessage, SubscriberCheck, decode_attributes,
+    decode_verbatim, in_chunks,
+};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
-use ferrybus_support::{Audience, Fetched, Outlet, Parcel, Queue, gather, in_chunks, verbatim};
 
 use crate::client::Clients;
 use crate::puller::Received;
@@ -26,14 +29,14 @@ pub(crate) struct PubSubQueue {
     pub is_verbatim: bool,
     /// The one group that should get what is put here.
     pub target: Option<String>,
-    pub audience: Audience,
+    pub subscriber_check: SubscriberCheck,
 }
 
-fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> Fetched {
-    let read = if is_verbatim { verbatim } else { gather };
+fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> ReceivedMessage {
+    let read = if is_verbatim { decode_verbatim } else { decode_attributes };
     let key = Some(message.ordering_key).filter(|key| !key.is_empty());
-    Fetched {
-        parcel: read(message.attributes, message.data, key),
+    ReceivedMessage {
+        envelope: read(message.attributes, message.data, key),
         handle: ack_id,
         id: message.message_id,
         stored_at: UNIX_EPOCH
@@ -70,7 +73,12 @@ impl Queue for PubSubQueue {
         Some("Pub/Sub does not say how many it holds, and may keep some back".to_owned())
     }
 
-    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>> {
+    async fn fetch(
+        &self,
+        max: usize,
+        lease: Duration,
+        wait: Duration,
+    ) -> Result<Vec<ReceivedMessage>> {
         let received = self.clients.puller.pull(&self.subscription, max, wait).await?;
         if self.ack_deadline != Some(lease) && !received.is_empty() {
             let ids = Vec::from_iter(received.iter().map(|one| one.ack_id.clone()));
@@ -79,7 +87,7 @@ impl Queue for PubSubQueue {
         Ok(received.into_iter().map(|one| read(one, self.is_verbatim)).collect())
     }
 
-    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
+    async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
         let (puller, subscription) = (&self.clients.puller, &self.subscription);
         in_chunks(handles.chunks(MOST_IDS), |ids| {
             Box::pin(async move {
@@ -101,16 +109,19 @@ impl Queue for PubSubQueue {
 }
 
 #[async_trait]
-impl Outlet for PubSubQueue {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+impl QueueSender for PubSubQueue {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
         // With no subscription, the topic would accept them and keep nothing.
-        if let Err(error) =
-            self.audience.require(&self.topic, self.clients.has_subscription(&self.topic)).await
+        if let Err(error) = self
+            .subscriber_check
+            .require(&self.topic, self.clients.has_subscription(&self.topic))
+            .await
         {
-            return vec![Err(error); parcels.len()];
+            return vec![Err(error); envelopes.len()];
         }
-        let addressed = |parcel: &Parcel| Parcel { target: self.target.clone(), ..parcel.clone() };
-        let parcels = parcels.iter().map(addressed).collect();
-        self.clients.publisher.publish(&self.topic, parcels, self.is_ordered).await
+        let addressed =
+            |envelope: &Envelope| Envelope { target: self.target.clone(), ..envelope.clone() };
+        let envelopes = envelopes.iter().map(addressed).collect();
+        self.clients.publisher.publish(&self.topic, envelopes, self.is_ordered).await
     }
 }

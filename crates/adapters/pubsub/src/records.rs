@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use ferrybus_adapter_kit::found;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, async_trait, errors};
-use ferrybus_support::found;
 use google_cloud_pubsub::model::Topic;
 use google_cloud_wkt::FieldMask;
 

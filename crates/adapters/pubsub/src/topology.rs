@@ -1,8 +1,8 @@
 //! The topics and subscriptions behind a topic and its groups.
 
+use ferrybus_adapter_kit::{TARGET, found, hashed_name, permitted, unless};
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Result, Topic};
-use ferrybus_support::{TARGET, found, hashed_name, permitted, unless};
 use google_cloud_gax::paginator::ItemPaginator;
 use google_cloud_pubsub::model::{ExpirationPolicy, Subscription};
 
@@ -130,7 +130,9 @@ impl PubSub {
             .create_subscription()
             .set_name(&pair.subscription)
             .set_topic(&pair.topic)
-            .set_ack_deadline_seconds((self.terms.loan.as_secs() as i32).max(SHORTEST_ACK_DEADLINE))
+            .set_ack_deadline_seconds(
+                (self.settings.visibility_timeout.as_secs() as i32).max(SHORTEST_ACK_DEADLINE),
+            )
             .set_message_retention_duration(google_cloud_wkt::Duration::clamp(days * 86_400, 0))
             // With no time to live, an idle subscription is never deleted.
             .set_expiration_policy(ExpirationPolicy::new())

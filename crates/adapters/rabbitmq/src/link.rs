@@ -4,18 +4,19 @@
 //! one of its own, and consumers can still subscribe and drain their queues.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{TlsClient, TlsFiles};
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{TlsClient, TlsFiles, lock};
 use futures_util::future::join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
 use lapin::uri::AMQPUri;
 use lapin::{Confirmation, ConnectionProperties};
+use parking_lot::Mutex;
 
 use crate::connection::{Channel, Connection, failed, wrap};
 use crate::properties::Properties;
@@ -44,7 +45,7 @@ struct Shared {
 
 impl Shared {
     fn current(&self) -> Option<Arc<Connection>> {
-        lock(&self.latest).clone().filter(|connection| connection.is_open())
+        self.latest.lock().clone().filter(|connection| connection.is_open())
     }
 }
 
@@ -156,7 +157,7 @@ impl Link {
             return Ok(connection);
         }
         let connection = Arc::new(self.connect().await?);
-        Ok(lock(&shared.latest).insert(connection).clone())
+        Ok(shared.latest.lock().insert(connection).clone())
     }
 
     /// A new channel that must never publish.
@@ -171,7 +172,7 @@ impl Link {
     }
 
     pub async fn close(&self) {
-        lock(&self.idle).clear();
+        self.idle.lock().clear();
         for connection in [&self.control, &self.publishing].into_iter().filter_map(Shared::current)
         {
             connection.close().await;
@@ -182,7 +183,7 @@ impl Link {
         let connection = self.shared(&self.publishing).await?;
         // Each try would otherwise leave one more copy for the broker to read after the alarm.
         connection.check_unblocked()?;
-        if let Some(channel) = std::iter::from_fn(|| lock(&self.idle).pop())
+        if let Some(channel) = std::iter::from_fn(|| self.idle.lock().pop())
             .find(|channel| channel.status().connected())
         {
             return Ok(channel);
@@ -246,7 +247,7 @@ impl Link {
         {
             return vec![Err(error); results.len()];
         }
-        lock(&self.idle).push(channel);
+        self.idle.lock().push(channel);
         for (result, key) in
             results.iter_mut().zip(&routing_keys).filter(|(_, key)| returned.contains(*key))
         {
@@ -285,7 +286,7 @@ impl Link {
             let (options, properties) = (Default::default(), wrap(Properties::default().encode()));
             let confirm = channel.basic_publish("".into(), "".into(), options, b"", properties);
             confirm.await.map_err(failed)?.await.map_err(failed)?;
-            lock(&self.idle).push(channel);
+            self.idle.lock().push(channel);
             Ok(())
         };
         self.unless_blocked(asking).await?

@@ -5,14 +5,14 @@
 //! line `snapshot OFFSET`, and then every record as it was after the message at that offset.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, Resource, async_trait, errors};
-use ferrybus_support::lock;
 use lapin::options::BasicAckOptions;
 use lapin::types::{AMQPValue, FieldTable};
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -136,7 +136,7 @@ impl Records {
 #[async_trait]
 impl GroupRecords for Records {
     async fn read(&self) -> Result<Values> {
-        let mut start = *lock(&self.start);
+        let mut start = *self.start.lock();
         loop {
             let entries = self.read_from(start).await?;
             let [first, last] =
@@ -150,7 +150,7 @@ impl GroupRecords for Records {
                     Start::At(first.saturating_sub((last - first).max(2 * SNAPSHOT_AFTER as u64)))
                 }
                 _ => {
-                    *lock(&self.start) = covered.map_or(Start::First, |_| Start::At(needed_from));
+                    *self.start.lock() = covered.map_or(Start::First, |_| Start::At(needed_from));
                     if changes > SNAPSHOT_AFTER {
                         let lines = values.iter().map(|(name, value)| format!("{name}={value}\n"));
                         // If this fails, the next read is only longer.

@@ -5,11 +5,11 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Once, Weak};
 
 use bytes::Bytes;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::lock;
+use parking_lot::Mutex;
 
 use crate::connection::{Content, Layout};
 
@@ -58,13 +58,13 @@ impl Spill {
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<Place> {
-        let mut newest = lock(&self.newest);
+        let mut newest = self.newest.lock();
         let file = match newest.upgrade() {
             Some(file) => file,
             None => Arc::new(Mutex::new(tempfile::tempfile()?)),
         };
         let start = {
-            let mut file = lock(&file);
+            let mut file = file.lock();
             let start = file.seek(SeekFrom::End(0))?;
             file.write_all(bytes).map(|()| start)?
         };
@@ -89,7 +89,7 @@ impl Kept {
         let bytes = match &self.place {
             Place::Memory { bytes, .. } => bytes.clone(),
             Place::Disk { file, start, length } => {
-                let (mut file, mut bytes) = (lock(file), vec![0; *length]);
+                let (mut file, mut bytes) = (file.lock(), vec![0; *length]);
                 let read =
                     file.seek(SeekFrom::Start(*start)).and_then(|_| file.read_exact(&mut bytes));
                 read.map(|()| bytes.into()).map_err(|cause| {
@@ -128,6 +128,6 @@ mod tests {
         );
         drop(kept);
         assert_eq!(spill.in_memory.load(Ordering::Relaxed), 0);
-        assert!(lock(&spill.newest).upgrade().is_none(), "the file is gone");
+        assert!(spill.newest.lock().upgrade().is_none(), "the file is gone");
     }
 }

@@ -7,13 +7,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ferrybus_adapter_kit::replay_claimed;
 use ferrybus_core::adapter::{
     Archive, ArchivedQueue, DeadLetterScan, DeadLetterStore, Narrowing, Resolution, async_trait,
     errors, stable_hash, unix_millis,
 };
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use ferrybus_database::{Row, Statement, Value};
-use ferrybus_support::replay_claimed;
 
 use crate::Sql;
 use crate::database::Archived;

@@ -1,4 +1,3 @@
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -7,8 +6,8 @@ use ferrybus_core::adapter::{
     async_trait, errors,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
-use ferrybus_support::lock;
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Sql;
@@ -95,7 +94,7 @@ impl Instance {
         let parts = if is_split { database.writers() } else { 1 };
         let share = Demand::new(demand.messages / parts, demand.bytes.div_ceil(parts));
         let of_topic = |blocked: &BlockedKey| (blocked.topic == topic).then(|| blocked.key.clone());
-        let blocked = Vec::from_iter(lock(&self.blocked).iter().filter_map(of_topic));
+        let blocked = Vec::from_iter(self.blocked.lock().iter().filter_map(of_topic));
         let claim = |_| database.claim(self.member, queue, share, &blocked);
         let claims = try_join_all((0..parts).map(claim)).await?;
         let is_full = claims.iter().all(|rows| rows.len() == share.messages);
@@ -185,7 +184,7 @@ impl Subscription for Instance {
     }
 
     fn set_blocked_keys(&self, keys: &[BlockedKey]) {
-        keys.clone_into(&mut lock(&self.blocked));
+        keys.clone_into(&mut self.blocked.lock());
         self.sql.changed.notify_waiters();
     }
 

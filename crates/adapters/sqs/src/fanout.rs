@@ -2,10 +2,10 @@
 
 use aws_sdk_sns::Client;
 use aws_sdk_sns::types::{MessageAttributeValue, PublishBatchRequestEntry};
+use ferrybus_adapter_kit::{SubscriberCheck, in_chunks};
 use ferrybus_aws::{BATCH_ENTRIES, Entry, TEXT_TYPE, failed, numbered, refused, requests, results};
 use ferrybus_core::adapter::{Sender, async_trait};
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{Audience, in_chunks};
 
 use crate::Sqs;
 
@@ -15,13 +15,13 @@ pub(crate) struct Fanout {
     client: Client,
     topic: Topic,
     arn: String,
-    audience: Audience,
+    subscriber_check: SubscriberCheck,
 }
 
 impl Fanout {
     pub fn new(sqs: &Sqs, topic: &Topic) -> Self {
         let (client, arn) = (sqs.clients.sns.clone(), sqs.arn("sns", &sqs.topic_place(topic)));
-        Self { client, topic: topic.clone(), arn, audience: Audience::default() }
+        Self { client, topic: topic.clone(), arn, subscriber_check: SubscriberCheck::default() }
     }
 
     async fn has_group(&self) -> Result<bool> {
@@ -57,7 +57,7 @@ impl Fanout {
 #[async_trait]
 impl Sender for Fanout {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        if let Err(error) = self.audience.check(&self.topic, self.has_group()).await {
+        if let Err(error) = self.subscriber_check.check(&self.topic, self.has_group()).await {
             return vec![Err(error); batch.len()];
         }
         let entry =

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use aws_sdk_sqs::primitives::Blob;
 use aws_sdk_sqs::types::{MessageAttributeValue, QueueAttributeName as Setting};
+use ferrybus_adapter_kit::{Queue, QueueScan, ReceivedMessage, in_chunks, in_waves, permitted};
 use ferrybus_aws::{FIFO, Form, SqsQueue, TEXT_TYPE, failed, unbuilt};
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
-use ferrybus_support::{Fetched, Queue, Scan, in_chunks, in_waves, permitted};
 
 use crate::Sqs;
 
@@ -59,7 +59,10 @@ impl Redriven {
     }
 
     /// The receive count is left out, since each listing raises it.
-    fn restore(&self, Fetched { parcel, id, stored_at, origin, types, .. }: Fetched) -> DeadLetter {
+    fn restore(
+        &self,
+        ReceivedMessage { envelope, id, stored_at, origin, types, .. }: ReceivedMessage,
+    ) -> DeadLetter {
         let origin = origin.and_then(|arn| Some(arn.rsplit(':').next()?.to_owned()));
         let origin = origin.or(self.only_source.clone()).unwrap_or_default();
         let reason = match &*origin {
@@ -72,7 +75,7 @@ impl Redriven {
             1,
             stored_at,
         );
-        DeadLetter::from_parts(id, parcel.message, failure)
+        DeadLetter::from_parts(id, envelope.message, failure)
             .with_native(SYSTEM, &serde_json::json!(types).to_string())
     }
 
@@ -145,7 +148,9 @@ impl DeadLetterStore for Redriven {
 
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
         let (store, restore) = (Arc::new(self.clone()), |one| self.restore(one));
-        Ok(Box::new(Scan::begin(store, self.queue.clone(), self.sqs.terms, &restore).await?))
+        Ok(Box::new(
+            QueueScan::begin(store, self.queue.clone(), self.sqs.settings, &restore).await?,
+        ))
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

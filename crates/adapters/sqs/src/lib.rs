@@ -15,13 +15,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{
+    Envelope, GroupQueues, Queue, QueueDeadLetters, QueueSettings, QueueSubscription, permitted,
+};
 use ferrybus_aws::{BATCH_ENTRIES, Form, LONGEST_DELAY};
 use ferrybus_core::adapter::{
     Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
     Resource, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{GroupQueues, GroupStore, Instance, Parcel, Queue, Terms, permitted};
 
 use crate::client::Clients;
 use crate::fanout::Fanout;
@@ -39,7 +41,7 @@ pub struct Sqs {
     broker_name: Arc<str>,
     names: Names,
     provision: Provision,
-    terms: Terms,
+    settings: QueueSettings,
     max_message_bytes: usize,
     fanout: bool,
     unwrap_sns: bool,
@@ -49,7 +51,7 @@ impl Sqs {
     /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
     pub async fn connect(url: &str) -> Result<Self> {
         let mut url = BrokerUrl::parse_for(&["sqs"], url)?;
-        let terms = Terms::take(&mut url, LONGEST_DELAY)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
         let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(DEFAULT_MESSAGE_BYTES);
         if !(1024..=MOST_MESSAGE_BYTES).contains(&max_message_bytes) {
             return Err(errors::bad_url(format_args!(
@@ -65,7 +67,7 @@ impl Sqs {
             broker_name: url.broker_name().into(),
             names,
             provision,
-            terms,
+            settings,
             max_message_bytes,
             fanout,
             unwrap_sns,
@@ -96,7 +98,7 @@ impl fmt::Debug for Sqs {
 #[async_trait]
 impl Adapter for Sqs {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities = self.terms.capabilities("aws_sqs");
+        let mut capabilities = self.settings.capabilities("aws_sqs");
         capabilities.max_message_bytes = self.max_message_bytes;
         capabilities.max_batch_messages = BATCH_ENTRIES;
         capabilities.max_batch_bytes = self.max_message_bytes;
@@ -154,7 +156,7 @@ impl Adapter for Sqs {
         for topic in &request.topics {
             topics.push(self.group_queues(topic, &request.group).await?);
         }
-        Ok(Box::new(Instance::join(request, self.terms, topics)))
+        Ok(Box::new(QueueSubscription::join(request, self.settings, topics)))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -179,14 +181,14 @@ impl Adapter for Sqs {
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         let declared = topology::as_created(self, topic, group).await?;
         let GroupQueues { retries, dead, .. } = self.group_queues(&declared, group).await?;
-        Ok(Arc::new(GroupStore {
+        Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
             retention: permitted(dead.retention().await)?.flatten(),
             dead,
             replays: Ok(retries),
             is_ordered: declared.is_ordered(),
-            terms: self.terms,
+            settings: self.settings,
         }))
     }
 
@@ -209,6 +211,6 @@ struct Direct(Arc<dyn Queue>);
 #[async_trait]
 impl Sender for Direct {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        self.0.put(&Vec::from_iter(batch.iter().cloned().map(Parcel::from))).await
+        self.0.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await
     }
 }

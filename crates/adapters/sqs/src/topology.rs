@@ -1,10 +1,10 @@
 //! The SNS topic, queues and subscriptions behind a topic and its groups.
 
 use aws_sdk_sqs::types::QueueAttributeName as Setting;
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_aws::{LONGEST_RETENTION, Place, SQS_BYTES, failed};
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
-use ferrybus_support::{found, permitted};
 use serde_json::json;
 
 use crate::names::GroupPlaces;

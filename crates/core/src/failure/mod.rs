@@ -299,6 +299,11 @@ impl FailureRecord {
         self.deferred_ms = Some(so_far.saturating_add(delay.as_millis() as u64));
     }
 
+    /// The stored form as text, for a place with room for [`MAX_BYTES`](Self::MAX_BYTES).
+    pub fn to_json(&self) -> String {
+        String::from_utf8_lossy(&self.encode(usize::MAX)).into_owned()
+    }
+
     /// The stored form, in JSON. History and reason are cut until it fits in `room` bytes, or
     /// until nothing is left to cut; what remains then is under 400 bytes.
     pub fn encode(&self, room: usize) -> Vec<u8> {

@@ -3,9 +3,9 @@
 //! Artemis hands a message group to another consumer before the last one's messages are back in the
 //! queue, which reorders them. For an exclusive queue it waits. So the keys are spread over several of those.
 
+use ferrybus_adapter_kit::{Envelope, QueueSender};
 use ferrybus_core::adapter::{async_trait, stable_hash};
 use ferrybus_core::{Message, Result};
-use ferrybus_support::{Outlet, Parcel};
 use futures_util::future::join_all;
 
 use crate::outlet::Out;
@@ -32,15 +32,15 @@ pub(super) fn filter(lane: usize) -> String {
 pub(crate) struct Lanes(pub Vec<Out>);
 
 #[async_trait]
-impl Outlet for Lanes {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
+impl QueueSender for Lanes {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
         let mut places = vec![Vec::new(); self.0.len()];
-        for (place, parcel) in parcels.iter().enumerate() {
-            places[usize::from(bucket(&parcel.message)) * self.0.len() / BUCKETS].push(place);
+        for (place, envelope) in envelopes.iter().enumerate() {
+            places[usize::from(bucket(&envelope.message)) * self.0.len() / BUCKETS].push(place);
         }
         let used = self.0.iter().zip(places).filter(|(_, places)| !places.is_empty());
         let sends = used.map(|(lane, places)| async move {
-            let own = Vec::from_iter(places.iter().map(|place| parcels[*place].clone()));
+            let own = Vec::from_iter(places.iter().map(|place| envelopes[*place].clone()));
             places.into_iter().zip(lane.put(&own).await)
         });
         let mut results = Vec::from_iter(join_all(sends).await.into_iter().flatten());

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use fe2o3_amqp::types::primitives::{SimpleValue, Value as Amqp};
+use ferrybus_adapter_kit::{QueueSettings, found, unless};
 use ferrybus_core::adapter::{Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Terms, found, unless};
 use serde_json::{Value, json};
 
 use super::lanes::{LANES, filter};
@@ -184,9 +184,9 @@ impl Artemis {
 
 #[async_trait]
 impl Admin for Artemis {
-    fn capabilities(&self, terms: Terms) -> Capabilities {
+    fn capabilities(&self, settings: QueueSettings) -> Capabilities {
         // Over AMQP it does not count a delivery that ends with its connection.
-        terms.capabilities("activemq")
+        settings.capabilities("activemq")
     }
 
     fn address(&self, entity: &Entity) -> String {

@@ -7,9 +7,9 @@ mod rebalance;
 use std::sync::Arc;
 
 use fe2o3_amqp::sasl_profile::SaslProfile;
+use ferrybus_adapter_kit::{QueueSettings, TlsClient, TlsFiles};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
-use ferrybus_support::{Terms, TlsClient, TlsFiles};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
@@ -17,7 +17,10 @@ use self::management::Artemis;
 use crate::admin::Admin;
 use crate::connection::{Login, Peer};
 
-pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
+pub(crate) fn open(
+    url: &mut BrokerUrl,
+    settings: QueueSettings,
+) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
     let (files, is_secure) = (TlsFiles::take(url, "amqp1s")?, url.scheme() == "amqp1s");
     let form = || bad_url("it must be `amqp1://USER:PASSWORD@HOST:PORT`");
     let parsed = Url::parse(&url.without_options()?).map_err(|_| form())?;
@@ -33,6 +36,6 @@ pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<
     };
     let port = parsed.port().unwrap_or(if is_secure { 5671 } else { 5672 });
     let tls = is_secure.then(|| TlsClient::new(files));
-    let peer = Peer::new(host, port, tls, Login::Sasl(profile), terms.loan / 2);
+    let peer = Peer::new(host, port, tls, Login::Sasl(profile), settings.visibility_timeout / 2);
     Ok((peer.clone(), Arc::new(Artemis::new(peer, url.names()))))
 }

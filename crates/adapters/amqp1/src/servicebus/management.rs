@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{QueueSettings, found, hashed_name, unless};
 use ferrybus_core::adapter::{Capabilities, Names, Resource, async_trait, errors::bad_url};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Terms, found, hashed_name, unless, with_causes};
 use reqwest::{Client, Method};
 use roxmltree::{Document, Node};
 
@@ -29,7 +29,7 @@ pub(super) struct ServiceBus {
     base: String,
     credentials: Credentials,
     names: Names,
-    terms: Terms,
+    settings: QueueSettings,
     max_message_bytes: usize,
 }
 
@@ -76,7 +76,7 @@ impl ServiceBus {
         base: String,
         credentials: Credentials,
         names: Names,
-        terms: Terms,
+        settings: QueueSettings,
         max_message_bytes: usize,
     ) -> Result<Self> {
         let builder = Client::builder()
@@ -84,8 +84,8 @@ impl ServiceBus {
             .redirect(reqwest::redirect::Policy::none());
         let builder = if credentials.is_emulator { builder.no_proxy() } else { builder };
         let client =
-            builder.build().map_err(|cause| bad_url(with_causes(&cause)).with_source(cause))?;
-        Ok(Self { client, base, credentials, names, terms, max_message_bytes })
+            builder.build().map_err(|cause| bad_url(Error::describe(&cause)).with_source(cause))?;
+        Ok(Self { client, base, credentials, names, settings, max_message_bytes })
     }
 
     fn busy(&self, entity: &Entity) -> Error {
@@ -124,7 +124,7 @@ impl ServiceBus {
             .body(body)
             .send();
         let unreachable = |cause: reqwest::Error| {
-            Error::new(ErrorKind::Unavailable, with_causes(&cause)).with_source(cause)
+            Error::new(ErrorKind::Unavailable, Error::describe(&cause)).with_source(cause)
         };
         let response = sending.await.map_err(unreachable)?;
         let (code, text) =
@@ -140,7 +140,7 @@ impl ServiceBus {
     fn description(&self, entity: &Entity, is_ordered: bool) -> String {
         // A scan borrows dead letters for three leases.
         let is_dead = matches!(entity, Entity::Queue(name) if self.names.group_of(name, crate::topology::DEAD).is_some());
-        let seconds = self.terms.loan.as_secs() * if is_dead { 3 } else { 1 };
+        let seconds = self.settings.visibility_timeout.as_secs() * if is_dead { 3 } else { 1 };
         let lending = format!(
             "<LockDuration>PT{seconds}S</LockDuration><RequiresSession>{is_ordered}</RequiresSession>"
         );
@@ -173,8 +173,8 @@ impl ServiceBus {
 
 #[async_trait]
 impl Admin for ServiceBus {
-    fn capabilities(&self, terms: Terms) -> Capabilities {
-        let mut capabilities = terms.capabilities("servicebus");
+    fn capabilities(&self, settings: QueueSettings) -> Capabilities {
+        let mut capabilities = settings.capabilities("servicebus");
         capabilities.max_message_bytes = self.max_message_bytes;
         // All properties together may have 64 KiB.
         capabilities.max_header_bytes = 12 << 10;
@@ -261,14 +261,15 @@ impl Admin for ServiceBus {
         property: &str,
     ) -> Result<Vec<String>> {
         let messages = peek::all(peer, &self.address(queue)).await?;
-        let values = messages.iter().filter_map(|it| it.parcel.message.headers().get_str(property));
+        let values =
+            messages.iter().filter_map(|it| it.envelope.message.headers().get_str(property));
         Ok(values.map(str::to_owned).collect())
     }
 
     async fn queues(&self) -> Result<Vec<String>> {
         let name = |description: Node, title: &str| {
-            let unhashed =
-                field(description, "UserMetadata").filter(|_| ferrybus_support::is_hashed(title));
+            let unhashed = field(description, "UserMetadata")
+                .filter(|_| ferrybus_adapter_kit::is_hashed(title));
             unhashed.unwrap_or(title).to_owned()
         };
         let mut names = Vec::new();

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fe2o3_amqp::types::primitives::SimpleValue;
+use ferrybus_adapter_kit::{QueueSettings, TlsClient, TlsFiles, is_endpoint};
 use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{Terms, TlsClient, TlsFiles, is_endpoint};
 use http::Uri;
 
 pub(crate) use self::credentials::Credentials;
@@ -30,11 +30,14 @@ const LONGEST_LEASE: Duration = Duration::from_secs(100);
 const DEFAULT_MESSAGE_BYTES: usize = 200 << 10;
 const MOST_MESSAGE_BYTES: usize = 64 << 20;
 
-pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
+pub(crate) fn open(
+    url: &mut BrokerUrl,
+    settings: QueueSettings,
+) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
     let credentials = Credentials::read(url.address(), std::env::var(credentials::VARIABLE).ok())?;
     let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(DEFAULT_MESSAGE_BYTES);
     let management = url.take::<Uri>("management")?;
-    if terms.loan > LONGEST_LEASE {
+    if settings.visibility_timeout > LONGEST_LEASE {
         return Err(bad_url(format_args!("option `lease` must be {LONGEST_LEASE:?} or less")));
     } else if !(1024..=MOST_MESSAGE_BYTES).contains(&max_message_bytes) {
         return Err(bad_url(format_args!(
@@ -53,7 +56,8 @@ pub(crate) fn open(url: &mut BrokerUrl, terms: Terms) -> Result<(Arc<Peer>, Arc<
     };
     let port = credentials.port.unwrap_or(if is_emulator { 5672 } else { 5671 });
     let tls = (!is_emulator).then(|| TlsClient::new(TlsFiles::default()));
-    let admin = ServiceBus::new(base, credentials.clone(), url.names(), terms, max_message_bytes)?;
+    let admin =
+        ServiceBus::new(base, credentials.clone(), url.names(), settings, max_message_bytes)?;
     // Locks, and not the connection, hold the messages. Microsoft's clients allow this much silence.
     let peer = Peer::new(host, port, tls, Login::Tokens(credentials), Duration::from_secs(60));
     Ok((peer, Arc::new(admin)))

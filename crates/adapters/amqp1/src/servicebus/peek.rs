@@ -5,8 +5,8 @@ use std::sync::Arc;
 use fe2o3_amqp::types::messaging::Body;
 use fe2o3_amqp::types::messaging::message::DecodeIntoMessage;
 use fe2o3_amqp::types::primitives::Value;
+use ferrybus_adapter_kit::ReceivedMessage;
 use ferrybus_core::Result;
-use ferrybus_support::Fetched;
 use serde_amqp::read::SliceReader;
 
 use crate::connection::Peer;
@@ -21,7 +21,7 @@ fn entry<'a>(map: &'a Value, name: &str) -> Option<&'a Value> {
 }
 
 /// Every message, oldest first.
-pub(super) async fn all(peer: &Arc<Peer>, address: &str) -> Result<Vec<Fetched>> {
+pub(super) async fn all(peer: &Arc<Peer>, address: &str) -> Result<Vec<ReceivedMessage>> {
     let node = format!("{address}/$management");
     let (connection, rpc) = (peer.connection_to(&node).await?, Rpc::new(&node, 1));
     let (mut messages, mut next) = (Vec::new(), 0);

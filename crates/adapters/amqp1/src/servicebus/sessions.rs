@@ -84,8 +84,8 @@ async fn keep(weak: Weak<Feed>, inlet: Arc<Inlet>, session: String) -> Option<()
         }) {
             feed.remove(&inlet).await;
             return None;
-        } else if renewed.elapsed() > feed.terms.loan / 5 {
-            let (asked, limit) = (Instant::now(), renewed + feed.terms.loan / 2);
+        } else if renewed.elapsed() > feed.settings.visibility_timeout / 5 {
+            let (asked, limit) = (Instant::now(), renewed + feed.settings.visibility_timeout / 2);
             let renewal =
                 timeout_at(limit.into(), feed.locks.as_ref()?.renew_session(&inlet, &session));
             match renewal.await.unwrap_or_else(|late| Err(broken(late))) {

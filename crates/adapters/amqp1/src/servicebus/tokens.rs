@@ -1,12 +1,13 @@
 //! Claims-based security: a connection puts a token for each entity that it uses, and keeps it fresh.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use ferrybus_adapter_kit::found;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::unix_millis;
-use ferrybus_support::{found, lock};
+use parking_lot::Mutex;
 
 use super::Credentials;
 use crate::connection::Connection;
@@ -44,7 +45,7 @@ impl Tokens {
                 tokio::time::sleep(LOOK_EVERY).await;
                 let Some(connection) = weak.upgrade() else { return };
                 let put_at =
-                    connection.tokens.iter().flat_map(|tokens| lock(&tokens.put_at).clone());
+                    connection.tokens.iter().flat_map(|tokens| tokens.put_at.lock().clone());
                 for (address, _) in Vec::from_iter(put_at) {
                     if let Err(error) = found(Self::authorize(&connection, &address).await) {
                         tracing::warn!(%address, %error, "cannot renew a token");
@@ -57,19 +58,20 @@ impl Tokens {
 
     pub async fn authorize(connection: &Arc<Connection>, address: &str) -> Result<()> {
         let Some(Self { credentials, rpc, put_at }) = &connection.tokens else { return Ok(()) };
-        if lock(put_at).get(address).is_some_and(|at| at.elapsed() < RENEW_AFTER) {
+        if put_at.lock().get(address).is_some_and(|at| at.elapsed() < RENEW_AFTER) {
             return Ok(());
         }
-        let (audience, expiry) = (format!("amqps://{}/{address}", credentials.host), expiry());
+        let (subscriber_check, expiry) =
+            (format!("amqps://{}/{address}", credentials.host), expiry());
         let properties = [
             ("operation", "put-token"),
             ("type", "servicebus.windows.net:sastoken"),
-            ("name", &audience),
+            ("name", &subscriber_check),
             ("expiration", &expiry.to_string()),
         ];
-        let token = credentials.sign(&audience.to_lowercase(), expiry);
+        let token = credentials.sign(&subscriber_check.to_lowercase(), expiry);
         super::check(&rpc.call(connection, &properties, token.into()).await?)?;
-        lock(put_at).insert(address.to_owned(), Instant::now());
+        put_at.lock().insert(address.to_owned(), Instant::now());
         Ok(())
     }
 }

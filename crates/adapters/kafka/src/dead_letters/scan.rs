@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use ferrybus_adapter_kit::replay_claimed;
 use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait, errors};
 use ferrybus_core::{DeadLetter, Result};
-use ferrybus_support::replay_claimed;
 
 use super::claims::Claims;
 use super::{Store, Stored};

@@ -5,13 +5,13 @@
 //! an error for each refused method, although that is how AMQP says that a queue does not exist.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::lock;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::refused;
@@ -250,7 +250,7 @@ impl Frames {
                 let error = refused(code, &text);
                 self.end(channel, error.clone());
                 if let Some((_, answer)) = ANSWERS.iter().find(|known| known.0 == arguments)
-                    && let Some(refusal) = lock(&self.taps.asking).get_mut(&channel)
+                    && let Some(refusal) = self.taps.asking.lock().get_mut(&channel)
                 {
                     *refusal = Some(error);
                     self.refused.insert(channel);
@@ -270,7 +270,7 @@ impl Frames {
             Some(false) => {}
             Some(true) => {
                 let whole = self.arriving.remove(&frame.channel).flatten();
-                let sink = lock(&self.taps.sinks).get(&frame.channel).cloned();
+                let sink = self.taps.sinks.lock().get(&frame.channel).cloned();
                 if let (Some(Arriving { envelope, bytes, layout, .. }), Some(sink)) = (whole, sink)
                 {
                     sink(Ok((envelope, Content { bytes: bytes.into(), layout })));
@@ -284,7 +284,7 @@ impl Frames {
     }
 
     fn end(&self, channel: u16, error: Error) {
-        let sink = lock(&self.taps.sinks).remove(&channel);
+        let sink = self.taps.sinks.lock().remove(&channel);
         sink.into_iter().for_each(|sink| sink(Err(error.clone())));
     }
 
@@ -320,7 +320,7 @@ impl Frames {
 
 impl Drop for Frames {
     fn drop(&mut self) {
-        let sinks = std::mem::take(&mut *lock(&self.taps.sinks));
+        let sinks = std::mem::take(&mut *self.taps.sinks.lock());
         sinks.into_values().for_each(|sink| sink(Err(super::lost())));
         self.taps.blocked.send_replace(None);
     }
@@ -344,7 +344,7 @@ mod tests {
         put_frame(&mut input, BODY, 1, &[b"c"]);
         for cut in 0..input.len() {
             let (taps, (sender, receiver)) = (Arc::<Taps>::default(), std::sync::mpsc::channel());
-            lock(&taps.sinks).insert(1, Arc::new(move |delivery| drop(sender.send(delivery))));
+            taps.sinks.lock().insert(1, Arc::new(move |delivery| drop(sender.send(delivery))));
             let (mut frames, mut output) = (Frames::new(taps), Vec::new());
             let used = frames.incoming(&input[..cut], &mut output);
             frames.incoming(&input[used..], &mut output);

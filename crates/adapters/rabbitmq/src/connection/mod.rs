@@ -6,8 +6,8 @@ mod transport;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use ferrybus_adapter_kit::{found, is_certificate_error};
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::{found, is_certificate_error, lock};
 use futures_util::StreamExt;
 use lapin::options::QueueDeclareOptions;
 use lapin::tcp::RustlsConnector;
@@ -128,9 +128,9 @@ impl Channel {
     /// Makes a declaration, binding or deletion that the broker may well refuse. That closes the
     /// channel, but is no cause for a line in the log.
     pub async fn ask<T>(&self, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
-        lock(&self.taps.asking).insert(self.id(), None);
+        self.taps.asking.lock().insert(self.id(), None);
         let answer = call.await;
-        let refusal = lock(&self.taps.asking).remove(&self.id()).flatten();
+        let refusal = self.taps.asking.lock().remove(&self.id()).flatten();
         let Some(refusal) = refusal else { return answer.map_err(failed) };
         let _ = self.close(200, "refused".into()).await;
         Err(refusal)
@@ -144,7 +144,7 @@ impl Channel {
 
     /// Sends the deliveries of all its consumers to `sink`. An error is the last that it gets.
     pub fn deliver_to(&self, sink: impl Fn(Result<(Envelope, Content)>) + Send + Sync + 'static) {
-        lock(&self.taps.sinks).insert(self.id(), Arc::new(sink));
+        self.taps.sinks.lock().insert(self.id(), Arc::new(sink));
     }
 
     /// Starts a consumer with a prefetch of its own. Dropping the result cancels it.

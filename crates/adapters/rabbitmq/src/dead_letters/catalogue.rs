@@ -3,9 +3,9 @@
 //! A note has the form of a dead letter, so that a scan can read it. The queue is a classic one,
 //! since only those can be deleted on condition that they are empty.
 
+use ferrybus_adapter_kit::found;
 use ferrybus_core::adapter::{DeadLetterScan, Resolution};
 use ferrybus_core::{DeadLetter, ErrorKind, FailureRecord, Message, Result};
-use ferrybus_support::found;
 use lapin::options::{QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{AMQPValue, FieldTable};
 

@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{Spool, replay_claimed};
 use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
-use ferrybus_support::{Spool, replay_claimed};
 use futures_util::future::try_join_all;
 use lapin::Consumer;
 use lapin::options::{BasicAckOptions, BasicNackOptions};

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ferrybus_core::adapter::Lease;
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::lock;
 use futures_util::future::try_join_all;
 use lapin::Consumer;
 use lapin::options::BasicAckOptions;
 use lapin::types::{AMQPValue, FieldTable};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -87,7 +87,7 @@ pub(super) struct Entry {
 
 impl Entry {
     pub fn finish(&self) {
-        lock(&self.source.acks).finish(self.envelope.tag);
+        self.source.acks.lock().finish(self.envelope.tag);
         self.source.finished.notify_one();
     }
 }
@@ -132,13 +132,13 @@ impl Feed {
             unreadable: OnceLock::new(),
             changed: Notify::new(),
         });
-        lock(&shared.sources).insert(source.number, source.clone());
+        shared.sources.lock().insert(source.number, source.clone());
         // The broker's prefetch bounds both queues.
         let (to_feed, arrivals) = mpsc::unbounded_channel();
         let (ours, spill, inbox) = (source.clone(), shared.spill.clone(), shared.inbox.clone());
         channel.deliver_to(move |delivery| {
             let entry = delivery.map(|(envelope, content)| {
-                let idle_for = lock(&ours.acks).deliver(envelope.tag);
+                let idle_for = ours.acks.lock().deliver(envelope.tag);
                 let (source, kept) = (ours.clone(), spill.keep(content));
                 Entry { source, envelope, kept, received_at: Instant::now(), idle_for }
             });
@@ -213,7 +213,7 @@ impl Feed {
                 self.work().await
             };
             let (ending, _) = tokio::join!(working, acknowledge(&channel, &source, &done));
-            lock(&self.shared.sources).remove(&source.number);
+            self.shared.sources.lock().remove(&source.number);
             if ending.as_ref().is_err_and(|error| error.kind() != ErrorKind::Format) {
                 // The connection is about to close, and a silent one would never answer.
                 return ending.map(drop);
@@ -265,7 +265,7 @@ impl Feed {
             held.let_go().await?;
             held.close().await?;
         }
-        lock(&source.acks).unpin();
+        source.acks.lock().unpin();
         ending
     }
 }
@@ -291,7 +291,7 @@ pub(super) async fn acknowledge(
         };
         let is_last = give_up_to == u64::MAX;
         let (prefix, stragglers) = {
-            let mut acks = lock(&source.acks);
+            let mut acks = source.acks.lock();
             let prefix = acks.take_prefix();
             // Stragglers must not use up the broker's window.
             if acks.untold() * 2 >= source.prefetch.load(Ordering::Relaxed) {

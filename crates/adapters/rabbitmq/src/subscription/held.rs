@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use ferrybus_support::lock;
 use futures_util::future::try_join_all;
 use lapin::options::BasicRejectOptions;
 use tokio::time::{Instant, sleep, timeout};
@@ -140,7 +139,7 @@ impl HeldQueue {
                 _ => feed.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await,
             };
             settled.map_err(failed)?;
-            lock(&feed.source.acks).forget(tag);
+            feed.source.acks.lock().forget(tag);
         }
         Ok(true)
     }
@@ -156,7 +155,7 @@ impl HeldQueue {
         let count = self.count_surely().await?;
         let entries = self.receive(count, true).await?;
         let Some(returns) = entries.iter().map(delivery_count).max() else { return Ok(entries) };
-        lock(&self.source.acks).pin(anchor);
+        self.source.acks.lock().pin(anchor);
         self.send_wakeup().await;
         // Only this instance writes there, so the copies follow each other in order.
         if returns == 0
@@ -171,7 +170,7 @@ impl HeldQueue {
         let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
         let acks = tags.clone().map(|tag| feed.channel.basic_ack(tag, Default::default()));
         try_join_all(acks).await.map_err(failed)?;
-        tags.for_each(|tag| lock(&feed.source.acks).forget(tag));
+        tags.for_each(|tag| feed.source.acks.lock().forget(tag));
         self.receive(entries.len(), false).await
     }
 
@@ -179,7 +178,7 @@ impl HeldQueue {
     /// their copies, and leaves those that could not be moved.
     pub async fn relay(&mut self, entries: &mut Vec<Entry>) -> Result<Vec<Entry>> {
         let Some(last) = entries.last() else { return Ok(Vec::new()) };
-        let was_pinned = lock(&self.source.acks).pin(last.envelope.tag);
+        let was_pinned = self.source.acks.lock().pin(last.envelope.tag);
         let has_wakeup = was_pinned && self.last_wakeup.elapsed() < TOKEN_LIFE;
         let has_one_consumer = self.reader.as_ref().is_none_or(|it| it.feed.consumers.len() == 1);
         let is_safe = has_one_consumer && (has_wakeup || self.send_wakeup().await);
@@ -238,9 +237,9 @@ impl HeldQueue {
                 is_token(&entry).then(|| entry.finish()).ok_or_else(|| miscounted(&self.name))?;
             }
         }
-        if self.measure(|source| lock(&source.acks).unfinished()) == 0 {
+        if self.measure(|source| source.acks.lock().unfinished()) == 0 {
             self.close().await?;
-            let mut acks = lock(&self.source.acks);
+            let mut acks = self.source.acks.lock();
             acks.unpin().into_iter().for_each(|token| acks.finish(token));
             self.source.finished.notify_one();
         }
@@ -253,7 +252,7 @@ impl HeldQueue {
             return Ok(());
         };
         ending.cancel();
-        lock(&self.shared.sources).remove(&feed.source.number);
+        self.shared.sources.lock().remove(&feed.source.number);
         acknowledging.await.map_err(|_| lost())??;
         feed.channel.close(200, "stopped".into()).await.map_err(failed)
     }

@@ -10,17 +10,18 @@ mod window;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferrybus_adapter_kit::found;
 use ferrybus_core::adapter::{
     BlockedKey, Burial, Delivery, Demand, LeaseState, Receipt, Retry, Signal, Subscribe,
     Subscription, async_trait, errors, ladder,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
-use ferrybus_support::{found, lock};
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -150,22 +151,22 @@ impl Instance {
 
     /// Takes deliveries back from the runtime. Those of a channel that has closed are forgotten.
     fn settle(&self, receipts: impl Iterator<Item = Receipt>, are_finished: bool) {
-        let sources = lock(&self.shared.sources);
+        let sources = self.shared.sources.lock();
         for receipt in receipts {
             let Some(source) = sources.get(&receipt.source()) else { continue };
             if are_finished {
-                lock(&source.acks).finish(receipt.position());
+                source.acks.lock().finish(receipt.position());
             }
             source.lent.fetch_sub(1, Ordering::SeqCst);
         }
-        for source in sources.values().filter(|source| lock(&source.acks).untold() > 0) {
+        for source in sources.values().filter(|source| source.acks.lock().untold() > 0) {
             source.finished.notify_one();
         }
     }
 
     async fn copy(&self, mut copies: Vec<(Receipt, Publication<'_>)>) -> Vec<Result<()>> {
         for (receipt, publication) in &mut copies {
-            if !lock(&self.shared.sources).contains_key(&receipt.source()) {
+            if !self.shared.sources.lock().contains_key(&receipt.source()) {
                 publication.properties = Err(lost());
             }
         }
@@ -178,7 +179,7 @@ impl Instance {
 
     /// Lets each main queue's window follow the demand.
     fn want(&self, demand: Demand) {
-        for source in lock(&self.shared.sources).values().filter(|it| it.spec.role == Role::Main) {
+        for source in self.shared.sources.lock().values().filter(|it| it.spec.role == Role::Main) {
             let wanted = source.lent.load(Ordering::Relaxed) + demand.messages;
             source.wanted.fetch_max(wanted, Ordering::Relaxed);
             if wanted > source.prefetch.load(Ordering::Relaxed) {
@@ -247,7 +248,7 @@ async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
     };
     drop(watches);
     if let Some(error) = error {
-        let sources = std::mem::take(&mut *lock(&shared.sources));
+        let sources = std::mem::take(&mut *shared.sources.lock());
         sources.values().for_each(|source| source.lease.lose());
         match error.kind() {
             ErrorKind::Format => shared.halt("its queues", &error),
@@ -315,7 +316,7 @@ impl Subscription for Instance {
     }
 
     fn set_blocked_keys(&self, keys: &[BlockedKey]) {
-        keys.clone_into(&mut lock(&self.shared.blocked));
+        keys.clone_into(&mut self.shared.blocked.lock());
     }
 
     async fn close(&self) {

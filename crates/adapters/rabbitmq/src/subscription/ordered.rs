@@ -15,7 +15,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::BlockedKey;
-use ferrybus_support::lock;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
 use super::feed::{Ending, Entry, Feed};
@@ -146,14 +145,14 @@ impl Shard<'_> {
     /// this one holds has finished. One waiting retry would then stall every key of the queue.
     async fn is_starved(&self) -> Result<bool> {
         let source = &self.feed.source;
-        let unfinished = lock(&source.acks).unfinished();
+        let unfinished = source.acks.lock().unfinished();
         Ok((1..source.spec.prefetch).contains(&unfinished) && self.has_waiting_messages().await?)
     }
 
     /// Whether the prefetch is full of messages that wait behind a blocked key.
     async fn is_clogged(&self) -> Result<bool> {
         let source = &self.feed.source;
-        let is_full = lock(&source.acks).unfinished() >= source.spec.prefetch;
+        let is_full = source.acks.lock().unfinished() >= source.spec.prefetch;
         Ok(is_full
             && self.can_hold
             && Instant::now() >= self.no_relay_before
@@ -169,7 +168,7 @@ impl Shard<'_> {
         let is_ours = |BlockedKey { topic, key }: &&BlockedKey| {
             *topic == source.spec.topic && shard_of(key, shards) == self.number
         };
-        lock(&shared.blocked).iter().filter(is_ours).map(|it| it.key.clone()).collect()
+        shared.blocked.lock().iter().filter(is_ours).map(|it| it.key.clone()).collect()
     }
 
     async fn work_off_backlog(&mut self) -> Result<()> {
@@ -205,7 +204,7 @@ impl Shard<'_> {
 
     fn pass_on(&self, entry: Entry) {
         if is_token(&entry) {
-            lock(&entry.source.acks).finish_token(entry.envelope.tag);
+            entry.source.acks.lock().finish_token(entry.envelope.tag);
             entry.source.finished.notify_one();
         } else {
             self.feed.pass_on(entry);
@@ -286,7 +285,7 @@ impl Shard<'_> {
             return Ok(false);
         }
         let size = self.held.measure(|source| source.average_bytes.load(Ordering::Relaxed));
-        let held = self.held.measure(|source| lock(&source.acks).unfinished());
+        let held = self.held.measure(|source| source.acks.lock().unfinished());
         let room = MOST_HELD.min(MOST_HELD_BYTES / (size + 1)).saturating_sub(held);
         let mut entries = Vec::new();
         while let Some(entry) = self.backlog.pop_front() {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::ladder;
-use ferrybus_support::lock;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep_until};
 
 use super::feed::{Ending, Entry, Feed, Role};
@@ -86,7 +85,7 @@ async fn resize(feed: &mut Feed, window: &mut Window, is_review: bool) -> Result
     };
     let load = Load {
         wanted: wanted.max(source.lent.load(Ordering::Relaxed)),
-        unfinished: lock(&source.acks).unfinished(),
+        unfinished: source.acks.lock().unfinished(),
         average_bytes: source.average_bytes.load(Ordering::Relaxed),
     };
     if window.adjust(load, is_review) {

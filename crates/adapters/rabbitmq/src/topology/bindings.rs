@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{GroupRecords, Monitor, Provision, Resource, Signal, errors};
 use ferrybus_core::{Error, ErrorKind, Result, Topic};
-use ferrybus_support::{found, permitted};
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 

@@ -1,8 +1,8 @@
 //! How a topic spreads its messages, and finding that out with few rights.
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{Names, errors, stable_hash};
 use ferrybus_core::{Message, Result, Topic};
-use ferrybus_support::{found, permitted};
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;

@@ -4,9 +4,9 @@ pub(crate) mod bindings;
 mod layout;
 mod queues;
 
+use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{Counts, GroupRecords, Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
-use ferrybus_support::{found, permitted};
 use futures_util::future::try_join_all;
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;

@@ -1,8 +1,8 @@
 //! The names and arguments of a group's queues.
 
+use ferrybus_adapter_kit::permitted;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Names, Resource, ladder};
-use ferrybus_support::permitted;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 

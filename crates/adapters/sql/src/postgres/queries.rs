@@ -5,7 +5,6 @@ use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed, retry_lock_conflicts};
-use ferrybus_support::json;
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::{Decode, Row, Type, query};
 
@@ -225,7 +224,9 @@ impl Database for Postgres {
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
         let (ids, delays, failures): (Vec<i64>, Vec<f64>, Vec<String>) = batch
             .iter()
-            .map(|one| (one.receipt.position() as i64, one.delay.as_secs_f64(), json(&one.failure)))
+            .map(|one| {
+                (one.receipt.position() as i64, one.delay.as_secs_f64(), one.failure.to_json())
+            })
             .collect();
         let retry = query("SELECT ferrybus_retry($1, $2, $3, $4)").bind(owner);
         self.run_leased(retry.bind(ids).bind(delays).bind(failures)).await
@@ -234,7 +235,9 @@ impl Database for Postgres {
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
         let (ids, letters, failures): (Vec<i64>, Vec<&str>, Vec<String>) = batch
             .iter()
-            .map(|one| (one.receipt.position() as i64, one.letter.id(), json(one.letter.failure())))
+            .map(|one| {
+                (one.receipt.position() as i64, one.letter.id(), one.letter.failure().to_json())
+            })
             .collect();
         let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
         self.run_leased(bury.bind(ids).bind(letters).bind(failures)).await
@@ -276,7 +279,7 @@ impl Database for Postgres {
             ORDER BY place ON CONFLICT DO NOTHING";
         let (ids, failures, messages): (Vec<&str>, Vec<String>, Vec<_>) = batch
             .iter()
-            .map(|letter| (letter.id(), json(letter.failure()), Some(letter.message())))
+            .map(|letter| (letter.id(), letter.failure().to_json(), Some(letter.message())))
             .collect();
         self.run(bind_messages(query(sql).bind(queue.id).bind(ids).bind(failures), &messages)).await
     }

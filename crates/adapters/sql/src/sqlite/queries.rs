@@ -5,7 +5,6 @@ use bytes::Bytes;
 use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed};
-use ferrybus_support::json;
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
@@ -311,7 +310,7 @@ impl Database for Sqlite {
         let statement = |retry: &Retry| {
             query("UPDATE ferrybus_messages SET owner = NULL, redeliveries = 0, due_at = ?, failure = ? WHERE id = ? AND owner = ?")
                 .bind(in_time(retry.delay) + 1)
-                .bind(json(&retry.failure))
+                .bind(retry.failure.to_json())
                 .bind(retry.receipt.position() as i64)
                 .bind(owner)
         };
@@ -324,7 +323,7 @@ impl Database for Sqlite {
             let copy = "INSERT INTO ferrybus_dead_letters (id, failure, queue, key, headers, payload)
                         SELECT ?, ?, queue, key, headers, payload FROM ferrybus_messages WHERE id = ? AND owner = ?";
             [
-                query(copy).bind(letter.id()).bind(json(letter.failure())).bind(id).bind(owner),
+                query(copy).bind(letter.id()).bind(letter.failure().to_json()).bind(id).bind(owner),
                 query("DELETE FROM ferrybus_messages WHERE id = ? AND owner = ?")
                     .bind(id)
                     .bind(owner),
@@ -383,7 +382,7 @@ impl Database for Sqlite {
             query(sql)
                 .bind(letter.id())
                 .bind(queue.id)
-                .bind(json(letter.failure()))
+                .bind(letter.failure().to_json())
                 .bind(message.key().map(|key| &key[..]))
                 .bind(message.headers().as_packed())
                 .bind(message.payload().map(|payload| &payload[..]))

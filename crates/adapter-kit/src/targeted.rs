@@ -5,15 +5,15 @@ use std::sync::Arc;
 use ferrybus_core::adapter::{Names, async_trait};
 use ferrybus_core::{Error, ErrorKind, Result};
 
-use crate::{Outlet, Parcel};
+use crate::{Envelope, QueueSender};
 
-/// Marks each parcel for one group. The others skip it.
-pub struct Targeted {
-    topic: Box<dyn Outlet>,
+/// Marks each envelope for one group. The others skip it.
+pub struct TargetedSender {
+    topic: Box<dyn QueueSender>,
     group: String,
 }
 
-impl Targeted {
+impl TargetedSender {
     /// Why someone else's topic is refused.
     pub fn refusal() -> Error {
         let text = "an ordered topic that someone else made cannot take replays: its other subscribers would get them too";
@@ -25,8 +25,8 @@ impl Targeted {
         names: &Names,
         topic: &str,
         group: &str,
-        outlet: impl Outlet,
-    ) -> Result<Arc<dyn Outlet>> {
+        outlet: impl QueueSender,
+    ) -> Result<Arc<dyn QueueSender>> {
         match names.is_alias(&names.plain(topic)) {
             true => Err(Self::refusal()),
             false => Ok(Arc::new(Self { topic: Box::new(outlet), group: group.to_owned() })),
@@ -35,9 +35,10 @@ impl Targeted {
 }
 
 #[async_trait]
-impl Outlet for Targeted {
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>> {
-        let mark = |parcel: &Parcel| Parcel { target: Some(self.group.clone()), ..parcel.clone() };
-        self.topic.put(&Vec::from_iter(parcels.iter().map(mark))).await
+impl QueueSender for TargetedSender {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
+        let mark =
+            |envelope: &Envelope| Envelope { target: Some(self.group.clone()), ..envelope.clone() };
+        self.topic.put(&Vec::from_iter(envelopes.iter().map(mark))).await
     }
 }

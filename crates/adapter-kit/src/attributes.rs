@@ -1,4 +1,4 @@
-//! Carries a parcel on a broker whose headers are a small map of text. `docs/formats.md` has the format.
+//! Carries an envelope on a broker whose headers are a small map of text. `docs/formats.md` has the format.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrybus_core::{Headers, Message, envelope};
 
-use crate::Parcel;
+use crate::Envelope;
 
 const OWN: &str = "ferrybus-";
 const BODY: &str = "ferrybus-body";
@@ -26,7 +26,7 @@ const REPEATED_BYTES: usize = 2048;
 
 /// What a broker accepts.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct AttributeRules {
     /// The most attributes in a message.
     pub max_attributes: usize,
     /// The most bytes in a value.
@@ -37,16 +37,16 @@ pub struct Rules {
     pub is_body: fn(&[u8]) -> bool,
 }
 
-/// A parcel as the broker takes it. The body is never empty.
+/// An envelope as the broker takes it. The body is never empty.
 #[derive(Debug)]
-pub struct Attributed {
+pub struct EncodedMessage {
     /// Names and values.
     pub attributes: Vec<(String, String)>,
     /// The body.
     pub body: Bytes,
 }
 
-impl Attributed {
+impl EncodedMessage {
     /// The bytes of body, names and values.
     pub fn size(&self) -> usize {
         let attributes = self.attributes.iter().map(|(name, value)| name.len() + value.len());
@@ -71,10 +71,10 @@ fn part_name(name: &str, part: usize) -> String {
     if part == 0 { name.to_owned() } else { format!("{name}-{part}") }
 }
 
-impl Rules {
+impl AttributeRules {
     /// `native_key` is the ordering key that the broker will give back with the message, if any.
-    pub fn spread(&self, parcel: &Parcel, native_key: Option<&str>) -> Attributed {
-        let Parcel { message, failure, wait_until, dead_letter, target, life: _ } = parcel;
+    pub fn encode(&self, envelope: &Envelope, native_key: Option<&str>) -> EncodedMessage {
+        let Envelope { message, failure, wait_until, dead_letter, target, life: _ } = envelope;
         let mut attributes = Vec::with_capacity(10);
         if let Some(json) = failure {
             let json = json.replace('\u{fffe}', "\\ufffe").replace('\u{ffff}', "\\uffff");
@@ -117,7 +117,7 @@ impl Rules {
         }
         attributes.extend(plain_ones);
         attributes.extend(form.map(|form| (BODY.to_owned(), form.to_owned())));
-        Attributed { attributes, body }
+        EncodedMessage { attributes, body }
     }
 
     /// The key and headers that can be attributes, and whether they would be read back exactly.
@@ -163,13 +163,13 @@ impl Rules {
     }
 }
 
-/// Reads what [`Rules::spread`] or any other client wrote. If our own attributes make no sense,
+/// Reads what [`AttributeRules::encode`] or any other client wrote. If our own attributes make no sense,
 /// they become headers like the rest, so that nothing is lost.
-pub fn gather(
+pub fn decode_attributes(
     attributes: BTreeMap<String, Vec<u8>>,
     body: Bytes,
     native_key: Option<String>,
-) -> Parcel {
+) -> Envelope {
     let native_key = native_key.map(Bytes::from);
     read_own(&attributes, &body, &native_key).unwrap_or_else(|| {
         Message::from_parts(native_key, headers(&attributes, |_| true), Some(body)).into()
@@ -177,11 +177,11 @@ pub fn gather(
 }
 
 /// Takes attributes as headers, with no meaning given to any.
-pub fn verbatim(
+pub fn decode_verbatim(
     attributes: BTreeMap<String, Vec<u8>>,
     body: Bytes,
     native_key: Option<String>,
-) -> Parcel {
+) -> Envelope {
     let headers = attributes.iter().map(|(name, value)| (name.as_str(), Some(&value[..])));
     Message::from_parts(native_key.map(Bytes::from), headers.collect(), Some(body)).into()
 }
@@ -203,7 +203,7 @@ fn read_own(
     attributes: &BTreeMap<String, Vec<u8>>,
     body: &Bytes,
     native_key: &Option<Bytes>,
-) -> Option<Parcel> {
+) -> Option<Envelope> {
     let joined = |name: &str| {
         let mut whole = attributes.get(name)?.clone();
         whole.extend((1..).map_while(|part| attributes.get(&part_name(name, part))).flatten());
@@ -233,7 +233,7 @@ fn read_own(
             headers(attributes, |name| !name.starts_with(OWN)),
         ),
     };
-    Some(Parcel {
+    Some(Envelope {
         life: None,
         message: Message::from_parts(key, headers, payload),
         failure: text(FAILURE),
@@ -249,16 +249,16 @@ mod tests {
 
     use super::*;
 
-    const TIGHT: Rules = Rules {
+    const TIGHT: AttributeRules = AttributeRules {
         max_attributes: 10,
         max_value_bytes: 1024,
         is_name: |name| !name.is_empty() && name.is_ascii(),
         is_body: |body| body.is_ascii(),
     };
 
-    fn read(attributes: &[(&str, &str)], body: &str) -> Parcel {
+    fn read(attributes: &[(&str, &str)], body: &str) -> Envelope {
         let attributes = attributes.iter().map(|(name, value)| ((*name).into(), (*value).into()));
-        gather(attributes.collect(), body.to_owned().into(), None)
+        decode_attributes(attributes.collect(), body.to_owned().into(), None)
     }
 
     #[test]
@@ -279,7 +279,7 @@ mod tests {
             ("ferrybus-dead-letter", "d"),
             ("ferrybus-target", "g"),
         ];
-        let expected = Parcel {
+        let expected = Envelope {
             life: None,
             message: Message::default().with_header("a", "b"),
             failure: Some("{}".into()),
@@ -299,7 +299,7 @@ mod tests {
     fn an_ordinary_event_needs_no_attribute_of_ours() {
         let mut message = Message::new("{}").with_key("k").with_header("content-type", "a/b");
         envelope::stamp(&mut message, "/test");
-        let spread = TIGHT.spread(&message.into(), Some("k"));
+        let spread = TIGHT.encode(&message.into(), Some("k"));
         assert!(spread.attributes.iter().all(|(name, _)| !name.starts_with(OWN)), "{spread:?}");
     }
 
@@ -328,14 +328,14 @@ mod tests {
             let headers = list.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
             let message = Message::from_parts(key.map(Bytes::from), headers, payload.map(Bytes::from));
             let native = is_ordered.then(|| crate::native_key(&message).into_owned());
-            let parcel = Parcel { failure, ..message.into() };
-            let Attributed { attributes, body } = TIGHT.spread(&parcel, native.as_deref());
+            let envelope = Envelope { failure, ..message.into() };
+            let EncodedMessage { attributes, body } = TIGHT.encode(&envelope, native.as_deref());
             prop_assert!(attributes.len() <= 10 && !body.is_empty() && body.is_ascii());
             for (name, value) in &attributes {
                 prop_assert!((TIGHT.is_name)(name) && (1..=1024).contains(&value.len()));
             }
             let attributes = attributes.into_iter().map(|(name, value)| (name, value.into()));
-            prop_assert_eq!(gather(attributes.collect(), body, native), parcel);
+            prop_assert_eq!(decode_attributes(attributes.collect(), body, native), envelope);
         }
     }
 }

@@ -4,7 +4,7 @@
 //! Each runs as a task of its own, and closing waits for them before it gives everything back.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrybus_core::adapter::{
@@ -13,12 +13,13 @@ use ferrybus_core::adapter::{
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::holdings::{Holdings, Loan};
-use crate::{Fetched, Outlet, Parcel, Queue, json, lock};
+use crate::in_flight::{InFlight, Loan};
+use crate::{Envelope, Queue, QueueSender, ReceivedMessage};
 
 /// A stop waits this long for the last poll.
 const POLL_WAIT: Duration = Duration::from_secs(2);
@@ -32,26 +33,26 @@ pub struct GroupQueues {
     /// Those that it consumes.
     pub feeds: Vec<Arc<dyn Queue>>,
     /// Where retries go, so that they come back through a feed.
-    pub retries: Arc<dyn Outlet>,
+    pub retries: Arc<dyn QueueSender>,
     /// Where dead letters go.
     pub dead: Arc<dyn Queue>,
 }
 
 /// How long messages are borrowed for.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct QueueSettings {
     /// The length of a loan and of each renewal, in whole seconds.
-    pub loan: Duration,
+    pub visibility_timeout: Duration,
     /// The longest delay that the runtime asks of one retry.
     pub longest_delay: Duration,
 }
 
-impl Terms {
+impl QueueSettings {
     /// Takes the URL's `lease` option. The default lets a dead instance's work move on within 30 s.
     pub fn take(url: &mut BrokerUrl, longest_delay: Duration) -> Result<Self> {
         let loan = url.take_duration("lease", Duration::from_secs(5)..=Duration::from_secs(600))?;
         Ok(Self {
-            loan: Duration::from_secs(loan.map_or(20, |loan| loan.as_secs())),
+            visibility_timeout: Duration::from_secs(loan.map_or(20, |loan| loan.as_secs())),
             longest_delay,
         })
     }
@@ -66,23 +67,23 @@ impl Terms {
 
     /// Younger loans are not renewed, so a message that is handled quickly costs no request.
     fn youngest(self) -> Duration {
-        self.loan / 5
+        self.visibility_timeout / 5
     }
 
     /// How long every loan lasts after a renewal, with a margin for the time in transit.
     fn lease(self) -> Duration {
-        self.loan - self.youngest() - self.loan / 10
+        self.visibility_timeout - self.youngest() - self.visibility_timeout / 10
     }
 }
 
 struct Shared {
     request: Subscribe,
-    terms: Terms,
+    settings: QueueSettings,
     topics: Vec<GroupQueues>,
     /// Each queue that is consumed, and its topic's place.
     feeds: Vec<(Arc<dyn Queue>, usize)>,
     lease: Lease,
-    holdings: Mutex<Holdings>,
+    in_flight: Mutex<InFlight>,
     arrived: Notify,
     /// Polls and renewals. One that landed after the release would hide messages again.
     requests: TaskTracker,
@@ -91,22 +92,22 @@ struct Shared {
 
 /// A subscription to [`GroupQueues`]. It also stores the retries and dead letters of deliveries that
 /// are not its own, whose receipts have a source past its feeds.
-pub struct Instance {
+pub struct QueueSubscription {
     shared: Arc<Shared>,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
 
-impl Instance {
+impl QueueSubscription {
     /// `topics` has an entry for each topic of the request.
-    pub fn join(request: Subscribe, terms: Terms, topics: Vec<GroupQueues>) -> Self {
+    pub fn join(request: Subscribe, settings: QueueSettings, topics: Vec<GroupQueues>) -> Self {
         let feeds = Vec::from_iter(topics.iter().enumerate().flat_map(|(topic, queues)| {
             queues.feeds.iter().map(move |queue| (queue.clone(), topic))
         }));
         request.monitor.signal(Signal::Ready);
         let shared = Arc::new(Shared {
             lease: request.monitor.lease(),
-            holdings: Holdings::new(
+            in_flight: InFlight::new(
                 feeds.iter().map(|feed| (feed.0.fetch_limit(), feed.0.most_fetches())),
             )
             .into(),
@@ -114,7 +115,7 @@ impl Instance {
             requests: TaskTracker::new(),
             closing: CancellationToken::new(),
             request,
-            terms,
+            settings,
             topics,
             feeds,
         });
@@ -136,23 +137,23 @@ impl Instance {
     /// Stores copies in the queue that `pick` gives, and then deletes their originals.
     async fn copy(
         &self,
-        copies: Vec<(Receipt, usize, Parcel)>,
-        pick: fn(&GroupQueues) -> &dyn Outlet,
+        copies: Vec<(Receipt, usize, Envelope)>,
+        pick: fn(&GroupQueues) -> &dyn QueueSender,
     ) -> Vec<Result<()>> {
         let receipts = Vec::from_iter(copies.iter().map(|copy| copy.0));
-        let mut by_topic = BTreeMap::<usize, (Vec<usize>, Vec<Parcel>)>::new();
-        for (place, (receipt, topic, parcel)) in copies.into_iter().enumerate() {
+        let mut by_topic = BTreeMap::<usize, (Vec<usize>, Vec<Envelope>)>::new();
+        for (place, (receipt, topic, envelope)) in copies.into_iter().enumerate() {
             // Otherwise an earlier call stored this copy, and failed to delete the original.
-            let holdings = lock(&self.shared.holdings);
+            let in_flight = self.shared.in_flight.lock();
             if !self.is_own(receipt)
-                || holdings.loans.get(&receipt.position()).is_some_and(|loan| !loan.deleting)
+                || in_flight.loans.get(&receipt.position()).is_some_and(|loan| !loan.deleting)
             {
-                by_topic.entry(topic).or_default().extend([(place, parcel)]);
+                by_topic.entry(topic).or_default().extend([(place, envelope)]);
             }
         }
         let mut results = vec![Ok(()); receipts.len()];
-        for (topic, (places, parcels)) in by_topic {
-            let stored = pick(&self.shared.topics[topic]).put(&parcels).await;
+        for (topic, (places, envelopes)) in by_topic {
+            let stored = pick(&self.shared.topics[topic]).put(&envelopes).await;
             places.into_iter().zip(stored).for_each(|(place, result)| results[place] = result);
         }
         let stored = receipts.into_iter().zip(&results).filter(|(_, result)| result.is_ok());
@@ -173,36 +174,37 @@ impl Shared {
             tokio::time::sleep(LAST_ANSWER).await;
         };
         let result = tokio::select! {
-            result = queue.fetch(count, self.terms.loan, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
+            result = queue.fetch(count, self.settings.visibility_timeout, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
             () = abandon, if queue.long_poll().is_some() => return,
         };
         let got = result.as_ref().ok().map(Vec::len);
         let (mut parked, mut unwanted) = (BTreeMap::<u64, Vec<String>>::new(), Vec::new());
         let signal = {
-            let (mut holdings, now) = (lock(&self.holdings), Instant::now());
-            let recovered = holdings.polled(feed, count, got, now);
+            let (mut in_flight, now) = (self.in_flight.lock(), Instant::now());
+            let recovered = in_flight.polled(feed, count, got, now);
             match result {
                 Ok(fetched) => {
                     for one in fetched {
-                        let wait = self.wait_of(&one.parcel);
-                        if one.parcel.target.as_ref().is_some_and(|to| *to != self.request.group) {
+                        let wait = self.wait_of(&one.envelope);
+                        if one.envelope.target.as_ref().is_some_and(|to| *to != self.request.group)
+                        {
                             unwanted.push(one.handle);
                         } else if wait > NEARLY_DUE {
                             parked.entry(wait.as_secs() - 1).or_default().push(one.handle);
                         } else {
-                            let delivery = self.deliver(&mut holdings, feed, one, now);
-                            holdings.offer(delivery, (!wait.is_zero()).then(|| now + wait));
+                            let delivery = self.deliver(&mut in_flight, feed, one, now);
+                            in_flight.offer(delivery, (!wait.is_zero()).then(|| now + wait));
                         }
                     }
                     recovered.then_some(Signal::Ready)
                 }
                 Err(error) if error.is_temporary() => Some(Signal::Outage(error)),
                 Err(error) if error.kind() == ErrorKind::Conflict => {
-                    drop(holdings);
+                    drop(in_flight);
                     return drop(self.lose(&error));
                 }
                 Err(error) => {
-                    holdings.broken = Some(match error.kind() {
+                    in_flight.broken = Some(match error.kind() {
                         ErrorKind::NotFound => {
                             errors::group_deleted(self.request.topics[*topic].name())
                         }
@@ -216,34 +218,34 @@ impl Shared {
         self.arrived.notify_one();
         // If these fail, the messages come again when their loans end.
         let park = |(seconds, handles): (&u64, _)| {
-            queue.set_lease(Vec::as_slice(handles), Duration::from_secs(*seconds))
+            queue.set_visibility(Vec::as_slice(handles), Duration::from_secs(*seconds))
         };
         tokio::join!(join_all(parked.iter().map(park)), queue.delete(&unwanted));
     }
 
     /// A time further off than any retry's comes from a wrong clock, and is not waited for.
-    fn wait_of(&self, parcel: &Parcel) -> Duration {
-        let Some(until) = parcel.wait_until else { return Duration::ZERO };
+    fn wait_of(&self, envelope: &Envelope) -> Duration {
+        let Some(until) = envelope.wait_until else { return Duration::ZERO };
         let wait = Duration::from_millis(until.saturating_sub(unix_millis(SystemTime::now())));
-        if wait > 2 * self.terms.longest_delay {
+        if wait > 2 * self.settings.longest_delay {
             Duration::ZERO
         } else {
-            wait.min(self.terms.longest_delay)
+            wait.min(self.settings.longest_delay)
         }
     }
 
     fn deliver(
         &self,
-        holdings: &mut Holdings,
+        in_flight: &mut InFlight,
         feed: usize,
-        one: Fetched,
+        one: ReceivedMessage,
         now: Instant,
     ) -> Delivery {
-        let Fetched { parcel, handle, redeliveries, id, .. } = one;
-        let receipt = Receipt::new(feed as u64, holdings.borrow(feed, handle, now));
+        let ReceivedMessage { envelope, handle, redeliveries, id, .. } = one;
+        let receipt = Receipt::new(feed as u64, in_flight.borrow(feed, handle, now));
         let mut delivery =
-            Delivery::new(receipt, self.lease.clone(), self.feeds[feed].1, parcel.message);
-        let failure = parcel.failure.filter(|_| parcel.wait_until.is_some());
+            Delivery::new(receipt, self.lease.clone(), self.feeds[feed].1, envelope.message);
+        let failure = envelope.failure.filter(|_| envelope.wait_until.is_some());
         delivery.failure =
             failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
         (delivery.redeliveries, delivery.received_at) = (redeliveries, Some(now));
@@ -265,7 +267,7 @@ impl Shared {
         for (feed, (_, handles)) in &by_feed {
             let queue = &self.feeds[*feed].0;
             requests.push(match lease {
-                Some(lease) => queue.set_lease(handles, lease),
+                Some(lease) => queue.set_visibility(handles, lease),
                 None => queue.delete(handles),
             });
         }
@@ -274,23 +276,23 @@ impl Shared {
     }
 
     fn loans_where(&self, select: impl Fn(&Loan) -> bool) -> Vec<(u64, usize, String)> {
-        let holdings = lock(&self.holdings);
-        let selected = holdings.loans.iter().filter(|(_, loan)| select(loan));
+        let in_flight = self.in_flight.lock();
+        let selected = in_flight.loans.iter().filter(|(_, loan)| select(loan));
         selected.map(|(number, loan)| (*number, loan.feed, loan.handle.clone())).collect()
     }
 
     async fn renew(self: Arc<Self>) -> Result<()> {
         let asked = Instant::now();
-        let due = self.loans_where(|loan| loan.renewed + self.terms.youngest() <= asked);
-        let results = self.settle(due, Some(self.terms.loan)).await;
+        let due = self.loans_where(|loan| loan.renewed + self.settings.youngest() <= asked);
+        let results = self.settle(due, Some(self.settings.visibility_timeout)).await;
         let mut outcome = Ok(());
-        let mut holdings = lock(&self.holdings);
+        let mut in_flight = self.in_flight.lock();
         for (number, result) in results {
-            match (holdings.loans.get_mut(&number), result) {
+            match (in_flight.loans.get_mut(&number), result) {
                 (Some(loan), Ok(())) => loan.renewed = asked,
                 (Some(Loan { deleting: false, .. }), Err(error)) => {
                     if error.kind() == ErrorKind::Conflict {
-                        drop(holdings);
+                        drop(in_flight);
                         return Err(self.lose(&error));
                     }
                     outcome = Err(error);
@@ -312,28 +314,29 @@ impl Shared {
         self.requests.close();
         self.requests.wait().await;
         // A loan that has ended may be another instance's by now.
-        let ours = self.loans_where(|loan| loan.renewed.elapsed() < self.terms.loan);
+        let ours =
+            self.loans_where(|loan| loan.renewed.elapsed() < self.settings.visibility_timeout);
         self.settle(ours, Some(Duration::ZERO)).await;
         join_all(self.feeds.iter().map(|feed| feed.0.close())).await;
     }
 }
 
 #[async_trait]
-impl Subscription for Instance {
+impl Subscription for QueueSubscription {
     async fn receive(&self, demand: Demand) -> Result<Vec<Delivery>> {
         let shared = &self.shared;
         loop {
             let alarm = {
-                let (mut holdings, now) = (lock(&shared.holdings), Instant::now());
-                holdings.broken.clone().map_or(Ok(()), Err)?;
-                let deliveries = holdings.take(demand, now);
+                let (mut in_flight, now) = (shared.in_flight.lock(), Instant::now());
+                in_flight.broken.clone().map_or(Ok(()), Err)?;
+                let deliveries = in_flight.take(demand, now);
                 if !deliveries.is_empty() {
                     return Ok(deliveries);
                 }
-                for (feed, count) in holdings.plan_polls(demand.messages, now) {
+                for (feed, count) in in_flight.plan_polls(demand.messages, now) {
                     shared.requests.spawn(shared.clone().poll(feed, count));
                 }
-                holdings.alarm(now)
+                in_flight.alarm(now)
             };
             let _ = tokio::time::timeout_at(alarm.into(), shared.arrived.notified()).await;
         }
@@ -342,16 +345,16 @@ impl Subscription for Instance {
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
         let mut loans = Vec::with_capacity(batch.len());
         {
-            let mut holdings = lock(&self.shared.holdings);
+            let mut in_flight = self.shared.in_flight.lock();
             for number in batch.iter().filter(|it| self.is_own(**it)).map(|it| it.position()) {
-                if let Some(loan) = holdings.loans.get_mut(&number) {
+                if let Some(loan) = in_flight.loans.get_mut(&number) {
                     loan.deleting = true;
                     loans.push((number, loan.feed, loan.handle.clone()));
                 }
             }
         }
         let results = self.shared.settle(loans, None).await;
-        let (mut holdings, mut failures) = (lock(&self.shared.holdings), BTreeMap::new());
+        let (mut in_flight, mut failures) = (self.shared.in_flight.lock(), BTreeMap::new());
         for (number, result) in results {
             match result {
                 Err(error)
@@ -359,7 +362,7 @@ impl Subscription for Instance {
                 {
                     failures.insert(number, error);
                 }
-                _ => drop(holdings.loans.remove(&number)),
+                _ => drop(in_flight.loans.remove(&number)),
             }
         }
         batch
@@ -375,18 +378,18 @@ impl Subscription for Instance {
 
     async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
         let copies = batch.iter().map(|retry| {
-            let parcel = Parcel {
-                failure: Some(json(&retry.failure)),
+            let envelope = Envelope {
+                failure: Some(retry.failure.to_json()),
                 wait_until: Some(unix_millis(SystemTime::now() + retry.delay) + 1),
                 ..retry.message.clone().into()
             };
-            (retry.receipt, retry.topic, parcel)
+            (retry.receipt, retry.topic, envelope)
         });
         self.copy(copies.collect(), |queues| &*queues.retries).await
     }
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
-        let copies = batch.iter().map(|one| (one.receipt, one.topic, Parcel::from(&one.letter)));
+        let copies = batch.iter().map(|one| (one.receipt, one.topic, Envelope::from(&one.letter)));
         self.copy(copies.collect(), |queues| &*queues.dead).await
     }
 

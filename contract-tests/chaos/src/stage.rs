@@ -3,11 +3,11 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
-use ferrybus_contract_tests::brokers::TestBroker;
+use ferrybus_test_servers::TestBroker;
 
 /// Runs `scripts/brokers`.
 pub fn brokers(words: &[&str]) -> Result<()> {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/brokers");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/brokers");
     let output = Command::new(script).args(words).stdin(Stdio::null()).output()?;
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     ensure!(output.status.success(), "scripts/brokers {}: {said}", words.join(" "));

@@ -4,33 +4,32 @@
 //! an adapter implements [`Queue`], and gets its subscription and its dead-letter scan from here.
 
 mod attributes;
-mod audience;
-mod holdings;
-mod instance;
+mod in_flight;
 mod lookup;
 mod queue;
 mod replay;
 mod scan;
 mod spool;
 mod store;
+mod subscriber_check;
+mod subscription;
 mod targeted;
 mod tls;
 #[cfg(feature = "rustls")]
 mod tls_client;
 
 use std::net::IpAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use attributes::{Attributed, Rules, TARGET, gather, verbatim};
-pub use audience::Audience;
-pub use instance::{GroupQueues, Instance, Terms};
+pub use attributes::{AttributeRules, EncodedMessage, TARGET, decode_attributes, decode_verbatim};
 pub use lookup::{found, hashed_name, is_hashed, permitted, unless};
-pub use queue::{Fetched, Outlet, Parcel, Queue, in_chunks, json, native_key};
+pub use queue::{Envelope, Queue, QueueSender, ReceivedMessage, in_chunks, native_key};
 pub use replay::{in_waves, replay_claimed};
-pub use scan::Scan;
+pub use scan::QueueScan;
 pub use spool::Spool;
-pub use store::GroupStore;
-pub use targeted::Targeted;
+pub use store::QueueDeadLetters;
+pub use subscriber_check::SubscriberCheck;
+pub use subscription::{GroupQueues, QueueSettings, QueueSubscription};
+pub use targeted::TargetedSender;
 pub use tls::{Pems, TlsFiles};
 #[cfg(feature = "rustls")]
 pub use tls_client::{TlsClient, is_certificate_error};
@@ -52,21 +51,4 @@ pub fn is_loopback_host(host: &str) -> bool {
     let host = host.trim_matches(['[', ']']);
     host.eq_ignore_ascii_case("localhost")
         || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
-/// An error's text and its causes', since an HTTP client's own says little.
-pub fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
-        let cause = cause.to_string();
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
-}
-
-/// No user code runs under these locks, and shutdown must work even after a bug of ours.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,15 +12,15 @@ const WARY_FOR: Duration = Duration::from_millis(250);
 
 /// The cached answer for one topic.
 #[derive(Default)]
-pub struct Audience {
+pub struct SubscriberCheck {
     /// When there was last a group. `None` inside means that we may not ask.
     confirmed: Mutex<Option<Option<Instant>>>,
     is_wary: bool,
 }
 
-impl Audience {
+impl SubscriberCheck {
     /// One that asks again for almost every batch, for a topic that is seldom sent to.
-    pub fn wary() -> Self {
+    pub fn frequent() -> Self {
         Self { is_wary: true, ..Self::default() }
     }
 

@@ -31,7 +31,7 @@ struct Polls {
     failed_at: Option<Instant>,
 }
 
-pub(crate) struct Holdings {
+pub(crate) struct InFlight {
     pub loans: HashMap<u64, Loan>,
     next_loan: u64,
     ready: VecDeque<Delivery>,
@@ -41,7 +41,7 @@ pub(crate) struct Holdings {
     pub broken: Option<Error>,
 }
 
-impl Holdings {
+impl InFlight {
     /// `limits` has the most that one poll of each feed can give, and the most polls at once.
     pub fn new(limits: impl Iterator<Item = (usize, usize)>) -> Self {
         let polls = |(limit, max_width)| Polls {
@@ -138,11 +138,11 @@ mod tests {
 
     #[test]
     fn polls_multiply_on_a_backlog_within_the_demand_and_fall_to_one_when_idle() {
-        let (mut holdings, now) = (Holdings::new([(10, 32)].into_iter()), Instant::now());
+        let (mut in_flight, now) = (InFlight::new([(10, 32)].into_iter()), Instant::now());
         let mut round = |full: bool| {
-            let plan = holdings.plan_polls(95, now);
+            let plan = in_flight.plan_polls(95, now);
             for (feed, count) in &plan {
-                holdings.polled(*feed, *count, Some(if full { *count } else { 0 }), now);
+                in_flight.polled(*feed, *count, Some(if full { *count } else { 0 }), now);
             }
             plan.iter().map(|(_, count)| count).sum::<usize>()
         };
@@ -152,11 +152,11 @@ mod tests {
 
     #[test]
     fn a_feed_rests_after_an_error_and_its_next_answer_ends_the_outage() {
-        let (mut holdings, now) = (Holdings::new([(10, 32)].into_iter()), Instant::now());
-        assert_eq!(holdings.plan_polls(1, now), [(0, 1)]);
-        assert!(!holdings.polled(0, 1, None, now));
-        assert_eq!(holdings.plan_polls(1, now), []);
-        assert_eq!(holdings.plan_polls(1, holdings.alarm(now)), [(0, 1)]);
-        assert!(holdings.polled(0, 1, Some(0), now));
+        let (mut in_flight, now) = (InFlight::new([(10, 32)].into_iter()), Instant::now());
+        assert_eq!(in_flight.plan_polls(1, now), [(0, 1)]);
+        assert!(!in_flight.polled(0, 1, None, now));
+        assert_eq!(in_flight.plan_polls(1, now), []);
+        assert_eq!(in_flight.plan_polls(1, in_flight.alarm(now)), [(0, 1)]);
+        assert!(in_flight.polled(0, 1, Some(0), now));
     }
 }

@@ -4,16 +4,17 @@
 //! goes back when it ends.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution, async_trait, errors};
 use ferrybus_core::{DeadLetter, Result};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::{Fetched, Queue, Spool, Terms, lock, replay_claimed};
+use crate::{Queue, QueueSettings, ReceivedMessage, Spool, replay_claimed};
 
 /// The longest that Pub/Sub lends for.
 const LONGEST_LOAN: Duration = Duration::from_secs(600);
@@ -26,10 +27,10 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 /// By the broker's id: the handle, and when the loan was last renewed.
 type Loans = Arc<Mutex<HashMap<String, (String, Instant)>>>;
-type Restore<'a> = &'a (dyn Fn(Fetched) -> DeadLetter + Sync);
+type Restore<'a> = &'a (dyn Fn(ReceivedMessage) -> DeadLetter + Sync);
 
 /// A scan of one queue of dead letters.
-pub struct Scan {
+pub struct QueueScan {
     store: Arc<dyn DeadLetterStore>,
     dead: Arc<dyn Queue>,
     /// How long a scan that was killed keeps its dead letters hidden.
@@ -42,16 +43,16 @@ pub struct Scan {
     open: Option<DropGuard>,
 }
 
-impl Scan {
+impl QueueScan {
     /// Replays are delivered through `store`.
     pub async fn begin(
         store: Arc<dyn DeadLetterStore>,
         dead: Arc<dyn Queue>,
-        terms: Terms,
+        settings: QueueSettings,
         restore: Restore<'_>,
     ) -> Result<Self> {
         // Renewing so many takes longer than renewing what a consumer holds.
-        let loan = LONGEST_LOAN.min(3 * terms.loan);
+        let loan = LONGEST_LOAN.min(3 * settings.visibility_timeout);
         let (loans, keeper, closing) =
             (Loans::default(), TaskTracker::new(), CancellationToken::new());
         keeper.spawn(keep(dead.clone(), loans.clone(), loan, closing.clone()));
@@ -87,7 +88,7 @@ impl Scan {
                     one.id = one.handle.clone();
                 }
                 let loan = (one.handle.clone(), Instant::now());
-                lock(&self.loans).insert(one.id.clone(), loan).is_none()
+                self.loans.lock().insert(one.id.clone(), loan).is_none()
             });
             outcome?;
             // Newer ones may never stop coming.
@@ -105,7 +106,7 @@ impl Scan {
 
     /// The handles of a dead letter, if its loan still holds.
     fn handles(&self, letter: &DeadLetter) -> Result<Vec<String>> {
-        let loans = lock(&self.loans);
+        let loans = self.loans.lock();
         let held = |id| Some(loans.get(id).filter(|loan| loan.1.elapsed() < self.loan)?.0.clone());
         let handles: Option<_> = self.spool.loans(letter.id())?.iter().map(held).collect();
         handles.ok_or_else(|| errors::taken(letter.id()))
@@ -117,17 +118,19 @@ async fn keep(dead: Arc<dyn Queue>, loans: Loans, loan: Duration, closing: Cance
     loop {
         let is_open = closing.run_until_cancelled(tokio::time::sleep(loan / 4)).await.is_some();
         let asked = Instant::now();
-        let (ids, handles): (Vec<String>, Vec<String>) = lock(&loans)
+        let (ids, handles): (Vec<String>, Vec<String>) = loans
+            .lock()
             .iter()
             .filter(|(_, (_, renewed))| renewed.elapsed() < loan)
             .map(|(id, (handle, _))| (id.clone(), handle.clone()))
             .unzip();
-        let results = dead.set_lease(&handles, if is_open { loan } else { Duration::ZERO }).await;
+        let results =
+            dead.set_visibility(&handles, if is_open { loan } else { Duration::ZERO }).await;
         if !is_open {
             return dead.close().await;
         }
         for (id, _) in ids.iter().zip(results).filter(|(_, result)| result.is_ok()) {
-            if let Some((_, renewed)) = lock(&loans).get_mut(id) {
+            if let Some((_, renewed)) = loans.lock().get_mut(id) {
                 *renewed = asked;
             }
         }
@@ -135,7 +138,7 @@ async fn keep(dead: Arc<dyn Queue>, loans: Loans, loan: Duration, closing: Cance
 }
 
 #[async_trait]
-impl DeadLetterScan for Scan {
+impl DeadLetterScan for QueueScan {
     fn partial(&self) -> Option<String> {
         self.partial.clone()
     }
@@ -157,7 +160,7 @@ impl DeadLetterScan for Scan {
             Vec::from_iter(deleted.by_ref().take(handles?.len()))
                 .into_iter()
                 .collect::<Result<()>>()?;
-            let mut loans = lock(&self.loans);
+            let mut loans = self.loans.lock();
             self.spool.remove(letter.id()).iter().for_each(|id| drop(loans.remove(id)));
             Ok(())
         };

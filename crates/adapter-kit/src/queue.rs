@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{async_trait, stable_hash};
-use ferrybus_core::{DeadLetter, FailureRecord, Message, Result};
+use ferrybus_core::{DeadLetter, Message, Result};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 
@@ -13,7 +13,7 @@ const PARALLEL_REQUESTS: usize = 32;
 
 /// A message, and what ferrybus stores beside it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Parcel {
+pub struct Envelope {
     /// The message.
     pub message: Message,
     /// The failure record of a retry or a dead letter, in JSON.
@@ -28,29 +28,25 @@ pub struct Parcel {
     pub life: Option<Duration>,
 }
 
-impl From<Message> for Parcel {
+impl From<Message> for Envelope {
     fn from(message: Message) -> Self {
         Self { message, ..Self::default() }
     }
 }
 
-impl From<&DeadLetter> for Parcel {
+impl From<&DeadLetter> for Envelope {
     fn from(letter: &DeadLetter) -> Self {
-        let (failure, dead_letter) = (Some(json(letter.failure())), Some(letter.id().to_owned()));
+        let (failure, dead_letter) =
+            (Some(letter.failure().to_json()), Some(letter.id().to_owned()));
         Self { failure, dead_letter, ..letter.message().clone().into() }
     }
 }
 
-/// A failure record as text, for a place with room for all of it.
-pub fn json(record: &FailureRecord) -> String {
-    String::from_utf8_lossy(&record.encode(usize::MAX)).into_owned()
-}
-
-/// A parcel on loan.
+/// An envelope on loan.
 #[derive(Debug)]
-pub struct Fetched {
-    /// The parcel.
-    pub parcel: Parcel,
+pub struct ReceivedMessage {
+    /// The envelope.
+    pub envelope: Envelope,
     /// Names this loan.
     pub handle: String,
     /// The broker's own id, which is the same in every loan. It is empty if there is none.
@@ -65,17 +61,17 @@ pub struct Fetched {
     pub types: BTreeMap<String, String>,
 }
 
-/// Where parcels can be sent. Every call ends by itself, even on a silent network. A batch may have
+/// Where envelopes can be sent. Every call ends by itself, even on a silent network. A batch may have
 /// any length.
 #[async_trait]
-pub trait Outlet: Send + Sync + 'static {
-    /// Stores parcels durably, in any order. It may hide one until some time before `wait_until`.
-    async fn put(&self, parcels: &[Parcel]) -> Vec<Result<()>>;
+pub trait QueueSender: Send + Sync + 'static {
+    /// Stores envelopes durably, in any order. It may hide one until some time before `wait_until`.
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>>;
 }
 
 /// Where they can also be borrowed.
 #[async_trait]
-pub trait Queue: Outlet {
+pub trait Queue: QueueSender {
     /// How many fetches may overlap. It is 1 if a key's messages can come in different fetches.
     fn most_fetches(&self) -> usize {
         32
@@ -102,10 +98,15 @@ pub trait Queue: Outlet {
 
     /// Borrows up to `max` messages for `lease`. If there are none, it waits for about `wait`.
     /// A `Conflict` says that every loan has ended.
-    async fn fetch(&self, max: usize, lease: Duration, wait: Duration) -> Result<Vec<Fetched>>;
+    async fn fetch(
+        &self,
+        max: usize,
+        lease: Duration,
+        wait: Duration,
+    ) -> Result<Vec<ReceivedMessage>>;
 
     /// Makes loans end this long from now. One that has already ended gives a `Conflict`.
-    async fn set_lease(&self, handles: &[String], lease: Duration) -> Vec<Result<()>>;
+    async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>>;
 
     /// Deletes borrowed messages. A loan that has already ended gives a `Conflict`.
     async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;

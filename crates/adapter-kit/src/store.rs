@@ -6,11 +6,11 @@ use std::time::Duration;
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait};
 use ferrybus_core::{DeadLetter, FailureRecord, Result};
 
-use crate::{Fetched, Outlet, Parcel, Queue, Scan, Terms, in_waves};
+use crate::{Envelope, Queue, QueueScan, QueueSender, QueueSettings, ReceivedMessage, in_waves};
 
 /// One group's dead letters.
 #[derive(Clone)]
-pub struct GroupStore {
+pub struct QueueDeadLetters {
     /// The topic's name.
     pub topic: String,
     /// The group's name.
@@ -18,39 +18,40 @@ pub struct GroupStore {
     /// Where they are.
     pub dead: Arc<dyn Queue>,
     /// Leads to this group alone, or says why nothing does.
-    pub replays: Result<Arc<dyn Outlet>>,
+    pub replays: Result<Arc<dyn QueueSender>>,
     /// Whether the topic is.
     pub is_ordered: bool,
     /// How long `dead` keeps them.
     pub retention: Option<Duration>,
     /// How long they are borrowed for.
-    pub terms: Terms,
+    pub settings: QueueSettings,
 }
 
 #[async_trait]
-impl DeadLetterStore for GroupStore {
+impl DeadLetterStore for QueueDeadLetters {
     fn retention(&self) -> Option<Duration> {
         self.retention
     }
 
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
-        let restore = |Fetched { parcel, id, .. }| {
-            let failure = FailureRecord::decode(parcel.failure.unwrap_or_default().as_bytes());
+        let restore = |ReceivedMessage { envelope, id, .. }| {
+            let failure = FailureRecord::decode(envelope.failure.unwrap_or_default().as_bytes());
             DeadLetter::restore(
-                parcel.dead_letter.unwrap_or(id),
-                parcel.message,
+                envelope.dead_letter.unwrap_or(id),
+                envelope.message,
                 failure,
                 &self.topic,
                 &self.group,
             )
         };
         Ok(Box::new(
-            Scan::begin(Arc::new(self.clone()), self.dead.clone(), self.terms, &restore).await?,
+            QueueScan::begin(Arc::new(self.clone()), self.dead.clone(), self.settings, &restore)
+                .await?,
         ))
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        self.dead.put(&Vec::from_iter(batch.iter().map(Parcel::from))).await
+        self.dead.put(&Vec::from_iter(batch.iter().map(Envelope::from))).await
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
@@ -59,9 +60,9 @@ impl DeadLetterStore for GroupStore {
             Err(error) => return vec![Err(error.clone()); batch.len()],
         };
         let send = |wave: Vec<&DeadLetter>| {
-            let parcels =
-                Vec::from_iter(wave.iter().map(|letter| Parcel::from(letter.message().clone())));
-            async move { queue.put(&parcels).await }
+            let envelopes =
+                Vec::from_iter(wave.iter().map(|letter| Envelope::from(letter.message().clone())));
+            async move { queue.put(&envelopes).await }
         };
         in_waves(batch, self.is_ordered, send).await
     }
