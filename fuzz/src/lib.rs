@@ -150,11 +150,8 @@ fn attributes(input: &[u8]) {
         .headers()
         .iter()
         .map(|(name, value)| (name.to_owned(), value.unwrap_or_default().to_vec()));
-    let envelope = ferrybus_adapter_kit::decode_attributes(
-        all.collect(),
-        message.body().to_vec().into(),
-        None,
-    );
+    let envelope =
+        ferrybus_adapter_kit::decode_attributes(all, message.body().to_vec().into(), None);
     let failure = FailureRecord::decode(envelope.failure.unwrap_or_default().as_bytes());
     check_letter(&DeadLetter::restore("1".into(), envelope.message, failure, "t", "g"));
 }

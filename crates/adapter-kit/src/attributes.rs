@@ -35,9 +35,11 @@ pub struct AttributeRules {
     pub is_name: fn(&str) -> bool,
     /// Whether these bytes, which are not empty, may be a body.
     pub is_body: fn(&[u8]) -> bool,
+    /// Whether a body may be empty.
+    pub allows_empty_body: bool,
 }
 
-/// An envelope as the broker takes it. The body is never empty.
+/// An envelope as the broker takes it.
 #[derive(Debug)]
 pub struct EncodedMessage {
     /// Names and values.
@@ -88,6 +90,7 @@ impl AttributeRules {
         attributes.extend(notes.into_iter().filter_map(|(name, note)| Some((name.into(), note?))));
         let (mut form, mut body) = match message.payload() {
             None => (Some("absent"), Bytes::from("-")),
+            Some(payload) if payload.is_empty() && self.allows_empty_body => (None, Bytes::new()),
             Some(payload) if payload.is_empty() => (Some("empty"), Bytes::from("-")),
             Some(payload) if (self.is_body)(payload) => (None, payload.clone()),
             Some(payload) => (Some("base64"), BASE64_STANDARD.encode(payload).into()),
@@ -135,7 +138,7 @@ impl AttributeRules {
         let mut previous = None;
         for (header, value) in message.headers().iter() {
             let name = match header.strip_prefix(envelope::PREFIX) {
-                Some(rest) => format!("{WIRE_PREFIX}{rest}"),
+                Some(rest) => [WIRE_PREFIX, rest].concat(),
                 None => header.to_owned(),
             };
             let is_usable = attributes.len() < self.max_attributes
@@ -163,16 +166,47 @@ impl AttributeRules {
     }
 }
 
-/// Reads what [`AttributeRules::encode`] or any other client wrote. If our own attributes make no sense,
-/// they become headers like the rest, so that nothing is lost.
+/// Attributes in the order of their names. A name may repeat.
+struct Sorted<'a, N, V>(&'a [(N, V)]);
+
+impl<N: AsRef<str>, V: AsRef<[u8]>> Sorted<'_, N, V> {
+    fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().map(|(name, value)| (name.as_ref(), value.as_ref()))
+    }
+
+    fn get(&self, name: &str) -> Option<&[u8]> {
+        self.iter().find(|attribute| attribute.0 == name).map(|attribute| attribute.1)
+    }
+
+    fn headers(&self, keep: impl Fn(&str) -> bool) -> Headers {
+        let (mut headers, mut header) = (Headers::with_capacity(256), String::new());
+        let kept = || self.iter().filter(|(name, _)| keep(name));
+        for (name, value) in kept() {
+            if let Some(rest) = name.strip_prefix(WIRE_PREFIX) {
+                header.clear();
+                header.extend([envelope::PREFIX, rest]);
+                headers.append(&header, Some(value));
+            }
+        }
+        let others = kept().filter(|(name, _)| !name.starts_with(WIRE_PREFIX));
+        others.for_each(|(name, value)| headers.append(name, Some(value)));
+        headers
+    }
+}
+
+/// Reads what [`AttributeRules::encode`] or any other client wrote. A name may repeat. If the
+/// attributes of ferrybus make no sense, they become headers like the rest, so that nothing is lost.
 pub fn decode_attributes(
-    attributes: BTreeMap<String, Vec<u8>>,
+    attributes: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<[u8]>)>,
     body: Bytes,
     native_key: Option<String>,
 ) -> Envelope {
-    let native_key = native_key.map(Bytes::from);
-    read_own(&attributes, &body, &native_key).unwrap_or_else(|| {
-        Message::from_parts(native_key, headers(&attributes, |_| true), Some(body)).into()
+    let mut attributes = Vec::from_iter(attributes);
+    attributes.sort_by(|a, b| a.0.as_ref().cmp(b.0.as_ref()));
+    let (attributes, native_key) = (Sorted(&attributes), native_key.map(Bytes::from));
+    let has_own = attributes.iter().any(|(name, _)| name.starts_with(OWN));
+    has_own.then(|| read_own(&attributes, &body, &native_key)).flatten().unwrap_or_else(|| {
+        Message::from_parts(native_key, attributes.headers(|_| true), Some(body)).into()
     })
 }
 
@@ -186,26 +220,13 @@ pub fn decode_verbatim(
     Message::from_parts(native_key.map(Bytes::from), headers.collect(), Some(body)).into()
 }
 
-fn headers(attributes: &BTreeMap<String, Vec<u8>>, keep: impl Fn(&str) -> bool) -> Headers {
-    let mut headers = Headers::with_capacity(256);
-    let mut others = Vec::new();
-    for (name, value) in attributes.iter().filter(|(name, _)| keep(name)) {
-        match name.strip_prefix(WIRE_PREFIX) {
-            Some(rest) => headers.append(&format!("{}{rest}", envelope::PREFIX), Some(value)),
-            None => others.push((name, value)),
-        }
-    }
-    others.into_iter().for_each(|(name, value)| headers.append(name, Some(value)));
-    headers
-}
-
 fn read_own(
-    attributes: &BTreeMap<String, Vec<u8>>,
+    attributes: &Sorted<'_, impl AsRef<str>, impl AsRef<[u8]>>,
     body: &Bytes,
     native_key: &Option<Bytes>,
 ) -> Option<Envelope> {
     let joined = |name: &str| {
-        let mut whole = attributes.get(name)?.clone();
+        let mut whole = attributes.get(name)?.to_vec();
         whole.extend((1..).map_while(|part| attributes.get(&part_name(name, part))).flatten());
         Some(whole)
     };
@@ -215,7 +236,7 @@ fn read_own(
         Some(encoded) => Some(unpack(&encoded)?),
         None => None,
     };
-    let payload = match attributes.get(BODY).map(Vec::as_slice) {
+    let payload = match attributes.get(BODY) {
         None => Some(body.clone()),
         Some(b"absent") if body == "-" => None,
         Some(b"empty") if body == "-" => Some(Bytes::new()),
@@ -230,7 +251,7 @@ fn read_own(
         ),
         None => (
             joined(KEY).map(Bytes::from).or_else(|| native_key.clone()),
-            headers(attributes, |name| !name.starts_with(OWN)),
+            attributes.headers(|name| !name.starts_with(OWN)),
         ),
     };
     Some(Envelope {
@@ -254,11 +275,11 @@ mod tests {
         max_value_bytes: 1024,
         is_name: |name| !name.is_empty() && name.is_ascii(),
         is_body: |body| body.is_ascii(),
+        allows_empty_body: false,
     };
 
     fn read(attributes: &[(&str, &str)], body: &str) -> Envelope {
-        let attributes = attributes.iter().map(|(name, value)| ((*name).into(), (*value).into()));
-        decode_attributes(attributes.collect(), body.to_owned().into(), None)
+        decode_attributes(attributes.iter().copied(), body.to_owned().into(), None)
     }
 
     #[test]
@@ -304,6 +325,12 @@ mod tests {
     }
 
     #[test]
+    fn a_foreign_name_that_repeats_keeps_each_value() {
+        let expected = Message::new("x").with_header("a", "2").with_header("a", "1");
+        assert_eq!(read(&[("a", "2"), ("a", "1")], "x").message, expected);
+    }
+
+    #[test]
     fn a_false_flag_loses_nothing() {
         for flag in [("ferrybus-body", "base64"), ("ferrybus-body", "empty"), (PACKED, "AA==")] {
             let expected = Message::new("not that").with_header(flag.0, flag.1);
@@ -318,7 +345,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_parcel_comes_back_whole_and_within_the_rules(
+        fn any_envelope_comes_back_whole_and_within_the_rules(
             key in value(),
             payload in value(),
             list in prop::collection::vec(("(ce_|ce-|ferrybus-|)[a-cé]{0,1}", value()), 0..12),
@@ -334,8 +361,7 @@ mod tests {
             for (name, value) in &attributes {
                 prop_assert!((TIGHT.is_name)(name) && (1..=1024).contains(&value.len()));
             }
-            let attributes = attributes.into_iter().map(|(name, value)| (name, value.into()));
-            prop_assert_eq!(decode_attributes(attributes.collect(), body, native), envelope);
+            prop_assert_eq!(decode_attributes(attributes, body, native), envelope);
         }
     }
 }

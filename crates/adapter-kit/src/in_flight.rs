@@ -1,10 +1,11 @@
-//! What one instance has borrowed, and how much more it is asking for. It does no I/O.
+//! The messages that one instance has in flight, and how many more it is asking for. It does no I/O.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use ferrybus_core::Error;
 use ferrybus_core::adapter::{Delivery, Demand};
+use foldhash::HashMap;
 
 /// A poll beside others is not worth a request for fewer messages.
 const SMALLEST_POLL: usize = 10;
@@ -12,12 +13,21 @@ const SMALLEST_POLL: usize = 10;
 const MOST_WAITING: usize = 4096;
 const ERROR_PAUSE: Duration = Duration::from_millis(500);
 
-pub(crate) struct Loan {
-    pub feed: usize,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Unfinished,
+    /// It may be gone already, so a renewal that fails means nothing.
+    Deleting,
+    /// No handler will run it. It stays hidden until its feed is removed.
+    Released,
+}
+
+/// A message that the broker hides for this instance.
+pub(crate) struct Entry {
+    pub feed: u64,
     pub handle: String,
     pub renewed: Instant,
-    /// It may be gone already, so a renewal that fails means nothing.
-    pub deleting: bool,
+    pub stage: Stage,
 }
 
 /// The polls of one queue.
@@ -29,49 +39,75 @@ struct Polls {
     /// How many may run at once. It grows while they come back full, and is 1 on an idle queue.
     width: usize,
     failed_at: Option<Instant>,
+    is_revoked: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct InFlight {
-    pub loans: HashMap<u64, Loan>,
-    next_loan: u64,
+    /// By the position of their receipts.
+    pub entries: HashMap<u64, Entry>,
+    last_number: u64,
     ready: VecDeque<Delivery>,
     waiting: BTreeMap<(Instant, u64), Delivery>,
-    polls: Vec<Polls>,
+    polls: BTreeMap<u64, Polls>,
+    last_feed: u64,
+    has_failed: bool,
     /// Why the subscription cannot go on.
     pub broken: Option<Error>,
 }
 
 impl InFlight {
-    /// `limits` has the most that one poll of each feed can give, and the most polls at once.
-    pub fn new(limits: impl Iterator<Item = (usize, usize)>) -> Self {
-        let polls = |(limit, max_width)| Polls {
+    /// Takes the most that one poll can return and the most polls at once. Returns the feed's number.
+    pub fn add_feed(&mut self, limit: usize, max_width: usize) -> u64 {
+        self.last_feed += 1;
+        let polls = Polls {
             limit,
             max_width,
             running: 0,
             requested: 0,
             width: 1,
             failed_at: None,
+            is_revoked: false,
         };
-        let (loans, ready, waiting) = Default::default();
-        Self {
-            loans,
-            next_loan: 0,
-            ready,
-            waiting,
-            polls: limits.map(polls).collect(),
-            broken: None,
-        }
+        self.polls.insert(self.last_feed, polls);
+        self.last_feed
     }
 
-    pub fn borrow(&mut self, feed: usize, handle: String, now: Instant) -> u64 {
-        self.next_loan += 1;
-        self.loans.insert(self.next_loan, Loan { feed, handle, renewed: now, deleting: false });
-        self.next_loan
+    /// Polls it no more, and releases what the runtime has not taken.
+    pub fn revoke_feed(&mut self, feed: u64) {
+        self.polls.entry(feed).and_modify(|polls| polls.is_revoked = true);
+        let waiting =
+            std::mem::take(&mut self.waiting).into_iter().map(|((due, _), it)| (it, Some(due)));
+        let ready = std::mem::take(&mut self.ready).into_iter().map(|it| (it, None));
+        ready.chain(waiting).for_each(|(delivery, due)| self.offer(delivery, due));
+    }
+
+    pub fn is_drained(&self, feed: u64) -> bool {
+        self.polls.get(&feed).is_none_or(|polls| polls.running == 0)
+            && self.entries.values().all(|it| it.feed != feed || it.stage == Stage::Released)
+    }
+
+    pub fn remove_feed(&mut self, feed: u64) {
+        self.polls.remove(&feed);
+        self.entries.retain(|_, entry| entry.feed != feed);
+    }
+
+    pub fn add(&mut self, feed: u64, handle: String, now: Instant) -> u64 {
+        self.last_number += 1;
+        let entry = Entry { feed, handle, renewed: now, stage: Stage::Unfinished };
+        self.entries.insert(self.last_number, entry);
+        self.last_number
+    }
+
+    pub fn release(&mut self, number: u64) {
+        self.entries.entry(number).and_modify(|entry| entry.stage = Stage::Released);
     }
 
     pub fn offer(&mut self, delivery: Delivery, due: Option<Instant>) {
+        let (feed, number) = (delivery.receipt.source(), delivery.receipt.position());
         match due {
-            Some(due) => drop(self.waiting.insert((due, delivery.receipt.position()), delivery)),
+            _ if self.polls.get(&feed).is_none_or(|polls| polls.is_revoked) => self.release(number),
+            Some(due) => drop(self.waiting.insert((due, number), delivery)),
             None => self.ready.push_back(delivery),
         }
     }
@@ -91,9 +127,9 @@ impl InFlight {
     }
 
     /// The polls to start now, as a feed and a count. No feed is asked for more than `wanted`.
-    pub fn plan_polls(&mut self, wanted: usize, now: Instant) -> Vec<(usize, usize)> {
+    pub fn plan_polls(&mut self, wanted: usize, now: Instant) -> Vec<(u64, usize)> {
         let mut plan = Vec::new();
-        for (feed, polls) in self.polls.iter_mut().enumerate() {
+        for (feed, polls) in self.polls.iter_mut().filter(|it| !it.1.is_revoked) {
             let rests = polls.failed_at.is_some_and(|at| now < at + ERROR_PAUSE);
             while !rests && polls.running < polls.width && self.waiting.len() < MOST_WAITING {
                 let share = wanted.div_ceil(polls.width).max(SMALLEST_POLL).min(polls.limit);
@@ -103,15 +139,15 @@ impl InFlight {
                 }
                 polls.running += 1;
                 polls.requested += count;
-                plan.push((feed, count));
+                plan.push((*feed, count));
             }
         }
         plan
     }
 
-    /// `got` is `None` if the poll failed. Gives whether that ended an outage.
-    pub fn polled(&mut self, feed: usize, asked: usize, got: Option<usize>, now: Instant) -> bool {
-        let polls = &mut self.polls[feed];
+    /// `got` is `None` if the poll failed.
+    pub fn polled(&mut self, feed: u64, asked: usize, got: Option<usize>, now: Instant) {
+        let Some(polls) = self.polls.get_mut(&feed) else { return };
         polls.running -= 1;
         polls.requested -= asked;
         polls.width = match got {
@@ -121,8 +157,13 @@ impl InFlight {
             Some(1..) => polls.width,
             _ => polls.width.div_ceil(2),
         };
-        let had_failed = std::mem::replace(&mut polls.failed_at, got.is_none().then_some(now));
-        had_failed.is_some() && self.polls.iter().all(|polls| polls.failed_at.is_none())
+        polls.failed_at = got.is_none().then_some(now);
+        self.has_failed |= got.is_none();
+    }
+
+    /// Whether an outage has ended since the last call.
+    pub fn has_recovered(&mut self) -> bool {
+        self.polls.values().all(|it| it.failed_at.is_none()) && std::mem::take(&mut self.has_failed)
     }
 
     /// When to look again, if no poll ends before.
@@ -134,11 +175,20 @@ impl InFlight {
 
 #[cfg(test)]
 mod tests {
+    use ferrybus_core::Message;
+    use ferrybus_core::adapter::{Monitor, Receipt};
+
     use super::*;
+
+    fn one_feed() -> (InFlight, u64, Instant) {
+        let mut in_flight = InFlight::default();
+        let feed = in_flight.add_feed(10, 32);
+        (in_flight, feed, Instant::now())
+    }
 
     #[test]
     fn polls_multiply_on_a_backlog_within_the_demand_and_fall_to_one_when_idle() {
-        let (mut in_flight, now) = (InFlight::new([(10, 32)].into_iter()), Instant::now());
+        let (mut in_flight, _, now) = one_feed();
         let mut round = |full: bool| {
             let plan = in_flight.plan_polls(95, now);
             for (feed, count) in &plan {
@@ -152,11 +202,33 @@ mod tests {
 
     #[test]
     fn a_feed_rests_after_an_error_and_its_next_answer_ends_the_outage() {
-        let (mut in_flight, now) = (InFlight::new([(10, 32)].into_iter()), Instant::now());
-        assert_eq!(in_flight.plan_polls(1, now), [(0, 1)]);
-        assert!(!in_flight.polled(0, 1, None, now));
+        let (mut in_flight, feed, now) = one_feed();
+        assert_eq!(in_flight.plan_polls(1, now), [(feed, 1)]);
+        in_flight.polled(feed, 1, None, now);
+        assert!(!in_flight.has_recovered());
         assert_eq!(in_flight.plan_polls(1, now), []);
-        assert_eq!(in_flight.plan_polls(1, in_flight.alarm(now)), [(0, 1)]);
-        assert!(in_flight.polled(0, 1, Some(0), now));
+        assert_eq!(in_flight.plan_polls(1, in_flight.alarm(now)), [(feed, 1)]);
+        in_flight.polled(feed, 1, Some(0), now);
+        assert!(in_flight.has_recovered() && !in_flight.has_recovered());
+    }
+
+    #[test]
+    fn a_revoked_feed_is_drained_once_its_poll_has_ended_and_the_runtime_has_let_go() {
+        let (mut in_flight, feed, now) = one_feed();
+        let arrive = |in_flight: &mut InFlight| {
+            let receipt = Receipt::new(feed, in_flight.add(feed, String::new(), now));
+            let lease = Monitor::new(drop).lease();
+            in_flight.offer(Delivery::new(receipt, lease, 0, Message::default()), None);
+        };
+        (0..2).for_each(|_| arrive(&mut in_flight));
+        let running = in_flight.take(Demand::new(1, 1), now).remove(0);
+        in_flight.plan_polls(1, now);
+        in_flight.revoke_feed(feed);
+        arrive(&mut in_flight);
+        in_flight.polled(feed, 1, Some(1), now);
+        assert!(in_flight.take(Demand::new(9, 9), now).is_empty());
+        assert!(in_flight.plan_polls(1, now).is_empty() && !in_flight.is_drained(feed));
+        in_flight.release(running.receipt.position());
+        assert!(in_flight.is_drained(feed));
     }
 }

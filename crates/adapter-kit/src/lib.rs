@@ -1,14 +1,58 @@
-//! What the adapters of this workspace share. It is no part of the API, and changes freely.
+//! Building blocks for ferrybus adapters. The built-in adapters use the same ones.
 //!
-//! Most of it serves brokers that lend messages one by one for a time, as SQS and Pub/Sub do. Such
-//! an adapter implements [`Queue`], and gets its subscription and its dead-letter scan from here.
+//! An adapter implements the traits in [`ferrybus_core::adapter`], which `ferrybus::adapter`
+//! re-exports. This crate implements the hard ones on top of smaller traits:
+//!
+//! | You implement | You get |
+//! |---|---|
+//! | [`Queue`], with visibility timeouts | [`QueueSubscription`], with retries, dead letters and renewals |
+//! | | [`QueueDeadLetters`], with listing, claims and ordered replay |
+//! | [`VersionedStore`], with conditional writes | [`StoredRecords`], a group's records |
+//! | Both, and [`Partitions`] | [`PartitionedSubscription`], which gives a partition to one instance at a time |
+//!
+//! The rest serves an adapter that implements those traits itself:
+//!
+//! | For | Use |
+//! |---|---|
+//! | The stored form of a message | [`Envelope`], [`AttributeRules::encode`], [`decode_attributes`], [`native_key`] |
+//! | Ordered replay | [`replay_claimed`], [`in_waves`], [`TargetedSender`], [`Spool`] |
+//! | Sharing partitions, in a format of your own | [`FailureDetector`], [`fair_share`] |
+//! | A broker that drops a message with no subscriber | [`SubscriberCheck`] |
+//! | The `tls_ca`, `tls_cert` and `tls_key` options | [`TlsFiles`], and `TlsClient` with the `rustls` feature |
+//!
+//! ```
+//! use ferrybus_adapter_kit::{AttributeRules, decode_attributes};
+//! use ferrybus_core::Message;
+//!
+//! // This broker has ten text headers, and no place for a key.
+//! const RULES: AttributeRules = AttributeRules {
+//!     max_attributes: 10,
+//!     max_value_bytes: 1024,
+//!     is_name: |name| name.is_ascii(),
+//!     is_body: |_| true,
+//!     allows_empty_body: true,
+//! };
+//!
+//! let message = Message::new("{}").with_key("order-1").with_header("binary", [0, 255]);
+//! let stored = RULES.encode(&message.clone().into(), None);
+//! assert_eq!(decode_attributes(stored.attributes, stored.body, None).message, message);
+//! ```
+//!
+//! `docs/adapters.md` is the guide, and the `ferrybus-nats` crate is its example.
 
+mod assignment;
 mod attributes;
+mod endpoint;
+mod envelope;
 mod in_flight;
-mod lookup;
+mod names;
+mod ownership;
+mod partitioned;
 mod queue;
 mod replay;
+mod results;
 mod scan;
+mod settings;
 mod spool;
 mod store;
 mod subscriber_check;
@@ -17,38 +61,25 @@ mod targeted;
 mod tls;
 #[cfg(feature = "rustls")]
 mod tls_client;
+mod versioned;
 
-use std::net::IpAddr;
-
+pub use assignment::{FailureDetector, Heartbeat, fair_share};
 pub use attributes::{AttributeRules, EncodedMessage, TARGET, decode_attributes, decode_verbatim};
-pub use lookup::{found, hashed_name, is_hashed, permitted, unless};
-pub use queue::{Envelope, Queue, QueueSender, ReceivedMessage, in_chunks, native_key};
+pub use endpoint::{is_endpoint, is_loopback, is_loopback_host};
+pub use envelope::{Envelope, native_key};
+pub use names::{hashed_name, is_hashed};
+pub use partitioned::{PartitionedSubscription, Partitions};
+pub use queue::{Queue, QueueSender, ReceivedMessage, in_chunks};
 pub use replay::{in_waves, replay_claimed};
+pub use results::{found, permitted, unless};
 pub use scan::QueueScan;
+pub use settings::QueueSettings;
 pub use spool::Spool;
 pub use store::QueueDeadLetters;
 pub use subscriber_check::SubscriberCheck;
-pub use subscription::{GroupQueues, QueueSettings, QueueSubscription};
+pub use subscription::{GroupQueues, QueueSubscription};
 pub use targeted::TargetedSender;
 pub use tls::{Pems, TlsFiles};
 #[cfg(feature = "rustls")]
 pub use tls_client::{TlsClient, is_certificate_error};
-
-/// Whether this is `http://HOST[:PORT]` or `https://HOST[:PORT]`, and so safe to show.
-pub fn is_endpoint(uri: &http::Uri) -> bool {
-    matches!(uri.scheme_str(), Some("http" | "https"))
-        && uri.authority().is_some_and(|authority| !authority.as_str().contains('@'))
-        && uri.path_and_query().is_none_or(|rest| rest == "/")
-}
-
-/// Whether it is on this machine, where no cloud credentials are looked for.
-pub fn is_loopback(uri: &http::Uri) -> bool {
-    is_loopback_host(uri.host().unwrap_or_default())
-}
-
-/// Whether this name or address is of this machine. No name is looked up.
-pub fn is_loopback_host(host: &str) -> bool {
-    let host = host.trim_matches(['[', ']']);
-    host.eq_ignore_ascii_case("localhost")
-        || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-}
+pub use versioned::{StoredRecords, VersionedStore};

@@ -1,59 +1,29 @@
-//! A queue that lends its messages for a time.
+//! What an adapter implements for a queue with visibility timeouts.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::{async_trait, stable_hash};
-use ferrybus_core::{DeadLetter, Message, Result};
+use ferrybus_core::Result;
+use ferrybus_core::adapter::async_trait;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 
+use crate::Envelope;
+
 const PARALLEL_REQUESTS: usize = 32;
 
-/// A message, and what ferrybus stores beside it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Envelope {
-    /// The message.
-    pub message: Message,
-    /// The failure record of a retry or a dead letter, in JSON.
-    pub failure: Option<String>,
-    /// When a retry may be delivered, in milliseconds since 1970.
-    pub wait_until: Option<u64>,
-    /// A dead letter's id.
-    pub dead_letter: Option<String>,
-    /// The one group that a replay is for.
-    pub target: Option<String>,
-    /// How long after it is stored the broker may drop it. It is not read back.
-    pub life: Option<Duration>,
-}
-
-impl From<Message> for Envelope {
-    fn from(message: Message) -> Self {
-        Self { message, ..Self::default() }
-    }
-}
-
-impl From<&DeadLetter> for Envelope {
-    fn from(letter: &DeadLetter) -> Self {
-        let (failure, dead_letter) =
-            (Some(letter.failure().to_json()), Some(letter.id().to_owned()));
-        Self { failure, dead_letter, ..letter.message().clone().into() }
-    }
-}
-
-/// An envelope on loan.
+/// A message that the queue hides from others until its visibility timeout ends.
 #[derive(Debug)]
 pub struct ReceivedMessage {
-    /// The envelope.
+    /// The message, and what was stored beside it.
     pub envelope: Envelope,
-    /// Names this loan.
+    /// Names this delivery to [`Queue::set_visibility`] and [`Queue::delete`].
     pub handle: String,
-    /// The broker's own id, which is the same in every loan. It is empty if there is none.
+    /// The broker's own id, which is the same in every delivery. It is empty if there is none.
     pub id: String,
     /// When the broker stored it.
     pub stored_at: SystemTime,
-    /// How often it was lent before, where the broker counts that.
+    /// How often it was delivered before, where the broker counts that.
     pub redeliveries: u32,
     /// The queue that the broker moved it from, as a dead letter.
     pub origin: Option<String>,
@@ -61,24 +31,53 @@ pub struct ReceivedMessage {
     pub types: BTreeMap<String, String>,
 }
 
-/// Where envelopes can be sent. Every call ends by itself, even on a silent network. A batch may have
-/// any length.
+impl ReceivedMessage {
+    /// A first delivery, with no id.
+    pub fn new(envelope: Envelope, handle: String, stored_at: SystemTime) -> Self {
+        let (id, origin, types) = Default::default();
+        Self { envelope, handle, id, stored_at, redeliveries: 0, origin, types }
+    }
+}
+
+/// Where envelopes can be sent.
+///
+/// Calls may overlap, and each must end by itself, even on a silent network. A batch may have any
+/// length. A call may be dropped, and may then have taken effect or not.
 #[async_trait]
 pub trait QueueSender: Send + Sync + 'static {
-    /// Stores envelopes durably, in any order. It may hide one until some time before `wait_until`.
+    /// Stores envelopes durably, in any order, with a result for each. It may hide one until some
+    /// time before its [`wait_until`](Envelope::wait_until).
     async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>>;
 }
 
-/// Where they can also be borrowed.
+/// A queue that hides each message that it delivers, until that is deleted or a timeout ends.
+///
+/// The rules for calls are those of [`QueueSender`].
 #[async_trait]
 pub trait Queue: QueueSender {
-    /// How many fetches may overlap. It is 1 if a key's messages can come in different fetches.
+    /// The most messages that one `fetch` can return.
+    fn fetch_limit(&self) -> usize;
+
+    /// Receives up to `max` messages, and hides them for `timeout`. If there are none, it waits for
+    /// about `wait`. A `Conflict` says that every message in flight has been taken back, and
+    /// `NotFound` that the queue is gone.
+    async fn fetch(
+        &self,
+        max: usize,
+        timeout: Duration,
+        wait: Duration,
+    ) -> Result<Vec<ReceivedMessage>>;
+
+    /// Makes messages visible again this long from now. One whose timeout has ended gives a `Conflict`.
+    async fn set_visibility(&self, handles: &[String], timeout: Duration) -> Vec<Result<()>>;
+
+    /// Deletes messages in flight. One whose timeout has ended gives a `Conflict`.
+    async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;
+
+    /// How many fetches may overlap. It must be 1 if a key's messages can come in different fetches.
     fn most_fetches(&self) -> usize {
         32
     }
-
-    /// The most messages that one `fetch` can give.
-    fn fetch_limit(&self) -> usize;
 
     /// How long an idle consumer's fetch waits, if it must be so long that a stop has to abandon it.
     fn long_poll(&self) -> Option<Duration> {
@@ -90,32 +89,35 @@ pub trait Queue: QueueSender {
         1
     }
 
-    /// How long it keeps a message.
-    async fn retention(&self) -> Result<Option<Duration>>;
+    /// How long it keeps a message, if that is known not to be for ever.
+    async fn retention(&self) -> Result<Option<Duration>> {
+        Ok(None)
+    }
 
-    /// Why it may hold more than the `seen` that a scan has borrowed.
-    async fn unseen(&self, seen: usize) -> Option<String>;
+    /// How many messages it holds, hidden ones included, if the broker tells. A queue of dead
+    /// letters needs this to keep order between two operators who replay at once.
+    async fn message_count(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
 
-    /// Borrows up to `max` messages for `lease`. If there are none, it waits for about `wait`.
-    /// A `Conflict` says that every loan has ended.
-    async fn fetch(
-        &self,
-        max: usize,
-        lease: Duration,
-        wait: Duration,
-    ) -> Result<Vec<ReceivedMessage>>;
+    /// Why it may hold more than the `seen` that a scan has received.
+    async fn unseen(&self, seen: usize) -> Option<String> {
+        match self.message_count().await {
+            Ok(Some(count)) => (count > seen as u64).then(|| {
+                format!(
+                    "the broker counts {count} and showed {seen}: another listing may have the rest"
+                )
+            }),
+            Ok(None) => Some("the broker does not say how many it holds".to_owned()),
+            Err(error) => Some(format!("the broker does not say how many it holds: {error}")),
+        }
+    }
 
-    /// Makes loans end this long from now. One that has already ended gives a `Conflict`.
-    async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>>;
-
-    /// Deletes borrowed messages. A loan that has already ended gives a `Conflict`.
-    async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;
-
-    /// Gives back what it has fetched ahead. It is called when a consumer or a scan has ended.
+    /// Releases what it has fetched ahead. It is called when a consumer or a scan has ended.
     async fn close(&self) {}
 }
 
-/// Makes a request for each chunk, many at a time. Gives a result for each entry, in order.
+/// Makes a request for each chunk, many at a time. Returns a result for each entry, in order.
 pub async fn in_chunks<'a, T: Sync + 'a>(
     chunks: impl Iterator<Item = &'a [T]>,
     request: impl Fn(&'a [T]) -> BoxFuture<'a, Result<Vec<Result<()>>>>,
@@ -128,15 +130,4 @@ pub async fn in_chunks<'a, T: Sync + 'a>(
         }));
     }
     stream::iter(requests).buffered(PARALLEL_REQUESTS).concat().await
-}
-
-/// The broker's ordering key for a message: its own key if that is 1 to 128 visible ASCII
-/// characters, and else a hash of it.
-pub fn native_key(message: &Message) -> Cow<'_, str> {
-    let key = message.key().map_or(&[][..], |key| key);
-    if (1..=128).contains(&key.len()) && key.iter().all(u8::is_ascii_graphic) {
-        String::from_utf8_lossy(key)
-    } else {
-        format!("{:016x}", stable_hash(key)).into()
-    }
 }

@@ -13,7 +13,7 @@ fn earlier_failed() -> Error {
 }
 
 /// If this is a replay, delivers those whose claim succeeded, unless an earlier one of their key was
-/// refused. Gives which may now be removed.
+/// refused. Returns which may now be removed.
 pub async fn replay_claimed(
     store: &dyn DeadLetterStore,
     batch: &[DeadLetter],

@@ -1,6 +1,6 @@
 //! Reading the dead letters in a [`Queue`], and taking them out.
 //!
-//! Such a queue cannot be browsed. So a scan borrows them all, which is also its claim. What is left
+//! Such a queue cannot be browsed. So a scan receives them all, which is also its claim. What is left
 //! goes back when it ends.
 
 use std::collections::HashMap;
@@ -8,25 +8,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution, async_trait, errors};
-use ferrybus_core::{DeadLetter, Result};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::{Queue, QueueSettings, ReceivedMessage, Spool, replay_claimed};
+use crate::{Queue, QueueSettings, ReceivedMessage, Spool, permitted, replay_claimed};
 
-/// The longest that Pub/Sub lends for.
-const LONGEST_LOAN: Duration = Duration::from_secs(600);
+/// Pub/Sub's longest visibility timeout.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 const FETCH_WAIT: Duration = Duration::from_secs(1);
 const MOST_FETCHES: usize = 16;
-/// SQS lends about 120,000 at a time.
+/// SQS allows about 120,000 in flight.
 const MOST_LETTERS: usize = 100_000;
 /// How far the broker's clock may be ahead of ours.
 const CLOCK_SKEW: Duration = Duration::from_secs(5);
+/// How often a replay asks again, half a second apart, since a broker's count may lag.
+const RECOUNTS: usize = 6;
 
-/// By the broker's id: the handle, and when the loan was last renewed.
-type Loans = Arc<Mutex<HashMap<String, (String, Instant)>>>;
+/// By the broker's id: the handle, and when its timeout was last renewed.
+type InFlight = Arc<Mutex<HashMap<String, (String, Instant)>>>;
 type Restore<'a> = &'a (dyn Fn(ReceivedMessage) -> DeadLetter + Sync);
 
 /// A scan of one queue of dead letters.
@@ -34,11 +36,13 @@ pub struct QueueScan {
     store: Arc<dyn DeadLetterStore>,
     dead: Arc<dyn Queue>,
     /// How long a scan that was killed keeps its dead letters hidden.
-    loan: Duration,
-    loans: Loans,
+    timeout: Duration,
+    in_flight: InFlight,
     /// With the broker's ids.
     spool: Spool<String>,
     partial: Option<String>,
+    /// Whether order matters, and someone else may hold earlier dead letters than those here.
+    may_overtake: bool,
     keeper: TaskTracker,
     open: Option<DropGuard>,
 }
@@ -52,18 +56,60 @@ impl QueueScan {
         restore: Restore<'_>,
     ) -> Result<Self> {
         // Renewing so many takes longer than renewing what a consumer holds.
-        let loan = LONGEST_LOAN.min(3 * settings.visibility_timeout);
-        let (loans, keeper, closing) =
-            (Loans::default(), TaskTracker::new(), CancellationToken::new());
-        keeper.spawn(keep(dead.clone(), loans.clone(), loan, closing.clone()));
+        let timeout = LONGEST_TIMEOUT.min(3 * settings.visibility_timeout);
+        let (in_flight, keeper, closing) =
+            (InFlight::default(), TaskTracker::new(), CancellationToken::new());
+        keeper.spawn(keep(dead.clone(), in_flight.clone(), timeout, closing.clone()));
         keeper.close();
         let (open, spool) = (Some(closing.drop_guard()), Spool::new()?);
-        let mut scan = Self { store, dead, loan, loans, spool, partial: None, keeper, open };
+        let mut scan = Self {
+            store,
+            dead,
+            timeout,
+            in_flight,
+            spool,
+            partial: None,
+            may_overtake: false,
+            keeper,
+            open,
+        };
         if let Err(error) = scan.take_all(restore).await {
             scan.close().await;
             return Err(error);
         }
         Ok(scan)
+    }
+
+    /// As [`begin`](Self::begin), for an ordered topic. It refuses to replay while the queue counts
+    /// dead letters that the scan does not hold, since those may be earlier ones of the same key.
+    pub async fn begin_ordered(
+        store: Arc<dyn DeadLetterStore>,
+        dead: Arc<dyn Queue>,
+        settings: QueueSettings,
+        restore: Restore<'_>,
+    ) -> Result<Self> {
+        // A later count would include those that never stop coming.
+        let before = permitted(dead.message_count().await)?.flatten();
+        let mut scan = Self::begin(store, dead, settings, restore).await?;
+        let held = scan.in_flight.lock().len();
+        scan.may_overtake =
+            scan.partial.is_some() && held < MOST_LETTERS && before > Some(held as u64);
+        Ok(scan)
+    }
+
+    async fn check_that_all_are_held(&mut self) -> Result<()> {
+        for _ in 0..RECOUNTS {
+            let held = self.in_flight.lock().len();
+            self.may_overtake = self.may_overtake && self.dead.unseen(held).await.is_some();
+            if !self.may_overtake {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        let why = self.partial.as_deref().unwrap_or_default();
+        let text =
+            format!("a replay could overtake earlier dead letters, so try again later: {why}");
+        Err(Error::new(ErrorKind::Conflict, text))
     }
 
     async fn take_all(&mut self, restore: Restore<'_>) -> Result<()> {
@@ -75,7 +121,7 @@ impl QueueScan {
                 return Ok(());
             }
             let round =
-                join_all((0..width).map(|_| self.dead.fetch(most, self.loan, FETCH_WAIT))).await;
+                join_all((0..width).map(|_| self.dead.fetch(most, self.timeout, FETCH_WAIT))).await;
             let (mut found, mut outcome) = (Vec::new(), Ok(()));
             for fetch in round {
                 match fetch {
@@ -87,8 +133,8 @@ impl QueueScan {
                 if one.id.is_empty() {
                     one.id = one.handle.clone();
                 }
-                let loan = (one.handle.clone(), Instant::now());
-                self.loans.lock().insert(one.id.clone(), loan).is_none()
+                let entry = (one.handle.clone(), Instant::now());
+                self.in_flight.lock().insert(one.id.clone(), entry).is_none()
             });
             outcome?;
             // Newer ones may never stop coming.
@@ -104,33 +150,40 @@ impl QueueScan {
         Ok(())
     }
 
-    /// The handles of a dead letter, if its loan still holds.
+    /// The handles of a dead letter, if it is still hidden from others.
     fn handles(&self, letter: &DeadLetter) -> Result<Vec<String>> {
-        let loans = self.loans.lock();
-        let held = |id| Some(loans.get(id).filter(|loan| loan.1.elapsed() < self.loan)?.0.clone());
+        let in_flight = self.in_flight.lock();
+        let held = |id| {
+            Some(in_flight.get(id).filter(|entry| entry.1.elapsed() < self.timeout)?.0.clone())
+        };
         let handles: Option<_> = self.spool.loans(letter.id())?.iter().map(held).collect();
         handles.ok_or_else(|| errors::taken(letter.id()))
     }
 }
 
-/// Renews the loans until the scan ends, and then gives them back.
-async fn keep(dead: Arc<dyn Queue>, loans: Loans, loan: Duration, closing: CancellationToken) {
+/// Keeps them hidden until the scan ends, and then releases them.
+async fn keep(
+    dead: Arc<dyn Queue>,
+    in_flight: InFlight,
+    timeout: Duration,
+    closing: CancellationToken,
+) {
     loop {
-        let is_open = closing.run_until_cancelled(tokio::time::sleep(loan / 4)).await.is_some();
+        let is_open = closing.run_until_cancelled(tokio::time::sleep(timeout / 4)).await.is_some();
         let asked = Instant::now();
-        let (ids, handles): (Vec<String>, Vec<String>) = loans
+        let (ids, handles): (Vec<String>, Vec<String>) = in_flight
             .lock()
             .iter()
-            .filter(|(_, (_, renewed))| renewed.elapsed() < loan)
+            .filter(|(_, (_, renewed))| renewed.elapsed() < timeout)
             .map(|(id, (handle, _))| (id.clone(), handle.clone()))
             .unzip();
         let results =
-            dead.set_visibility(&handles, if is_open { loan } else { Duration::ZERO }).await;
+            dead.set_visibility(&handles, if is_open { timeout } else { Duration::ZERO }).await;
         if !is_open {
             return dead.close().await;
         }
         for (id, _) in ids.iter().zip(results).filter(|(_, result)| result.is_ok()) {
-            if let Some((_, renewed)) = loans.lock().get_mut(id) {
+            if let Some((_, renewed)) = in_flight.lock().get_mut(id) {
                 *renewed = asked;
             }
         }
@@ -148,6 +201,11 @@ impl DeadLetterScan for QueueScan {
     }
 
     async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>> {
+        if resolution == Resolution::Replay
+            && let Err(error) = self.check_that_all_are_held().await
+        {
+            return vec![Err(error); batch.len()];
+        }
         let handles = Vec::from_iter(batch.iter().map(|letter| self.handles(letter)));
         let claims = handles.iter().map(|claim| claim.clone().map(drop)).collect();
         let replayed = replay_claimed(&*self.store, batch, claims, resolution).await;
@@ -160,8 +218,8 @@ impl DeadLetterScan for QueueScan {
             Vec::from_iter(deleted.by_ref().take(handles?.len()))
                 .into_iter()
                 .collect::<Result<()>>()?;
-            let mut loans = self.loans.lock();
-            self.spool.remove(letter.id()).iter().for_each(|id| drop(loans.remove(id)));
+            let mut in_flight = self.in_flight.lock();
+            self.spool.remove(letter.id()).iter().for_each(|id| drop(in_flight.remove(id)));
             Ok(())
         };
         batch.iter().zip(removals).map(finish).collect()

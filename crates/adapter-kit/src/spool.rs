@@ -1,5 +1,5 @@
-//! Dead letters that a scan has borrowed, in a temporary file that has no name. So its memory does
-//! not follow their size.
+//! Dead letters that a scan holds, in a temporary file that has no name. So its memory does not
+//! follow their size.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,29 +12,31 @@ use ferrybus_core::adapter::errors;
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-/// They are read oldest first, since a queue may give them in any order. `L` names a loan.
+/// The dead letters of a scan, kept on disk and read back oldest first, since a queue may return them
+/// in any order. `L` is whatever removes one from the broker.
 pub struct Spool<L> {
     file: BufWriter<tokio::fs::File>,
     length: u64,
     entries: Vec<Entry>,
     /// How many entries have been read.
     read: usize,
-    /// A write that was repeated leaves two loans with one id.
-    loans: HashMap<Arc<str>, Vec<L>>,
+    /// A write that was repeated leaves two handles with one id.
+    handles: HashMap<Arc<str>, Vec<L>>,
 }
 
 struct Entry {
     id: Arc<str>,
     failed_at: SystemTime,
+    sequence: Option<u64>,
     place: Range<u64>,
 }
 
 impl Entry {
-    /// Our own ids rise with time, and more finely. Other software's stay as they came.
-    fn rank(&self) -> (SystemTime, Option<u128>, u64) {
+    /// A sequence number or a time-ordered id tells more finely than the time. Others stay as they came.
+    fn rank(&self) -> (SystemTime, Option<u64>, Option<u128>, u64) {
         let is_ours = |id: &uuid::Uuid| id.get_version_num() == 7;
         let id = uuid::Uuid::try_parse(&self.id).ok().filter(is_ours);
-        (self.failed_at, id.map(|id| id.as_u128()), self.place.start)
+        (self.failed_at, self.sequence, id.map(|id| id.as_u128()), self.place.start)
     }
 }
 
@@ -47,22 +49,23 @@ impl<L> Spool<L> {
     /// An empty one.
     pub fn new() -> Result<Self> {
         let file = BufWriter::with_capacity(1 << 20, tempfile::tempfile().map_err(failed)?.into());
-        Ok(Self { file, length: 0, entries: Vec::new(), read: 0, loans: HashMap::new() })
+        Ok(Self { file, length: 0, entries: Vec::new(), read: 0, handles: HashMap::new() })
     }
 
     /// Stores one. Every `push` comes before any `next_page`.
-    pub async fn push(&mut self, letter: &DeadLetter, loan: L) -> Result<()> {
-        if let Some(loans) = self.loans.get_mut(letter.id()) {
-            loans.push(loan);
+    pub async fn push(&mut self, letter: &DeadLetter, handle: L) -> Result<()> {
+        if let Some(handles) = self.handles.get_mut(letter.id()) {
+            handles.push(handle);
             return Ok(());
         }
         let (json, id, start) = (letter.to_json(), Arc::<str>::from(letter.id()), self.length);
         self.file.write_all(json.as_bytes()).await.map_err(failed)?;
         self.length += json.len() as u64;
-        self.loans.insert(id.clone(), vec![loan]);
+        self.handles.insert(id.clone(), vec![handle]);
         self.entries.push(Entry {
             id,
             failed_at: letter.failure().last_failed_at(),
+            sequence: letter.failure().sequence(),
             place: start..self.length,
         });
         Ok(())
@@ -75,7 +78,7 @@ impl<L> Spool<L> {
             self.entries.sort_by_cached_key(Entry::rank);
         }
         let unread = self.entries[self.read..].iter().inspect(|_| self.read += 1);
-        let left = unread.filter(|entry| self.loans.contains_key(&entry.id));
+        let left = unread.filter(|entry| self.handles.contains_key(&entry.id));
         let places = Vec::from_iter(left.take(max).map(|entry| entry.place.clone()));
         let mut file = self.file.get_ref().try_clone().await.map_err(failed)?.into_std().await;
         let reading = move || {
@@ -91,14 +94,14 @@ impl<L> Spool<L> {
         self.read = 0;
     }
 
-    /// The loans of a dead letter that has not been removed.
+    /// The handles of a dead letter that has not been removed.
     pub fn loans(&self, id: &str) -> Result<&[L]> {
-        self.loans.get(id).map(Vec::as_slice).ok_or_else(|| errors::taken(id))
+        self.handles.get(id).map(Vec::as_slice).ok_or_else(|| errors::taken(id))
     }
 
-    /// Forgets a dead letter, and gives its loans.
+    /// Forgets a dead letter, and returns its handles.
     pub fn remove(&mut self, id: &str) -> Vec<L> {
-        self.loans.remove(id).unwrap_or_default()
+        self.handles.remove(id).unwrap_or_default()
     }
 }
 

@@ -8,7 +8,8 @@ use ferrybus_core::{DeadLetter, FailureRecord, Result};
 
 use crate::{Envelope, Queue, QueueScan, QueueSender, QueueSettings, ReceivedMessage, in_waves};
 
-/// One group's dead letters.
+/// One group's [`DeadLetterStore`], over a [`Queue`]. A scan hides the dead letters from others while it
+/// is open, and shows at most 100,000.
 #[derive(Clone)]
 pub struct QueueDeadLetters {
     /// The topic's name.
@@ -19,11 +20,11 @@ pub struct QueueDeadLetters {
     pub dead: Arc<dyn Queue>,
     /// Leads to this group alone, or says why nothing does.
     pub replays: Result<Arc<dyn QueueSender>>,
-    /// Whether the topic is.
+    /// Whether the topic is ordered.
     pub is_ordered: bool,
     /// How long `dead` keeps them.
     pub retention: Option<Duration>,
-    /// How long they are borrowed for.
+    /// A scan hides them for three times the visibility timeout.
     pub settings: QueueSettings,
 }
 
@@ -44,10 +45,11 @@ impl DeadLetterStore for QueueDeadLetters {
                 &self.group,
             )
         };
-        Ok(Box::new(
-            QueueScan::begin(Arc::new(self.clone()), self.dead.clone(), self.settings, &restore)
-                .await?,
-        ))
+        let (store, dead) = (Arc::new(self.clone()), self.dead.clone());
+        Ok(Box::new(match self.is_ordered {
+            true => QueueScan::begin_ordered(store, dead, self.settings, &restore).await?,
+            false => QueueScan::begin(store, dead, self.settings, &restore).await?,
+        }))
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {

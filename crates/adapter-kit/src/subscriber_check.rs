@@ -8,20 +8,20 @@ use tokio::sync::Mutex;
 
 /// How long a yes is believed. A no is never remembered.
 const TRUSTED_FOR: Duration = Duration::from_secs(30);
-const WARY_FOR: Duration = Duration::from_millis(250);
+const FREQUENT: Duration = Duration::from_millis(250);
 
-/// The cached answer for one topic.
+/// Whether one topic has a group. A yes is remembered for 30 s.
 #[derive(Default)]
 pub struct SubscriberCheck {
     /// When there was last a group. `None` inside means that we may not ask.
     confirmed: Mutex<Option<Option<Instant>>>,
-    is_wary: bool,
+    is_frequent: bool,
 }
 
 impl SubscriberCheck {
     /// One that asks again for almost every batch, for a topic that is seldom sent to.
     pub fn frequent() -> Self {
-        Self { is_wary: true, ..Self::default() }
+        Self { is_frequent: true, ..Self::default() }
     }
 
     /// Fails if the topic needs a group and has none. `ask` runs only if the answer is stale.
@@ -40,7 +40,7 @@ impl SubscriberCheck {
         ask: impl Future<Output = Result<bool>>,
     ) -> Result<()> {
         let mut confirmed = self.confirmed.lock().await;
-        let life = if self.is_wary { WARY_FOR } else { TRUSTED_FOR };
+        let life = if self.is_frequent { FREQUENT } else { TRUSTED_FOR };
         let is_fresh = |at: Option<Instant>| at.is_none_or(|at| at.elapsed() < life);
         if confirmed.is_some_and(is_fresh) {
             return Ok(());

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrybus_core::adapter::{
-    BrokerUrl, Burial, Capabilities, Delays, Delivery, Demand, Lease, Receipt, Retry, Signal,
-    Subscribe, Subscription, async_trait, errors, stable_hash, unix_millis,
+    Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription, async_trait,
+    errors, stable_hash, unix_millis,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use futures_util::future::join_all;
@@ -18,8 +18,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::in_flight::{InFlight, Loan};
-use crate::{Envelope, Queue, QueueSender, ReceivedMessage};
+use crate::in_flight::{Entry, InFlight, Stage};
+use crate::{Envelope, Queue, QueueSender, QueueSettings, ReceivedMessage};
 
 /// A stop waits this long for the last poll.
 const POLL_WAIT: Duration = Duration::from_secs(2);
@@ -32,109 +32,127 @@ const NEARLY_DUE: Duration = Duration::from_secs(2);
 pub struct GroupQueues {
     /// Those that it consumes.
     pub feeds: Vec<Arc<dyn Queue>>,
-    /// Where retries go, so that they come back through a feed.
+    /// Where retries go, so that they come back through a feed. An ordered topic has none to send.
     pub retries: Arc<dyn QueueSender>,
     /// Where dead letters go.
     pub dead: Arc<dyn Queue>,
 }
 
-/// How long messages are borrowed for.
-#[derive(Clone, Copy, Debug)]
-pub struct QueueSettings {
-    /// The length of a loan and of each renewal, in whole seconds.
-    pub visibility_timeout: Duration,
-    /// The longest delay that the runtime asks of one retry.
-    pub longest_delay: Duration,
+/// A queue that is consumed.
+#[derive(Clone)]
+struct Feed {
+    queue: Arc<dyn Queue>,
+    topic: usize,
+    lease: Lease,
 }
 
-impl QueueSettings {
-    /// Takes the URL's `lease` option. The default lets a dead instance's work move on within 30 s.
-    pub fn take(url: &mut BrokerUrl, longest_delay: Duration) -> Result<Self> {
-        let loan = url.take_duration("lease", Duration::from_secs(5)..=Duration::from_secs(600))?;
-        Ok(Self {
-            visibility_timeout: Duration::from_secs(loan.map_or(20, |loan| loan.as_secs())),
-            longest_delay,
-        })
-    }
-
-    /// The capabilities that follow from these terms.
-    pub fn capabilities(self, system: &'static str) -> Capabilities {
-        let mut capabilities = Capabilities::new(system);
-        capabilities.delays = Delays::UpTo(self.longest_delay);
-        capabilities.lease = Some(self.lease());
-        capabilities
-    }
-
-    /// Younger loans are not renewed, so a message that is handled quickly costs no request.
-    fn youngest(self) -> Duration {
-        self.visibility_timeout / 5
-    }
-
-    /// How long every loan lasts after a renewal, with a margin for the time in transit.
-    fn lease(self) -> Duration {
-        self.visibility_timeout - self.youngest() - self.visibility_timeout / 10
-    }
-}
+/// The numbers and handles of some messages in flight, by feed.
+type Selection = BTreeMap<u64, (Vec<u64>, Vec<String>)>;
 
 struct Shared {
     request: Subscribe,
     settings: QueueSettings,
     topics: Vec<GroupQueues>,
-    /// Each queue that is consumed, and its topic's place.
-    feeds: Vec<(Arc<dyn Queue>, usize)>,
-    lease: Lease,
+    feeds: Mutex<BTreeMap<u64, Feed>>,
     in_flight: Mutex<InFlight>,
     arrived: Notify,
-    /// Polls and renewals. One that landed after the release would hide messages again.
+    /// A renewal that landed after a release would hide messages again.
+    renewing: tokio::sync::Mutex<()>,
+    /// Polls and renewals.
     requests: TaskTracker,
     closing: CancellationToken,
 }
 
-/// A subscription to [`GroupQueues`]. It also stores the retries and dead letters of deliveries that
-/// are not its own, whose receipts have a source past its feeds.
+/// A [`Subscription`] to [`GroupQueues`]. Use it with [`QueueSettings::capabilities`].
+///
+/// It polls as much as the runtime asks for, renews visibility timeouts, stores each retry or dead
+/// letter before it deletes the original, and holds a retry back until it is due.
+///
+/// A subscription that wraps it may hand it retries and dead letters of its own deliveries to store.
+/// Their receipts need a source of [`OUTER_SOURCES`](Self::OUTER_SOURCES) or more.
 pub struct QueueSubscription {
     shared: Arc<Shared>,
     closed: CancellationToken,
     _close_on_drop: DropGuard,
 }
 
+fn is_own(receipt: Receipt) -> bool {
+    receipt.source() < QueueSubscription::OUTER_SOURCES
+}
+
+fn select(selection: &mut Selection, number: u64, entry: &Entry) {
+    selection.entry(entry.feed).or_default().extend([(number, entry.handle.clone())]);
+}
+
 impl QueueSubscription {
-    /// `topics` has an entry for each topic of the request.
+    /// The first [source](Receipt::source) that it never uses itself.
+    pub const OUTER_SOURCES: u64 = 1 << 32;
+
+    /// `topics` has an entry for each topic of the request. It signals `Ready` at once.
     pub fn join(request: Subscribe, settings: QueueSettings, topics: Vec<GroupQueues>) -> Self {
-        let feeds = Vec::from_iter(topics.iter().enumerate().flat_map(|(topic, queues)| {
-            queues.feeds.iter().map(move |queue| (queue.clone(), topic))
-        }));
         request.monitor.signal(Signal::Ready);
         let shared = Arc::new(Shared {
-            lease: request.monitor.lease(),
-            in_flight: InFlight::new(
-                feeds.iter().map(|feed| (feed.0.fetch_limit(), feed.0.most_fetches())),
-            )
-            .into(),
+            feeds: Mutex::default(),
+            in_flight: Mutex::default(),
             arrived: Notify::new(),
+            renewing: tokio::sync::Mutex::default(),
             requests: TaskTracker::new(),
             closing: CancellationToken::new(),
             request,
             settings,
             topics,
-            feeds,
         });
         let closed = CancellationToken::new();
         let (leaving, done) = (shared.clone(), closed.clone().drop_guard());
         tokio::spawn(async move {
             leaving.closing.cancelled().await;
-            leaving.give_everything_back().await;
+            leaving.requests.close();
+            leaving.requests.wait().await;
+            let feeds = Vec::from_iter(leaving.feeds.lock().keys().copied());
+            leaving.give_back(&feeds).await;
             drop(done);
         });
         let _close_on_drop = shared.closing.clone().drop_guard();
-        Self { shared, closed, _close_on_drop }
+        let subscription = Self { shared, closed, _close_on_drop };
+        for (topic, queues) in subscription.shared.topics.iter().enumerate() {
+            queues.feeds.iter().for_each(|queue| _ = subscription.add_feed(topic, queue.clone()));
+        }
+        subscription
     }
 
-    fn is_own(&self, receipt: Receipt) -> bool {
-        receipt.source() < self.shared.feeds.len() as u64
+    /// Starts to consume a queue, under a lease of its own. Returns the feed's number.
+    pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>) -> u64 {
+        let (shared, lease) = (&self.shared, self.shared.request.monitor.lease());
+        let mut in_flight = shared.in_flight.lock();
+        let number = in_flight.add_feed(queue.fetch_limit(), queue.most_fetches());
+        shared.feeds.lock().insert(number, Feed { queue, topic, lease });
+        shared.arrived.notify_one();
+        number
     }
 
-    /// Stores copies in the queue that `pick` gives, and then deletes their originals.
+    pub(crate) fn revoke_feed(&self, feed: u64) {
+        self.shared.in_flight.lock().revoke_feed(feed);
+        self.shared.feed(feed).inspect(|feed| feed.lease.revoke());
+    }
+
+    /// Whether no poll or handler of a revoked feed is still running.
+    pub(crate) fn is_drained(&self, feed: u64) -> bool {
+        self.shared.in_flight.lock().is_drained(feed)
+    }
+
+    pub(crate) async fn remove_feed(&self, feed: u64) {
+        self.shared.give_back(&[feed]).await;
+        if self.shared.in_flight.lock().has_recovered() {
+            self.shared.request.monitor.signal(Signal::Ready);
+        }
+    }
+
+    /// Loses every lease, and ends the subscription with this error.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        self.shared.fail(error)
+    }
+
+    /// Stores copies in the queue that `pick` returns, and then deletes their originals.
     async fn copy(
         &self,
         copies: Vec<(Receipt, usize, Envelope)>,
@@ -144,10 +162,9 @@ impl QueueSubscription {
         let mut by_topic = BTreeMap::<usize, (Vec<usize>, Vec<Envelope>)>::new();
         for (place, (receipt, topic, envelope)) in copies.into_iter().enumerate() {
             // Otherwise an earlier call stored this copy, and failed to delete the original.
-            let in_flight = self.shared.in_flight.lock();
-            if !self.is_own(receipt)
-                || in_flight.loans.get(&receipt.position()).is_some_and(|loan| !loan.deleting)
-            {
+            let stage =
+                self.shared.in_flight.lock().entries.get(&receipt.position()).map(|it| it.stage);
+            if !is_own(receipt) || stage.is_some_and(|stage| stage != Stage::Deleting) {
                 by_topic.entry(topic).or_default().extend([(place, envelope)]);
             }
         }
@@ -167,24 +184,29 @@ impl QueueSubscription {
 }
 
 impl Shared {
-    async fn poll(self: Arc<Self>, feed: usize, count: usize) {
-        let (queue, topic) = &self.feeds[feed];
+    fn feed(&self, number: u64) -> Option<Feed> {
+        self.feeds.lock().get(&number).cloned()
+    }
+
+    async fn poll(self: Arc<Self>, number: u64, count: usize) {
+        let Some(feed) = self.feed(number) else { return };
+        let (queue, timeout) = (&feed.queue, self.settings.visibility_timeout);
         let abandon = async {
             self.closing.cancelled().await;
             tokio::time::sleep(LAST_ANSWER).await;
         };
         let result = tokio::select! {
-            result = queue.fetch(count, self.settings.visibility_timeout, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
+            result = queue.fetch(count, timeout, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
             () = abandon, if queue.long_poll().is_some() => return,
         };
         let got = result.as_ref().ok().map(Vec::len);
         let (mut parked, mut unwanted) = (BTreeMap::<u64, Vec<String>>::new(), Vec::new());
         let signal = {
             let (mut in_flight, now) = (self.in_flight.lock(), Instant::now());
-            let recovered = in_flight.polled(feed, count, got, now);
+            in_flight.polled(number, count, got, now);
             match result {
-                Ok(fetched) => {
-                    for one in fetched {
+                Ok(received) => {
+                    for one in received {
                         let wait = self.wait_of(&one.envelope);
                         if one.envelope.target.as_ref().is_some_and(|to| *to != self.request.group)
                         {
@@ -192,21 +214,21 @@ impl Shared {
                         } else if wait > NEARLY_DUE {
                             parked.entry(wait.as_secs() - 1).or_default().push(one.handle);
                         } else {
-                            let delivery = self.deliver(&mut in_flight, feed, one, now);
+                            let delivery = deliver(&mut in_flight, number, &feed, one, now);
                             in_flight.offer(delivery, (!wait.is_zero()).then(|| now + wait));
                         }
                     }
-                    recovered.then_some(Signal::Ready)
+                    in_flight.has_recovered().then_some(Signal::Ready)
                 }
                 Err(error) if error.is_temporary() => Some(Signal::Outage(error)),
                 Err(error) if error.kind() == ErrorKind::Conflict => {
                     drop(in_flight);
-                    return drop(self.lose(&error));
+                    return drop(self.fail(lease_ran_out(error)));
                 }
                 Err(error) => {
                     in_flight.broken = Some(match error.kind() {
                         ErrorKind::NotFound => {
-                            errors::group_deleted(self.request.topics[*topic].name())
+                            errors::group_deleted(self.request.topics[feed.topic].name())
                         }
                         _ => error,
                     });
@@ -216,7 +238,7 @@ impl Shared {
         };
         signal.into_iter().for_each(|signal| self.request.monitor.signal(signal));
         self.arrived.notify_one();
-        // If these fail, the messages come again when their loans end.
+        // If these fail, the messages come again when their timeouts end.
         let park = |(seconds, handles): (&u64, _)| {
             queue.set_visibility(Vec::as_slice(handles), Duration::from_secs(*seconds))
         };
@@ -234,66 +256,44 @@ impl Shared {
         }
     }
 
-    fn deliver(
-        &self,
-        in_flight: &mut InFlight,
-        feed: usize,
-        one: ReceivedMessage,
-        now: Instant,
-    ) -> Delivery {
-        let ReceivedMessage { envelope, handle, redeliveries, id, .. } = one;
-        let receipt = Receipt::new(feed as u64, in_flight.borrow(feed, handle, now));
-        let mut delivery =
-            Delivery::new(receipt, self.lease.clone(), self.feeds[feed].1, envelope.message);
-        let failure = envelope.failure.filter(|_| envelope.wait_until.is_some());
-        delivery.failure =
-            failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
-        (delivery.redeliveries, delivery.received_at) = (redeliveries, Some(now));
-        delivery.position = (!id.is_empty()).then(|| stable_hash(id.as_bytes()));
-        delivery
-    }
-
-    /// Sets the lease of each loan, or deletes it if there is none. Gives their numbers and results.
+    /// Sets the timeout of each message, or deletes it if there is none. Returns their numbers and results.
     async fn settle(
         &self,
-        loans: Vec<(u64, usize, String)>,
-        lease: Option<Duration>,
+        selection: Selection,
+        timeout: Option<Duration>,
     ) -> Vec<(u64, Result<()>)> {
-        let mut by_feed = BTreeMap::<usize, (Vec<u64>, Vec<String>)>::new();
-        for (number, feed, handle) in loans {
-            by_feed.entry(feed).or_default().extend([(number, handle)]);
-        }
-        let mut requests = Vec::new();
-        for (feed, (_, handles)) in &by_feed {
-            let queue = &self.feeds[*feed].0;
-            requests.push(match lease {
-                Some(lease) => queue.set_visibility(handles, lease),
-                None => queue.delete(handles),
-            });
-        }
-        let results = join_all(requests).await.into_iter().flatten();
-        by_feed.into_values().flat_map(|(numbers, _)| numbers).zip(results).collect()
+        let requests = selection.into_iter().map(async |(feed, (numbers, handles))| {
+            let results = match (self.feed(feed), timeout) {
+                (Some(feed), Some(timeout)) => feed.queue.set_visibility(&handles, timeout).await,
+                (Some(feed), None) => feed.queue.delete(&handles).await,
+                (None, _) => Vec::new(),
+            };
+            numbers.into_iter().zip(results)
+        });
+        join_all(requests).await.into_iter().flatten().collect()
     }
 
-    fn loans_where(&self, select: impl Fn(&Loan) -> bool) -> Vec<(u64, usize, String)> {
-        let in_flight = self.in_flight.lock();
-        let selected = in_flight.loans.iter().filter(|(_, loan)| select(loan));
-        selected.map(|(number, loan)| (*number, loan.feed, loan.handle.clone())).collect()
+    fn select_where(&self, is_wanted: impl Fn(&Entry) -> bool) -> Selection {
+        let (in_flight, mut selection) = (self.in_flight.lock(), Selection::new());
+        let wanted = in_flight.entries.iter().filter(|(_, entry)| is_wanted(entry));
+        wanted.for_each(|(number, entry)| select(&mut selection, *number, entry));
+        selection
     }
 
     async fn renew(self: Arc<Self>) -> Result<()> {
+        let _renewing = self.renewing.lock().await;
         let asked = Instant::now();
-        let due = self.loans_where(|loan| loan.renewed + self.settings.youngest() <= asked);
+        let due = self.select_where(|entry| entry.renewed + self.settings.youngest() <= asked);
         let results = self.settle(due, Some(self.settings.visibility_timeout)).await;
         let mut outcome = Ok(());
         let mut in_flight = self.in_flight.lock();
         for (number, result) in results {
-            match (in_flight.loans.get_mut(&number), result) {
-                (Some(loan), Ok(())) => loan.renewed = asked,
-                (Some(Loan { deleting: false, .. }), Err(error)) => {
+            match (in_flight.entries.get_mut(&number), result) {
+                (Some(entry), Ok(())) => entry.renewed = asked,
+                (Some(Entry { stage: Stage::Unfinished, .. }), Err(error)) => {
                     if error.kind() == ErrorKind::Conflict {
                         drop(in_flight);
-                        return Err(self.lose(&error));
+                        return Err(self.fail(lease_ran_out(error)));
                     }
                     outcome = Err(error);
                 }
@@ -303,22 +303,49 @@ impl Shared {
         outcome
     }
 
-    fn lose(&self, cause: &Error) -> Error {
-        let error = cause.clone().context("a lease ran out").with_kind(ErrorKind::Unavailable);
-        self.lease.lose();
+    fn fail(&self, error: Error) -> Error {
+        let feeds = self.feeds.lock().clone();
+        feeds.values().for_each(|feed| feed.lease.lose());
         self.request.monitor.signal(Signal::Failed(error.clone()));
         error
     }
 
-    async fn give_everything_back(&self) {
-        self.requests.close();
-        self.requests.wait().await;
-        // A loan that has ended may be another instance's by now.
-        let ours =
-            self.loans_where(|loan| loan.renewed.elapsed() < self.settings.visibility_timeout);
+    /// Makes the messages of these feeds visible, and forgets the feeds. No poll of theirs may be running.
+    async fn give_back(&self, feeds: &[u64]) {
+        let _renewing = self.renewing.lock().await;
+        // A message whose timeout has ended may be another instance's by now.
+        let ours = self.select_where(|entry| {
+            feeds.contains(&entry.feed)
+                && entry.renewed.elapsed() < self.settings.visibility_timeout
+        });
         self.settle(ours, Some(Duration::ZERO)).await;
-        join_all(self.feeds.iter().map(|feed| feed.0.close())).await;
+        feeds.iter().for_each(|feed| self.in_flight.lock().remove_feed(*feed));
+        let removed =
+            Vec::from_iter(feeds.iter().filter_map(|feed| self.feeds.lock().remove(feed)));
+        join_all(removed.iter().map(|feed| feed.queue.close())).await;
     }
+}
+
+fn lease_ran_out(cause: Error) -> Error {
+    cause.context("a lease ran out").with_kind(ErrorKind::Unavailable)
+}
+
+fn deliver(
+    in_flight: &mut InFlight,
+    number: u64,
+    feed: &Feed,
+    one: ReceivedMessage,
+    now: Instant,
+) -> Delivery {
+    let ReceivedMessage { envelope, handle, redeliveries, id, .. } = one;
+    let receipt = Receipt::new(number, in_flight.add(number, handle, now));
+    let mut delivery = Delivery::new(receipt, feed.lease.clone(), feed.topic, envelope.message);
+    let failure = envelope.failure.filter(|_| envelope.wait_until.is_some());
+    delivery.failure =
+        failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
+    (delivery.redeliveries, delivery.received_at) = (redeliveries, Some(now));
+    delivery.position = (!id.is_empty()).then(|| stable_hash(id.as_bytes()));
+    delivery
 }
 
 #[async_trait]
@@ -343,17 +370,17 @@ impl Subscription for QueueSubscription {
     }
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
-        let mut loans = Vec::with_capacity(batch.len());
+        let mut selection = Selection::new();
         {
             let mut in_flight = self.shared.in_flight.lock();
-            for number in batch.iter().filter(|it| self.is_own(**it)).map(|it| it.position()) {
-                if let Some(loan) = in_flight.loans.get_mut(&number) {
-                    loan.deleting = true;
-                    loans.push((number, loan.feed, loan.handle.clone()));
+            for number in batch.iter().filter(|it| is_own(**it)).map(|it| it.position()) {
+                if let Some(entry) = in_flight.entries.get_mut(&number) {
+                    entry.stage = Stage::Deleting;
+                    select(&mut selection, number, entry);
                 }
             }
         }
-        let results = self.shared.settle(loans, None).await;
+        let results = self.shared.settle(selection, None).await;
         let (mut in_flight, mut failures) = (self.shared.in_flight.lock(), BTreeMap::new());
         for (number, result) in results {
             match result {
@@ -362,18 +389,11 @@ impl Subscription for QueueSubscription {
                 {
                     failures.insert(number, error);
                 }
-                _ => drop(in_flight.loans.remove(&number)),
+                _ => drop(in_flight.entries.remove(&number)),
             }
         }
-        batch
-            .iter()
-            .map(|it| {
-                self.is_own(*it)
-                    .then(|| failures.remove(&it.position()))
-                    .flatten()
-                    .map_or(Ok(()), Err)
-            })
-            .collect()
+        let failure = |it: &Receipt| is_own(*it).then(|| failures.remove(&it.position())).flatten();
+        batch.iter().map(failure).map(|failure| failure.map_or(Ok(()), Err)).collect()
     }
 
     async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
@@ -391,6 +411,11 @@ impl Subscription for QueueSubscription {
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
         let copies = batch.iter().map(|one| (one.receipt, one.topic, Envelope::from(&one.letter)));
         self.copy(copies.collect(), |queues| &*queues.dead).await
+    }
+
+    async fn release(&self, batch: &[Receipt]) {
+        let mut in_flight = self.shared.in_flight.lock();
+        batch.iter().filter(|it| is_own(**it)).for_each(|it| in_flight.release(it.position()));
     }
 
     async fn extend(&self, _unfinished: &[Receipt]) -> Result<()> {

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferrybus_core::adapter::errors::bad_url;
 use ferrybus_core::{Error, ErrorKind, Result};
+use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{AlertDescription, ClientConfig, RootCertStore};
+use rustls::{AlertDescription, ClientConfig, ConfigBuilder, RootCertStore};
 
 use crate::tls::{Pems, TlsFiles};
 
@@ -22,6 +23,11 @@ impl TlsClient {
     /// With no CA among the files, it trusts the system's.
     pub fn new(files: TlsFiles) -> Self {
         Self { files, has_connected: AtomicBool::new(false) }
+    }
+
+    /// Settings that accept no server, for a client that would otherwise turn TLS on by itself.
+    pub fn trusting_nobody() -> ClientConfig {
+        builder(RootCertStore::empty()).with_no_client_auth()
     }
 
     /// Reads the files, and runs `open`. That must include the login, since in TLS 1.3 a server
@@ -88,6 +94,13 @@ fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     })
 }
 
+fn builder(roots: RootCertStore) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()
+        .expect("the provider supports the default versions")
+        .with_root_certificates(roots)
+}
+
 /// A private CA replaces the system's.
 fn client_config(pems: &Pems) -> Result<ClientConfig> {
     let unusable = |cause: rustls::Error| bad_url(&cause).with_source(cause);
@@ -101,11 +114,7 @@ fn client_config(pems: &Pems) -> Result<ClientConfig> {
             "no CA's certificate can be read; install the system's, or give `tls_ca`",
         ));
     }
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(unusable)?
-        .with_root_certificates(roots);
+    let builder = builder(roots);
     let Some((chain, key)) = &pems.identity else { return Ok(builder.with_no_client_auth()) };
     // The parser's error is not kept, since it may hold a line of the key.
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())

@@ -42,6 +42,8 @@ pub enum ErrorKind {
     Format,
     /// The bus is closed.
     Closed,
+    /// The adapter does not implement the operation.
+    Unsupported,
     /// Any other refusal.
     Other,
 }

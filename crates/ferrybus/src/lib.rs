@@ -29,7 +29,7 @@
 //! ```
 //!
 //! Each broker is a feature: `sqlite`, `postgres`, `kafka`, `rabbitmq`, `sqs`, `kinesis`,
-//! `pubsub` and `amqp1`.
+//! `pubsub`, `amqp1` and `nats`.
 //! [`connect`] picks one by its URL. The features `outbox`, `inbox`, `idempotency`, `saga` and
 //! `eventstore` add those patterns, on the databases that `sqlite` and `postgres` turn on. `testkit`
 //! helps to test what you build with them. `schema` describes events to other teams, and
@@ -56,6 +56,8 @@
 //! struct OrderPlaced;
 //! ```
 
+mod schemes;
+
 pub use bytes::Bytes;
 #[cfg(feature = "amqp1")]
 pub use ferrybus_amqp1::Amqp1;
@@ -73,6 +75,8 @@ pub use ferrybus_kafka::{Kafka, KafkaBuilder};
 pub use ferrybus_kinesis::Kinesis;
 pub use ferrybus_macros::{DomainEvent, IntegrationEvent};
 pub use ferrybus_memory::Memory;
+#[cfg(feature = "nats")]
+pub use ferrybus_nats::Nats;
 #[cfg(feature = "pubsub")]
 pub use ferrybus_pubsub::PubSub;
 #[cfg(feature = "rabbitmq")]
@@ -86,6 +90,7 @@ pub use ferrybus_runtime::{
 pub use ferrybus_sql::Sql;
 #[cfg(feature = "sqs")]
 pub use ferrybus_sqs::Sqs;
+pub use schemes::{connect, register_scheme};
 
 #[cfg(feature = "eventstore")]
 #[doc(inline)]
@@ -120,73 +125,6 @@ pub mod database {
     pub use ferrybus_database::connect_postgres;
     #[doc(inline)]
     pub use ferrybus_database::{Database, Dialect, Schema, connect};
-}
-
-/// Each scheme, and the feature that it needs.
-const SCHEMES: [(&str, &str); 13] = [
-    ("sqlite", "sqlite"),
-    ("postgres", "postgres"),
-    ("postgresql", "postgres"),
-    ("kafka", "kafka"),
-    ("kafkas", "kafka"),
-    ("amqp", "rabbitmq"),
-    ("amqps", "rabbitmq"),
-    ("sqs", "sqs"),
-    ("kinesis", "kinesis"),
-    ("pubsub", "pubsub"),
-    ("amqp1", "amqp1"),
-    ("amqp1s", "amqp1"),
-    ("servicebus", "amqp1"),
-];
-
-/// Connects to the broker that a URL names.
-///
-/// | URL | Feature |
-/// |---|---|
-/// | `memory://` | none |
-/// | `sqlite://FILE` | `sqlite` |
-/// | `postgres://USER:PASSWORD@HOST:PORT/DATABASE` | `postgres` |
-/// | `kafka://HOST:PORT[,...]`, `kafkas://...` | `kafka` |
-/// | `amqp://USER:PASSWORD@HOST:PORT/VHOST`, `amqps://...` | `rabbitmq` |
-/// | `sqs://REGION` | `sqs` |
-/// | `kinesis://REGION` | `kinesis` |
-/// | `pubsub://PROJECT` | `pubsub` |
-/// | `amqp1://USER:PASSWORD@HOST:PORT`, `amqp1s://...`, `servicebus://NAMESPACE` | `amqp1` |
-///
-/// Every URL takes `?namespace=NAME`, which prefixes every resource, and `?provision=false`, which
-/// makes a missing topic or group an error. An unreachable broker is an error within 10 s.
-pub async fn connect(url: &str) -> Result<Bus> {
-    // Unboxed, these would take a caller's own futures past the compiler's limit of depth.
-    match adapter::BrokerUrl::parse(url)?.scheme() {
-        "memory" => Memory::open(url).map(Bus::new),
-        #[cfg(feature = "sqlite")]
-        "sqlite" => Box::pin(Sql::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "kafka")]
-        "kafka" | "kafkas" => Box::pin(Kafka::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "rabbitmq")]
-        "amqp" | "amqps" => Box::pin(RabbitMq::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "postgres")]
-        "postgres" | "postgresql" => Box::pin(Sql::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "sqs")]
-        "sqs" => Box::pin(Sqs::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "pubsub")]
-        "pubsub" => Box::pin(PubSub::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "kinesis")]
-        "kinesis" => Box::pin(Kinesis::connect(url)).await.map(Bus::new),
-        #[cfg(feature = "amqp1")]
-        "amqp1" | "amqp1s" | "servicebus" => Box::pin(Amqp1::connect(url)).await.map(Bus::new),
-        scheme => {
-            Err(adapter::errors::bad_url(match SCHEMES.iter().find(|known| known.0 == scheme) {
-                Some((_, feature)) => {
-                    format!("`{scheme}://` needs the `{feature}` feature, which this build lacks")
-                }
-                None => format!(
-                    "unknown scheme `{scheme}`; use memory, {}",
-                    SCHEMES.map(|known| known.0).join(", ")
-                ),
-            }))
-        }
-    }
 }
 
 /// Compiles and runs the pages' code.

@@ -198,20 +198,8 @@ impl Queue for Feed {
         MOST_CREDIT
     }
 
-    async fn retention(&self) -> Result<Option<Duration>> {
-        Ok(None)
-    }
-
-    async fn unseen(&self, seen: usize) -> Option<String> {
-        match self.admin.describe(&self.entity).await {
-            Ok(facts) => facts.filter(|facts| facts.messages > seen as u64).map(|facts| {
-                format!(
-                    "the broker counts {} and showed {seen}: another listing may have the rest",
-                    facts.messages
-                )
-            }),
-            Err(error) => Some(format!("the broker does not say how many it holds: {error}")),
-        }
+    async fn message_count(&self) -> Result<Option<u64>> {
+        Ok(Some(self.admin.describe(&self.entity).await?.map_or(0, |facts| facts.messages)))
     }
 
     async fn fetch(&self, max: usize, _: Duration, wait: Duration) -> Result<Vec<ReceivedMessage>> {

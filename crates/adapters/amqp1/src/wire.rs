@@ -25,8 +25,13 @@ const OLDER_PREFIX: &str = "cloudEvents:";
 /// What [`AttributeRules`] calls them.
 const PLAIN_PREFIX: &str = "ce-";
 /// Service Bus takes 32 KiB in a property.
-const RULES: AttributeRules =
-    AttributeRules { max_attributes: 64, max_value_bytes: 16 << 10, is_name, is_body: |_| true };
+const RULES: AttributeRules = AttributeRules {
+    max_attributes: 64,
+    max_value_bytes: 16 << 10,
+    is_name,
+    is_body: |_| true,
+    allows_empty_body: false,
+};
 /// A retry that comes sooner than our clock expects waits this long at most, and is then sent back.
 const MOST_EARLY: u64 = 1500;
 

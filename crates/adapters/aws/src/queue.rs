@@ -176,6 +176,10 @@ impl Queue for SqsQueue {
         Ok(settings.values().find_map(|seconds| seconds.parse().ok()).map(Duration::from_secs))
     }
 
+    async fn message_count(&self) -> Result<Option<u64>> {
+        self.count().await.map(Some)
+    }
+
     async fn unseen(&self, seen: usize) -> Option<String> {
         let total = match self.count().await {
             Ok(total) => total as usize,

@@ -17,8 +17,13 @@ pub const SQS_BYTES: usize = 1 << 20;
 /// The type of a plain attribute.
 pub const TEXT_TYPE: &str = "String";
 
-const RULES: AttributeRules =
-    AttributeRules { max_attributes: 10, max_value_bytes: SQS_BYTES, is_name, is_body };
+const RULES: AttributeRules = AttributeRules {
+    allows_empty_body: false,
+    max_attributes: 10,
+    max_value_bytes: SQS_BYTES,
+    is_name,
+    is_body,
+};
 
 fn is_name(name: &str) -> bool {
     let is_word = |word: &str| {
@@ -140,7 +145,7 @@ pub(crate) fn unwrap_sns(body: &str, group: Option<String>) -> Option<Envelope> 
         true => Some((name, BASE64_STANDARD.decode(value).ok()?)),
         false => Some((name, value.into_bytes())),
     };
-    let attributes = message_attributes.into_iter().map(bytes).collect::<Option<_>>()?;
+    let attributes = message_attributes.into_iter().map(bytes).collect::<Option<Vec<_>>>()?;
     Some(decode_attributes(attributes, Bytes::from(message), group))
 }
 

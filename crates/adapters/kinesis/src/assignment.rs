@@ -1,10 +1,9 @@
 //! Which shards an instance should take or give up. Every instance works it out alone, from the same
 //! table. It does no I/O.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use ferrybus_core::adapter::stable_hash;
+use ferrybus_adapter_kit::fair_share;
 
 use crate::stream::Shard;
 use crate::table::{Claim, Roster};
@@ -39,12 +38,7 @@ pub(crate) fn plan(us: &str, stream: &str, shards: &[Shard], roster: &Roster) ->
     };
     let holders = Vec::from_iter(workable.iter().filter_map(|shard| holder(shard)));
     let count = |member: &str| holders.iter().filter(|holder| **holder == member).count();
-    // Odd shards stay where they are. The hash spreads those of different streams.
-    let rank =
-        |id: &str| (Reverse(count(id)), stable_hash(id.as_bytes().iter().chain(stream.as_bytes())));
-    let (ours, members) = (rank(us), roster.members.len().max(1));
-    let ahead = roster.members.keys().filter(|id| rank(id) < ours).count();
-    let share = workable.len() / members + usize::from(ahead < workable.len() % members);
+    let share = fair_share(us, stream, workable.len(), &roster.members, &holders);
     let free = workable.iter().filter(|shard| count(us) < share && holder(shard).is_none());
     Plan { free: free.map(|shard| (*shard).clone()).collect(), share }
 }
@@ -53,8 +47,9 @@ pub(crate) fn plan(us: &str, stream: &str, shards: &[Shard], roster: &Roster) ->
 mod tests {
     use std::time::Duration;
 
+    use ferrybus_adapter_kit::Heartbeat;
+
     use super::*;
-    use crate::table::Pulse;
 
     fn shards(all: &[(&str, &[&str])]) -> Vec<Shard> {
         let shard = |(id, parents): &(&str, &[&str])| Shard {
@@ -67,7 +62,7 @@ mod tests {
 
     /// An owner of "" means that the shard has ended.
     fn roster(members: &[&str], claims: &[(&str, &str)]) -> Roster {
-        let pulse = Pulse { beat: 0, lease: Duration::ZERO };
+        let pulse = Heartbeat { count: 0, timeout: Duration::ZERO };
         let claim = |owner: &str| Claim { owner: Some(owner.into()), is_ended: owner.is_empty() };
         Roster {
             members: members.iter().map(|id| ((*id).into(), pulse)).collect(),

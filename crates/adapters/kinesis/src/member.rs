@@ -1,10 +1,10 @@
 //! One instance's part in sharing one stream. Once a second it shows that it is alive, saves its
 //! checkpoints, and takes or gives up shards.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrybus_adapter_kit::FailureDetector;
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::join_all;
 use tokio::sync::Notify;
@@ -15,17 +15,11 @@ use crate::reader::Reader;
 use crate::shards::Held;
 use crate::shared::Shared;
 use crate::stream::{RECREATED, Shard, Stream};
-use crate::table::{Leases, Pulse, Roster};
+use crate::table::{Leases, Roster};
 
 const ROUND: Duration = Duration::from_secs(1);
 /// Shards are also listed whenever one ends.
 const LISTING_LIFE: Duration = Duration::from_secs(30);
-
-struct Sighting {
-    pulse: Pulse,
-    since: Instant,
-    has_changed: bool,
-}
 
 pub(crate) struct Member {
     shared: Arc<Shared>,
@@ -35,13 +29,21 @@ pub(crate) struct Member {
     shards: Vec<Shard>,
     /// When they were listed, and how many had ended.
     listed: Option<(Instant, usize)>,
-    others: HashMap<String, Sighting>,
+    others: FailureDetector,
 }
 
 impl Member {
     pub fn new(shared: Arc<Shared>, topic: usize, stream: Stream) -> Self {
         let leases = shared.leases[topic].clone();
-        Self { shared, topic, stream, leases, shards: vec![], listed: None, others: HashMap::new() }
+        Self {
+            shared,
+            topic,
+            stream,
+            leases,
+            shards: vec![],
+            listed: None,
+            others: FailureDetector::default(),
+        }
     }
 
     pub async fn run(mut self) {
@@ -95,7 +97,7 @@ impl Member {
             free.iter().take(share.saturating_sub(count)).map(|id| self.claim(id, &roster));
         join_all(claims).await.into_iter().collect::<Result<()>>()?;
         let has_share = self.shared.shards.lock().of_topic(self.topic).count() >= share;
-        Ok(has_share && self.others.values().all(|other| other.has_changed))
+        Ok(has_share && self.others.are_all_alive())
     }
 
     async fn save(&self) -> Result<()> {
@@ -125,22 +127,9 @@ impl Member {
 
     /// Leaves only live members in the roster.
     async fn expel_the_dead(&mut self, roster: &mut Roster) -> Result<()> {
-        let now = Instant::now();
-        self.others.retain(|id, _| roster.members.contains_key(id));
-        for (id, &pulse) in roster.members.iter().filter(|member| *member.0 != self.shared.id) {
-            let first = Sighting { pulse, since: now, has_changed: false };
-            let seen = self.others.entry(id.clone()).or_insert(first);
-            if seen.pulse != pulse {
-                *seen = Sighting { pulse, since: now, has_changed: true };
-            }
-        }
-        let is_silent = |seen: &(&String, &Sighting)| now - seen.1.since >= seen.1.pulse.lease;
-        let silent =
-            self.others.iter().filter(is_silent).map(|seen| (seen.0.clone(), seen.1.pulse.beat));
-        for (id, beat) in Vec::from_iter(silent) {
-            if self.leases.expel(&id, Some(beat)).await? {
+        for id in self.others.observe(&self.shared.id, &roster.members, Instant::now()) {
+            if self.leases.expel(&id, Some(roster.members[&id].count)).await? {
                 roster.members.remove(&id);
-                self.others.remove(&id);
             }
         }
         Ok(())

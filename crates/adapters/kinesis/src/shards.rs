@@ -13,7 +13,7 @@ use crate::cursor::{Checkpoint, Cursor};
 use crate::table::Change;
 
 /// Receipts from shards start here. Those below come from retry queues.
-pub(crate) const FIRST_SOURCE: u64 = 1 << 32;
+pub(crate) const FIRST_SOURCE: u64 = ferrybus_adapter_kit::QueueSubscription::OUTER_SOURCES;
 
 pub(crate) struct Waiting {
     pub offset: u64,

@@ -12,7 +12,7 @@ use aws_sdk_dynamodb::types::{
     AttributeDefinition, BillingMode, KeySchemaElement, KeyType, ReturnValue, ScalarAttributeType,
     TableStatus,
 };
-use ferrybus_adapter_kit::{found, unless};
+use ferrybus_adapter_kit::{Heartbeat, found, unless};
 use ferrybus_aws::{failed, unbuilt};
 use ferrybus_core::{ErrorKind, Result};
 
@@ -39,13 +39,6 @@ pub(crate) struct Leases {
     pub group: String,
 }
 
-/// An instance is alive while its `beat` keeps changing. So no two clocks are ever compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Pulse {
-    pub beat: u64,
-    pub lease: Duration,
-}
-
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Claim {
     pub owner: Option<String>,
@@ -55,7 +48,7 @@ pub(crate) struct Claim {
 
 #[derive(Debug, Default)]
 pub(crate) struct Roster {
-    pub members: BTreeMap<String, Pulse>,
+    pub members: BTreeMap<String, Heartbeat>,
     pub claims: BTreeMap<String, Claim>,
 }
 
@@ -173,7 +166,10 @@ impl Leases {
         for (name, item) in self.items().await? {
             if let Some(member) = name.strip_prefix(MEMBER) {
                 let lease = Duration::from_secs(number(&item, "lease_seconds"));
-                roster.members.insert(member.into(), Pulse { beat: number(&item, "beat"), lease });
+                roster.members.insert(
+                    member.into(),
+                    Heartbeat { count: number(&item, "beat"), timeout: lease },
+                );
             } else {
                 let is_ended = flag(&item, "is_ended") == Some(true);
                 roster.claims.insert(name, Claim { owner: text(&item, "held_by"), is_ended });

@@ -1,4 +1,4 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use ferrybus_core::adapter::{
@@ -43,15 +43,10 @@ impl DeadLetterStore for Store {
     }
 
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
-        let stored = self.memory.with_queue(&self.topic, &self.group, |queue| {
-            let mut new = HashSet::<&str>::from_iter(batch.iter().map(DeadLetter::id));
-            queue.dead.values().for_each(|letter| _ = new.remove(letter.id()));
-            let letters = batch.iter().filter(|letter| new.remove(letter.id()));
-            queue
-                .dead
-                .extend(letters.map(|letter| (self.memory.broker.next_number(), letter.clone())));
-        });
-        vec![stored; batch.len()]
+        self.each(batch, |queue, letter, number| {
+            queue.add_dead_letter(number, letter);
+            Ok(())
+        })
     }
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
@@ -85,7 +80,8 @@ impl DeadLetterScan for Scan {
 
     async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>> {
         self.store.each(batch, |queue, letter, number| {
-            let removed = self.page.get(letter.id()).and_then(|place| queue.dead.remove(place));
+            let removed =
+                self.page.get(letter.id()).and_then(|place| queue.remove_dead_letter(*place));
             removed.ok_or_else(|| errors::taken(letter.id()))?;
             if resolution == Resolution::Replay {
                 queue.push(number, letter.message().clone());

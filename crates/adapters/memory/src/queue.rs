@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use ferrybus_core::adapter::Demand;
@@ -24,10 +24,22 @@ pub(crate) struct Queue {
     /// Keys whose messages stay here for now, each with the instance that asked for that.
     blocked: HashMap<Bytes, u64>,
     pub dead: BTreeMap<u64, DeadLetter>,
+    dead_ids: HashSet<String>,
     pub records: BTreeMap<String, String>,
 }
 
 impl Queue {
+    /// One whose id is there already is left out.
+    pub fn add_dead_letter(&mut self, number: u64, letter: &DeadLetter) {
+        if self.dead_ids.insert(letter.id().to_owned()) {
+            self.dead.insert(number, letter.clone());
+        }
+    }
+
+    pub fn remove_dead_letter(&mut self, number: u64) -> Option<DeadLetter> {
+        self.dead.remove(&number).inspect(|letter| _ = self.dead_ids.remove(letter.id()))
+    }
+
     pub fn new(ordered: bool) -> Self {
         Self { ordered, ..Self::default() }
     }

@@ -106,7 +106,7 @@ impl Subscription for Instance {
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
         let store = |burial: &Burial, queue: &mut Queue| {
-            queue.dead.insert(self.memory.broker.next_number(), burial.letter.clone());
+            queue.add_dead_letter(self.memory.broker.next_number(), &burial.letter);
         };
         self.settle(batch, |burial| burial.receipt, store)
     }

@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use crate::client::{REQUEST_TIMEOUT, failed, unusable};
 
 const RULES: AttributeRules = AttributeRules {
+    allows_empty_body: false,
     max_attributes: 100,
     max_value_bytes: 1024,
     is_name: |name| {

@@ -40,7 +40,7 @@ pub(super) fn default_broker_name(
     options: &[(String, String)],
 ) -> String {
     let scheme = match scheme {
-        "kafkas" | "amqps" | "amqp1s" => &scheme[..scheme.len() - 1],
+        "kafkas" | "amqps" | "amqp1s" | "natss" => &scheme[..scheme.len() - 1],
         "postgresql" => "postgres",
         other => other,
     };

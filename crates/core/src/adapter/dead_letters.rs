@@ -29,7 +29,8 @@ pub trait DeadLetterStore: Send + Sync {
     /// Starts a scan. It may leave out those that `wanted` rules out.
     async fn scan(&self, wanted: &Narrowing) -> Result<Box<dyn DeadLetterScan>>;
 
-    /// Stores dead letters durably, with their ids. A scan shows an id once, however often it was put.
+    /// Stores dead letters durably, with their ids. A scan shows an id once, however often it was put,
+    /// and shows those of one key in the order of the batch.
     async fn put(&self, batch: &[DeadLetter]) -> Vec<Result<()>>;
 
     /// Replays dead letters that are kept elsewhere, in order within a key.
@@ -79,7 +80,8 @@ pub trait DeadLetterScan: Send {
 
     /// Claims dead letters from the latest page, replays them in order if it is asked to, and
     /// removes each once its replay is stored. Their messages may have been edited. One that someone
-    /// else took fails with [`super::errors::taken`].
+    /// else took fails with [`super::errors::taken`]. On an ordered topic, none is replayed while
+    /// someone else holds an earlier one of its key.
     async fn resolve(&mut self, batch: &[DeadLetter], resolution: Resolution) -> Vec<Result<()>>;
 
     /// Ends the scan, so that the next one sees all that is left.

@@ -5,13 +5,13 @@ use crate::{Error, ErrorKind, Topic};
 
 /// The topic does not exist, and may not be created.
 pub fn missing_topic(topic: &str) -> Error {
-    let advice = "create it with `ferrybus provision`, or drop `provision=false` from the URL";
+    let advice = "provision it, or drop `provision=false` from the URL";
     Error::new(ErrorKind::NotFound, format!("topic `{topic}` does not exist; {advice}"))
 }
 
 /// The group does not exist on this topic, and may not be created.
 pub fn missing_group(topic: &str, group: &str) -> Error {
-    let advice = "check both names, or create it with `ferrybus provision`";
+    let advice = "check both names, or provision the group";
     Error::new(
         ErrorKind::NotFound,
         format!("group `{group}` does not exist on topic `{topic}`; {advice}"),
@@ -35,7 +35,7 @@ pub fn order_mismatch(declared: &Topic) -> Error {
 
 /// No group would get the message.
 pub fn no_group(topic: &str) -> Error {
-    let advice = "start a consumer or run `ferrybus provision` first";
+    let advice = "start a consumer or provision a group first";
     Error::new(
         ErrorKind::NoGroup,
         format!("topic `{topic}` has no group, so the message would vanish; {advice}"),
@@ -64,19 +64,19 @@ pub fn foreign_import() -> Error {
 /// A foreign dead letter does not say where it failed.
 pub fn no_origin(id: &str) -> Error {
     let text =
-        format!("dead letter {id} does not say where it came from; name where replays go (`--to`)");
+        format!("dead letter {id} does not say where it came from; name a destination for replays");
     Error::new(ErrorKind::Config, text)
 }
 
 /// A foreign dead letter would be replayed into the queue that it is in.
 pub fn replay_to_itself(name: &str) -> Error {
-    let text = format!("a replay would go back into {name:?}; name another place with `--to`");
+    let text = format!("a replay would go back into {name:?}; name another destination");
     Error::new(ErrorKind::Config, text)
 }
 
 /// The group has no place for its [records](super::GroupRecords).
 pub fn missing_records(resource: &Resource) -> Error {
-    let text = format!("there is no {resource}; create it with `ferrybus provision`");
+    let text = format!("there is no {resource}; provision the group to create it");
     Error::new(ErrorKind::NotFound, text)
 }
 
@@ -84,6 +84,11 @@ pub fn missing_records(resource: &Resource) -> Error {
 /// it, or says that it is missing.
 pub fn group_deleted(topic: &str) -> Error {
     Error::new(ErrorKind::Unavailable, format!("the group was deleted from topic `{topic}`"))
+}
+
+/// What a method that the adapter left out returns. `method` is written `Trait::method`.
+pub fn unimplemented(method: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("the adapter does not implement `{method}`"))
 }
 
 /// The URL cannot be used. `problem` must not repeat the URL, which may hold credentials.

@@ -3,7 +3,12 @@
 //! An adapter moves batches of messages to and from one broker. Retries, key order, batching,
 //! shutdown and telemetry belong to the runtime. The runtime also repeats a call that failed with
 //! a [temporary](crate::Error::is_temporary) error, and puts a deadline on it. So any future here
-//! may be dropped: that must leave the adapter usable, and lose no message.
+//! may be dropped: that must leave the adapter usable, and lose no message. No method needs to be
+//! cancel-safe beyond that, so a dropped call may or may not have taken effect.
+//!
+//! Six methods have no default: [`Adapter::capabilities`], [`Adapter::sender`],
+//! [`Adapter::subscribe`], [`Sender::send`], [`Subscription::receive`] and
+//! [`Subscription::acknowledge`]. The contract suite says which others an adapter still lacks.
 
 mod broker_name;
 mod capabilities;
@@ -100,11 +105,17 @@ pub trait Adapter: Send + Sync + 'static {
     }
 
     /// Makes sure that the topic exists with this ordering. Idempotent, also between processes.
-    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()>;
+    /// The default assumes that it does.
+    async fn provision_topic(&self, _topic: &Topic, _mode: Provision) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes sure that the group gets what is published to a provisioned topic from now on, and
     /// has somewhere to keep retries and dead letters. Idempotent, also between processes.
-    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()>;
+    /// The default assumes that it does.
+    async fn provision_group(&self, _topic: &Topic, _group: &str, _mode: Provision) -> Result<()> {
+        Ok(())
+    }
 
     /// What provisioning this topic and group would create. It changes nothing. The default knows
     /// only whether each of the two exists.
@@ -125,11 +136,15 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// Deletes the group's messages, retries, dead letters and records. A missing group is no error.
     /// A resource with an [alias](Names::is_alias) is someone else's, and stays.
-    async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()>;
+    async fn delete_group(&self, _topic: &Topic, _group: &str) -> Result<()> {
+        Err(errors::unimplemented("Adapter::delete_group"))
+    }
 
     /// Deletes a topic whose groups have been deleted. A missing topic is no error. One with an
     /// [alias](Names::is_alias) stays.
-    async fn delete_topic(&self, topic: &Topic) -> Result<()>;
+    async fn delete_topic(&self, _topic: &Topic) -> Result<()> {
+        Err(errors::unimplemented("Adapter::delete_topic"))
+    }
 
     /// Opens the way to a provisioned topic. It is used across outages, and dropped once the topic
     /// has been idle for 10 minutes.
@@ -145,7 +160,9 @@ pub trait Adapter: Send + Sync + 'static {
     }
 
     /// Every provisioned group in the namespace, as a topic and a group, in any order.
-    async fn groups(&self) -> Result<Vec<(String, String)>>;
+    async fn groups(&self) -> Result<Vec<(String, String)>> {
+        Err(errors::unimplemented("Adapter::groups"))
+    }
 
     /// Counts a group's messages, and hides none to do so. The default knows neither number.
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
@@ -153,7 +170,9 @@ pub trait Adapter: Send + Sync + 'static {
     }
 
     /// Finds a group's dead letters. The topic's ordering is whatever it was created with.
-    async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>>;
+    async fn dead_letters(&self, _topic: &str, _group: &str) -> Result<Arc<dyn DeadLetterStore>> {
+        Err(errors::unimplemented("Adapter::dead_letters"))
+    }
 
     /// Finds dead letters that the broker itself or other software wrote, by the broker's own name
     /// for their place. Replays go to `replay_to`, or else to where each one says that it failed.
@@ -173,8 +192,11 @@ pub trait Adapter: Send + Sync + 'static {
         None
     }
 
-    /// Makes one round trip to the broker, reconnecting first if need be.
-    async fn ping(&self) -> Result<()>;
+    /// Makes one round trip to the broker, reconnecting first if need be. The default makes none,
+    /// so health hears of an outage only from publishers and consumers.
+    async fn ping(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Closes the connections. Dropping the adapter does that too, and never blocks.
     async fn close(&self) {}

@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Lease, Monitor};
+use super::{Lease, Monitor, errors};
 use crate::{DeadLetter, FailureRecord, Message, Result, Topic};
 
 /// A request to join a group.
@@ -111,7 +111,8 @@ pub struct Delivery {
     pub redeliveries: u32,
     /// When the broker handed it over, if it then waited in the adapter.
     pub received_at: Option<Instant>,
-    /// The broker's own number for the stored message, or a hash of its id, if each delivery has the same.
+    /// The broker's own number for the stored message, or a hash of its id, if each delivery has
+    /// the same. With it, a message that is buried again after a crash is still one dead letter.
     pub position: Option<u64>,
 }
 
@@ -205,11 +206,18 @@ pub trait Subscription: Send + Sync {
     /// the latest in `close`.
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>>;
 
-    /// Stores each retry durably, and only then finishes its delivery.
-    async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>>;
+    /// Stores each retry durably, and only then finishes its delivery. The default fails, so
+    /// the delivery stays unfinished.
+    async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
+        vec![Err(errors::unimplemented("Subscription::retry")); batch.len()]
+    }
 
-    /// Stores each dead letter durably, and only then finishes its delivery.
-    async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>>;
+    /// Stores each dead letter durably, and only then finishes its delivery. A dead letter
+    /// whose id is stored already is no error, and a scan shows it once. The default fails, so the
+    /// delivery stays unfinished.
+    async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
+        vec![Err(errors::unimplemented("Subscription::bury")); batch.len()]
+    }
 
     /// Gives deliveries back unhandled. It is called only for a revoked lease, and before `close`.
     async fn release(&self, _batch: &[Receipt]) {}
@@ -227,6 +235,6 @@ pub trait Subscription: Send + Sync {
     fn set_blocked_keys(&self, _keys: &[BlockedKey]) {}
 
     /// Leaves the group, and gives every unfinished delivery back. Dropping the subscription must
-    /// lead to the same, and never blocks.
-    async fn close(&self);
+    /// lead to the same, and never blocks. The default leaves it all to the drop.
+    async fn close(&self) {}
 }

@@ -12,6 +12,7 @@ pub use filter::Filter;
 pub use json::escape_controls;
 pub use summary::Summary;
 
+use crate::adapter::{fingerprint, stable_hash};
 use crate::{FailureKind, FailureRecord, Message, Result};
 
 /// Where other clients name an event's type: CloudEvents attributes, and Spring's JSON converters.
@@ -30,6 +31,17 @@ impl DeadLetter {
     /// A new dead letter, with an id of its own.
     pub fn new(message: Message, failure: FailureRecord) -> Self {
         Self::from_parts(uuid::Uuid::now_v7().to_string(), message, failure)
+    }
+
+    /// The dead letter of a delivery. With a [position](crate::adapter::Delivery::position), its id
+    /// is the same each time, so a message that is buried again after a crash is listed once.
+    pub fn of_delivery(message: Message, failure: FailureRecord, position: Option<u64>) -> Self {
+        let Some(position) = position else { return Self::new(message, failure) };
+        let names = [failure.topic(), failure.group()].join("/");
+        let place = stable_hash(position.to_be_bytes().iter().chain(names.as_bytes()));
+        let id = u128::from(place) << 64 | u128::from(fingerprint(&message));
+        let id = uuid::Builder::from_custom_bytes(id.to_be_bytes()).into_uuid();
+        Self::from_parts(id.to_string(), message, failure.numbered())
     }
 
     /// A dead letter that has its id already.

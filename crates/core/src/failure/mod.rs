@@ -3,6 +3,7 @@ mod readable;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -142,6 +143,8 @@ pub struct FailureRecord {
     deferred_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     refunds: Option<u8>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sequence: Option<u64>,
 }
 
 impl FailureRecord {
@@ -163,6 +166,7 @@ impl FailureRecord {
             retry_ms: None,
             deferred_ms: None,
             refunds: None,
+            sequence: None,
         }
     }
 
@@ -232,6 +236,19 @@ impl FailureRecord {
     #[must_use]
     pub fn concluded(self) -> Self {
         Self { retry_ms: None, deferred_ms: None, refunds: None, ..self }
+    }
+
+    /// Gives a dead letter's record the next number, which rises with time.
+    pub(crate) fn numbered(self) -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        LAST.fetch_max(now.as_micros() as u64, Ordering::Relaxed);
+        Self { sequence: Some(LAST.fetch_add(1, Ordering::Relaxed)), ..self }
+    }
+
+    /// A number that puts dead letters of the same millisecond in order. Older ones have none.
+    pub fn sequence(&self) -> Option<u64> {
+        self.sequence
     }
 
     /// The group that failed.
@@ -305,7 +322,7 @@ impl FailureRecord {
     }
 
     /// The stored form, in JSON. History and reason are cut until it fits in `room` bytes, or
-    /// until nothing is left to cut; what remains then is under 400 bytes.
+    /// until nothing is left to cut; what remains then is under 450 bytes.
     pub fn encode(&self, room: usize) -> Vec<u8> {
         let mut record = self.clone();
         // One from an import may be of any length.

@@ -14,6 +14,8 @@ pub(crate) struct Readable {
     first_failed_at: String,
     last_failed_at: String,
     history: Vec<Attempt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sequence: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +56,7 @@ impl From<&FailureRecord> for Readable {
             first_failed_at: spell(record.first_failed_ms),
             last_failed_at: spell(record.last_failed_ms),
             history: record.history.iter().map(attempt).collect(),
+            sequence: record.sequence,
         }
     }
 }
@@ -84,6 +87,7 @@ impl TryFrom<Readable> for FailureRecord {
             retry_ms: None,
             deferred_ms: None,
             refunds: None,
+            sequence: record.sequence,
         })
     }
 }

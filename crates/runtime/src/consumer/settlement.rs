@@ -128,8 +128,8 @@ async fn bury(engine: &Engine, subscription: &dyn Subscription, alerts: mpsc::Se
         } else {
             engine.update(|state| take(&mut state.settlements.burials))
         };
-        let burial = |(slot, Rejection { receipt, topic, message, failure })| {
-            (slot, Burial::new(receipt, topic, DeadLetter::new(message, failure)))
+        let burial = |(slot, Rejection { receipt, topic, message, failure, position })| {
+            (slot, Burial::new(receipt, topic, DeadLetter::of_delivery(message, failure, position)))
         };
         let (slots, batch): (Vec<Slot>, Vec<Burial>) =
             waiting.drain(..).chain(rejections.into_iter().map(burial)).unzip();

@@ -239,8 +239,26 @@ impl Database for Postgres {
                 (one.receipt.position() as i64, one.letter.id(), one.letter.failure().to_json())
             })
             .collect();
-        let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
-        self.run_leased(bury.bind(ids).bind(letters).bind(failures)).await
+        let bury = || {
+            let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
+            self.run_leased(bury.bind(&ids).bind(&letters).bind(&failures))
+        };
+        let Err(error) = bury().await else { return Ok(()) };
+        // An import may have brought the same id. That copy goes only while its message is still here.
+        let replace = query(
+            "WITH gone AS (
+                 DELETE FROM ferrybus_dead_letters AS dead
+                 USING unnest($2::bigint[], $3::text[]) AS batch (id, letter), ferrybus_messages AS live
+                 WHERE live.id = batch.id AND live.owner = $1 AND (dead.id, dead.queue) = (batch.letter, live.queue)
+                 RETURNING 1
+             ) SELECT count(*) > 0 FROM gone",
+        );
+        if !error.is_temporary()
+            && self.value(replace.bind(owner).bind(&ids).bind(&letters)).await?
+        {
+            return bury().await;
+        }
+        Err(error)
     }
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {

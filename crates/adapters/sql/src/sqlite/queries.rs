@@ -321,7 +321,8 @@ impl Database for Sqlite {
         let statements = |Burial { receipt, letter, .. }: &Burial| {
             let id = receipt.position() as i64;
             let copy = "INSERT INTO ferrybus_dead_letters (id, failure, queue, key, headers, payload)
-                        SELECT ?, ?, queue, key, headers, payload FROM ferrybus_messages WHERE id = ? AND owner = ?";
+                        SELECT ?, ?, queue, key, headers, payload FROM ferrybus_messages WHERE id = ? AND owner = ?
+                        ON CONFLICT DO NOTHING";
             [
                 query(copy).bind(letter.id()).bind(letter.failure().to_json()).bind(id).bind(owner),
                 query("DELETE FROM ferrybus_messages WHERE id = ? AND owner = ?")

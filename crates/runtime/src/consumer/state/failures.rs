@@ -116,6 +116,7 @@ impl ConsumerState {
             topic: message.received.origin.index,
             message: message.received.original.clone(),
             failure: message.record().clone().concluded(),
+            position: message.received.position,
         };
         message.phase = Phase::Settling;
         self.settlements.burials.push((slot, rejection));

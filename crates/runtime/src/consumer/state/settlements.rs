@@ -3,12 +3,13 @@ use ferrybus_core::{FailureRecord, Message};
 
 use super::Slot;
 
-/// A message that becomes a dead letter. Its id needs a clock and a random number, so it has none yet.
+/// A message that becomes a dead letter. Making that needs a clock, so it is done outside the state.
 pub(in crate::consumer) struct Rejection {
     pub receipt: Receipt,
     pub topic: usize,
     pub message: Message,
     pub failure: FailureRecord,
+    pub position: Option<u64>,
 }
 
 /// What the broker has yet to be told.

@@ -1,7 +1,6 @@
-//! Naming resources, and looking them up with few rights.
+//! Names for a broker that refuses some of those that ferrybus allows.
 
 use ferrybus_core::adapter::stable_hash;
-use ferrybus_core::{ErrorKind, Result};
 
 /// For a name that the broker would refuse: its start, then `---` and a hash of the whole. No other
 /// name holds `---`.
@@ -13,24 +12,6 @@ pub fn hashed_name(name: &str, max_bytes: usize) -> String {
 /// Whether [`hashed_name`] may have made it.
 pub fn is_hashed(name: &str) -> bool {
     name.contains("---")
-}
-
-/// Turns `NotFound` into `None`.
-pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
-    unless(ErrorKind::NotFound, result)
-}
-
-/// Turns `Denied` into `None`, for a check that someone with no admin rights must do without.
-pub fn permitted<T>(result: Result<T>) -> Result<Option<T>> {
-    unless(ErrorKind::Denied, result)
-}
-
-/// Turns this kind of error into `None`.
-pub fn unless<T>(kind: ErrorKind, result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == kind => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 #[cfg(test)]

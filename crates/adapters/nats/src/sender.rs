@@ -1,0 +1,98 @@
+//! Publishing to a stream.
+
+use std::sync::Arc;
+
+use ferrybus_adapter_kit::{Envelope, QueueSender, SubscriberCheck};
+use ferrybus_core::adapter::{Sender, async_trait, stable_hash};
+use ferrybus_core::{ErrorKind, Message, Result, Topic};
+use futures_util::StreamExt;
+use serde_json::Value;
+
+use crate::connection::{Connection, check, failed, unavailable};
+use crate::wire;
+
+#[derive(Clone)]
+pub(crate) struct Stream {
+    pub connection: Arc<Connection>,
+    pub name: String,
+    /// One for each partition. There is none if they all have wildcards.
+    pub subjects: Vec<String>,
+    /// What `STREAM.INFO` said.
+    pub info: Arc<Value>,
+}
+
+impl Stream {
+    /// Fills in each result as its answer comes.
+    async fn publish(
+        &self,
+        envelopes: &[Envelope],
+        results: &mut [Option<Result<()>>],
+    ) -> Result<()> {
+        if self.subjects.is_empty() {
+            let advice = "has only subjects with wildcards; choose one with the `subject` option";
+            return Err(failed(ErrorKind::Config, format!("stream `{}` {advice}", self.name)));
+        }
+        let publishing = async |client: async_nats::Client| {
+            let inbox = client.new_inbox();
+            let mut answers = client.subscribe(format!("{inbox}.*")).await.map_err(unavailable)?;
+            for (place, envelope) in envelopes.iter().enumerate() {
+                let hash = envelope.message.key().map_or(0, stable_hash);
+                let subject = self.subjects[(hash % self.subjects.len() as u64) as usize].clone();
+                let (reply, (headers, body)) = (format!("{inbox}.{place}"), wire::encode(envelope));
+                if let Err(cause) =
+                    client.publish_with_reply_and_headers(subject, reply, headers, body).await
+                {
+                    let is_large = cause.kind() == async_nats::PublishErrorKind::MaxPayloadExceeded;
+                    let kind = if is_large { ErrorKind::TooLarge } else { ErrorKind::Unavailable };
+                    results[place] = Some(Err(failed(kind, cause)));
+                }
+            }
+            let mut awaited = results.iter().filter(|result| result.is_none()).count();
+            while awaited > 0
+                && let Some(answer) = answers.next().await
+            {
+                let place = answer.subject[inbox.len() + 1..].parse::<usize>().ok();
+                let Some(result @ None) = place.and_then(|place| results.get_mut(place)) else {
+                    continue;
+                };
+                (*result, awaited) = (Some(check(&answer)), awaited - 1);
+            }
+            Ok(())
+        };
+        self.connection.call(publishing).await
+    }
+}
+
+#[async_trait]
+impl QueueSender for Stream {
+    async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
+        let mut results = vec![None; envelopes.len()];
+        let error = self.publish(envelopes, &mut results).await.err();
+        let unanswered =
+            || Err(error.clone().unwrap_or_else(|| unavailable("the client has closed")));
+        results.into_iter().map(|result| result.unwrap_or_else(unanswered)).collect()
+    }
+}
+
+pub(crate) struct TopicSender(pub Stream, pub Topic, pub SubscriberCheck);
+
+#[async_trait]
+impl Sender for TopicSender {
+    fn max_message_bytes(&self) -> Option<usize> {
+        Some(self.0.info["config"]["max_msg_size"].as_u64()? as usize)
+    }
+
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let Self(stream, topic, subscribers) = self;
+        // With no consumer, an interest stream confirms a message and drops it.
+        let has_group = async {
+            let info =
+                stream.connection.api(format!("STREAM.INFO.{}", stream.name), Value::Null).await?;
+            Ok(info["state"]["consumer_count"].as_u64() >= Some(stream.subjects.len() as u64))
+        };
+        match subscribers.check(topic, has_group).await {
+            Ok(()) => stream.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await,
+            Err(error) => vec![Err(error); batch.len()],
+        }
+    }
+}
