@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod adapter;
+mod attributes;
 mod codec;
 mod dead_letter;
 pub mod envelope;
@@ -12,7 +13,9 @@ mod event;
 mod failure;
 mod headers;
 mod message;
+mod name;
 mod retry;
+mod time;
 mod topic;
 
 pub use codec::{Codec, Json, RawBytes};

@@ -2,7 +2,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
-use crate::adapter::check_name;
+use crate::name::check_name;
 use crate::{Error, ErrorKind, Result};
 
 /// Whether a topic keeps its messages in order.

@@ -19,7 +19,7 @@ mod subscription;
 mod url;
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 pub use async_trait::async_trait;
 pub use capabilities::{Acknowledgement, Capabilities, Delays};
@@ -27,7 +27,7 @@ pub use dead_letters::{
     Archive, ArchivedQueue, CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, Resolution,
 };
 pub use lease::{Lease, LeaseState, Monitor, Signal};
-pub use names::{Names, check_name};
+pub use names::Names;
 pub use offsets::OffsetTracker;
 pub use records::{CRASH_RECORD_LIFE, CRASH_RECORD_PREFIX, GroupRecords};
 pub use resource::Resource;
@@ -38,6 +38,8 @@ pub use subscription::{
 pub use self::url::BrokerUrl;
 #[doc(inline)]
 pub use crate::envelope;
+pub use crate::name::check_name;
+pub use crate::time::unix_millis;
 use crate::{Error, ErrorKind, Message, Result, Topic};
 
 /// What to do about a resource that is missing.
@@ -195,11 +197,6 @@ pub trait Sender: Send + Sync {
     /// failed; see [`Capabilities::keeps_batch_order`]. `Overloaded` says that a full queue refused
     /// the message. That is not repeated, since other groups may have their copies already.
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>>;
-}
-
-/// Milliseconds since 1970, as stored formats keep time.
-pub fn unix_millis(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
 
 /// A hash that never changes between releases, for placing keys: 64-bit FNV-1a, then MurmurHash3's
