@@ -10,28 +10,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
+pub use crate::attributes::{CONTENT_TYPE, ID, PREFIX, TYPE, VERSION, set_trace, trace_field};
+use crate::attributes::{SOURCE, SPEC_VERSION, TIME, UNTYPED};
 use crate::{BoxError, Error, ErrorKind, Headers, Message, Result};
-
-/// What the name of every attribute starts with.
-pub const PREFIX: &str = "ce_";
-/// The header with the message id.
-pub const ID: &str = "ce_id";
-/// The header with the event type.
-pub const TYPE: &str = "ce_type";
-/// The header with the event's version, in decimal.
-pub const VERSION: &str = "ce_dataversion";
-/// The header with the payload's media type.
-pub const CONTENT_TYPE: &str = "content-type";
-
-pub(crate) const SOURCE: &str = "ce_source";
-pub(crate) const TIME: &str = "ce_time";
-pub(crate) const CORRELATION_ID: &str = "ce_correlationid";
-pub(crate) const CAUSATION_ID: &str = "ce_causationid";
-pub(crate) const TRACEPARENT: &str = "ce_traceparent";
-const TRACESTATE: &str = "ce_tracestate";
-const SPEC_VERSION: &str = "ce_specversion";
-/// CloudEvents requires a type, so a message published without one gets this.
-pub(crate) const UNTYPED: &str = "ferrybus.untyped";
 
 /// Adds the required attributes that are missing. Attributes come first, sorted by name.
 #[doc(hidden)]
@@ -81,37 +62,6 @@ fn rfc3339(millis: i64) -> [u8; 24] {
         LATEST.set((millis, text.as_bytes().try_into().unwrap_or([b'0'; 24])));
     }
     LATEST.get().1
-}
-
-/// Tracing libraries use the name without the prefix, and CloudEvents the name with it.
-#[doc(hidden)]
-pub fn trace_field<'a>(headers: &'a Headers, attribute: &str) -> Option<&'a str> {
-    headers.get_str(&attribute[PREFIX.len()..]).or_else(|| headers.get_str(attribute))
-}
-
-pub(crate) fn inherit(headers: &mut Headers, cause: &Message) {
-    for (name, value) in [(CAUSATION_ID, cause.id()), (CORRELATION_ID, cause.correlation_id())] {
-        if let (None, Some(value)) = (headers.get(name), value) {
-            headers.append(name, Some(value.as_bytes()));
-        }
-    }
-    if trace_field(headers, TRACEPARENT).is_some() {
-        return;
-    }
-    if let Some(parent) = cause.traceparent() {
-        set_trace(headers, parent, trace_field(cause.headers(), TRACESTATE).unwrap_or_default());
-    }
-}
-
-/// Sets the W3C trace context, under both of its names.
-#[doc(hidden)]
-pub fn set_trace(headers: &mut Headers, parent: &str, state: &str) {
-    for (attribute, value) in [(TRACEPARENT, parent), (TRACESTATE, state)] {
-        if !value.is_empty() {
-            headers.set(attribute, Some(value.as_bytes()));
-            headers.set(&attribute[PREFIX.len()..], Some(value.as_bytes()));
-        }
-    }
 }
 
 /// Whether it has been published before, or stored to be.

@@ -2,7 +2,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
-use crate::{Codec, Error, ErrorKind, Headers, IntegrationEvent, Result, envelope};
+use crate::{Codec, Error, ErrorKind, Headers, IntegrationEvent, Result, attributes};
 
 /// What a broker carries: an optional key, headers, and payload bytes.
 ///
@@ -33,9 +33,9 @@ impl Message {
         })?;
         let version = E::VERSION.to_string();
         let headers = Headers::from_iter([
-            (envelope::VERSION, Some(version.as_bytes())),
-            (envelope::TYPE, Some(E::NAME.as_bytes())),
-            (envelope::CONTENT_TYPE, Some(E::Codec::CONTENT_TYPE.as_bytes())),
+            (attributes::VERSION, Some(version.as_bytes())),
+            (attributes::TYPE, Some(E::NAME.as_bytes())),
+            (attributes::CONTENT_TYPE, Some(E::Codec::CONTENT_TYPE.as_bytes())),
         ]);
         Ok(Self { key: event.key().map(Bytes::from), headers, payload: Some(payload) })
     }
@@ -64,19 +64,19 @@ impl Message {
     /// Sets the id, in place of the UUID that publishing would make.
     #[must_use]
     pub fn with_id(self, id: &str) -> Self {
-        self.with_attribute(envelope::ID, id)
+        self.with_attribute(attributes::ID, id)
     }
 
     /// Sets the event type, by which consumers choose a handler.
     #[must_use]
     pub fn with_type(self, event_type: &str) -> Self {
-        self.with_attribute(envelope::TYPE, event_type)
+        self.with_attribute(attributes::TYPE, event_type)
     }
 
     /// Sets the correlation id, which every message that follows from this one will carry.
     #[must_use]
     pub fn with_correlation_id(self, id: &str) -> Self {
-        self.with_attribute(envelope::CORRELATION_ID, id)
+        self.with_attribute(attributes::CORRELATION_ID, id)
     }
 
     fn with_attribute(mut self, name: &str, value: &str) -> Self {
@@ -88,7 +88,7 @@ impl Message {
     /// one, unless it has its own. Publishing from a handler does this for you.
     #[must_use]
     pub fn caused_by(mut self, cause: &Message) -> Self {
-        envelope::inherit(&mut self.headers, cause);
+        inherit(&mut self.headers, cause);
         self
     }
 
@@ -119,41 +119,62 @@ impl Message {
 
     /// The id, which survives retries and replays. A message from another client may have none.
     pub fn id(&self) -> Option<&str> {
-        self.headers.get_str(envelope::ID)
+        self.headers.get_str(attributes::ID)
     }
 
     /// The event type, if the publisher gave one.
     pub fn event_type(&self) -> Option<&str> {
-        self.headers.get_str(envelope::TYPE).filter(|name| *name != envelope::UNTYPED)
+        self.headers.get_str(attributes::TYPE).filter(|name| *name != attributes::UNTYPED)
     }
 
     /// The service that published it.
     pub fn source(&self) -> Option<&str> {
-        self.headers.get_str(envelope::SOURCE)
+        self.headers.get_str(attributes::SOURCE)
     }
 
     /// When it was published.
     pub fn time(&self) -> Option<SystemTime> {
-        self.headers.get_str(envelope::TIME)?.parse::<jiff::Timestamp>().ok()?.try_into().ok()
+        self.headers.get_str(attributes::TIME)?.parse::<jiff::Timestamp>().ok()?.try_into().ok()
     }
 
     /// The id that a whole chain of messages shares: by default, that of the first one.
     pub fn correlation_id(&self) -> Option<&str> {
-        self.headers.get_str(envelope::CORRELATION_ID).or_else(|| self.id())
+        self.headers.get_str(attributes::CORRELATION_ID).or_else(|| self.id())
     }
 
     /// The id of the message whose handler published this one.
     pub fn causation_id(&self) -> Option<&str> {
-        self.headers.get_str(envelope::CAUSATION_ID)
+        self.headers.get_str(attributes::CAUSATION_ID)
     }
 
     /// The W3C `traceparent`.
     pub fn traceparent(&self) -> Option<&str> {
-        envelope::trace_field(&self.headers, envelope::TRACEPARENT)
+        attributes::trace_field(&self.headers, attributes::TRACEPARENT)
     }
 
     /// The bytes that count towards size limits: key, payload and headers.
     pub fn size(&self) -> usize {
         self.key.as_ref().map_or(0, Bytes::len) + self.body().len() + self.headers.as_packed().len()
+    }
+}
+
+fn inherit(headers: &mut Headers, cause: &Message) {
+    for (name, value) in [
+        (attributes::CAUSATION_ID, cause.id()),
+        (attributes::CORRELATION_ID, cause.correlation_id()),
+    ] {
+        if let (None, Some(value)) = (headers.get(name), value) {
+            headers.append(name, Some(value.as_bytes()));
+        }
+    }
+    if attributes::trace_field(headers, attributes::TRACEPARENT).is_some() {
+        return;
+    }
+    if let Some(parent) = cause.traceparent() {
+        attributes::set_trace(
+            headers,
+            parent,
+            attributes::trace_field(cause.headers(), attributes::TRACESTATE).unwrap_or_default(),
+        );
     }
 }
