@@ -1,5 +1,6 @@
 //! From a PostgreSQL URL and the `PG*` variables to a pool.
 
+mod ssl_mode;
 mod tls;
 mod tunnel;
 mod verifier;
@@ -16,7 +17,7 @@ use sqlx::{ConnectOptions, Connection};
 
 use self::tls::TlsSettings;
 pub(crate) use self::tls::is_certificate_error;
-use self::tunnel::Tunnel;
+use self::tunnel::{REFUSED, Tunnel};
 use crate::connections::Connections;
 use crate::driver::Database;
 use crate::error::code_of;
@@ -25,9 +26,6 @@ use crate::error::code_of;
 /// value, and then ignore it.
 const NATIVE_OPTIONS: [&str; 7] =
     ["host", "port", "dbname", "user", "password", "options", "statement-cache-capacity"];
-/// The code of the tunnel and of PgBouncer for any refusal. At first that is a mistake to fix. Later
-/// it is temporary, since a certificate may be in the middle of a rotation.
-const REFUSED: &str = "08P01";
 
 /// A PostgreSQL URL whose options have been checked.
 pub struct PostgresUrl {

@@ -11,26 +11,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
+use super::ssl_mode::{MODES, Mode};
 use super::verifier::Verifier;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Mode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
-}
-
-const MODES: [(Mode, &str); 6] = [
-    (Mode::Disable, "disable"),
-    (Mode::Allow, "allow"),
-    (Mode::Prefer, "prefer"),
-    (Mode::Require, "require"),
-    (Mode::VerifyCa, "verify-ca"),
-    (Mode::VerifyFull, "verify-full"),
-];
 
 #[derive(Clone, Debug)]
 enum Roots {

@@ -20,6 +20,10 @@ use tokio_rustls::TlsConnector;
 
 use super::tls::{TlsSettings, is_certificate_error};
 
+/// The code of the tunnel and of PgBouncer for any refusal. At first that is a mistake to fix. Later
+/// it is temporary, since a certificate may be in the middle of a rotation.
+pub(super) const REFUSED: &str = "08P01";
+
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
 /// PostgreSQL's own limit on a startup message.
 const MOST_STARTUP_BYTES: u32 = 10_000;
@@ -166,7 +170,7 @@ impl Route {
 /// Reports a failure as PostgreSQL would, so that sqlx passes its text and its kind on.
 fn error_response(error: &io::Error) -> Vec<u8> {
     let is_refusal = is_certificate_error(error) || error.kind() == io::ErrorKind::Unsupported;
-    let code = if is_refusal { super::REFUSED } else { "08001" };
+    let code = if is_refusal { REFUSED } else { "08001" };
     let fields = format!("SFATAL\0VFATAL\0C{code}\0M{error}\0\0");
     [&b"E"[..], &(fields.len() as u32 + 4).to_be_bytes(), fields.as_bytes()].concat()
 }

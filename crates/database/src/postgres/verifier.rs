@@ -7,7 +7,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use super::tls::Mode;
+use super::ssl_mode::Mode;
 
 /// Checks as much of the server's certificate as the mode asks for.
 #[derive(Debug)]
