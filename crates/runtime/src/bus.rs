@@ -1,36 +1,26 @@
 use std::fmt;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
 use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, Result, Topic};
+use parking_lot::Mutex;
 
 use crate::handled_types::{HandledTypes, TypeKey, changes};
 use crate::health::ConsumerStatus;
-use crate::publish::{Publisher, check_key, check_message, publishing_to};
-use crate::support::{lock, within};
+use crate::publish::Publisher;
+use crate::support::within;
 use crate::telemetry::stamp;
-use crate::{Consumer, Health, Publish, handler};
+use crate::{Health, Publish};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The default source.
-static PROGRAM: LazyLock<Arc<str>> = LazyLock::new(|| {
+pub(crate) static PROGRAM: LazyLock<Arc<str>> = LazyLock::new(|| {
     let program = std::env::current_exe().unwrap_or_default();
     let program = program.file_stem().unwrap_or_default().to_string_lossy();
     format!("/{}", program.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-")).into()
 });
-
-/// Checks and stamps a message as publishing would, for one that is stored first. No broker is
-/// known yet, so the limit on its size is the highest of any default.
-pub fn prepare(topic: &Topic, message: Message) -> Result<Message> {
-    let (mut message, mut limits) = (handler::caused_by_current(message), Capabilities::new(""));
-    limits.max_message_bytes = 16 << 20;
-    stamp(None, topic, &mut message, &PROGRAM);
-    let checked =
-        topic.validate().and(check_key(topic, &message)).and(check_message(&message, &limits));
-    checked.map(|()| message).map_err(|error| publishing_to(topic, error))
-}
 
 pub(crate) fn no_records() -> Error {
     Error::new(ErrorKind::Config, "this adapter keeps no group records")
@@ -88,41 +78,6 @@ impl Bus {
         self
     }
 
-    /// Publishes an event. The future gives `Ok` once the broker has stored it.
-    ///
-    /// The call itself queues the event, so the order of calls is the order of publishing, and
-    /// dropping the future takes nothing back. Events that are queued together are sent together.
-    pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
-        self.encode(event, |message| self.publish_message(E::TOPIC, message))
-    }
-
-    /// As [`publish`](Self::publish), but it first waits while 32 MiB are queued for the topic. So a
-    /// caller that is faster than the broker slows down, and never gets `Overloaded` from its own queue.
-    ///
-    /// It returns once the event is queued. The [`Publish`] then says whether it was stored. Callers
-    /// take turns in the order in which they began to wait. Cancel-safe: nothing is queued before it returns.
-    pub async fn publish_when_ready<E: IntegrationEvent>(&self, event: &E) -> Result<Publish> {
-        self.publish_message_when_ready(E::TOPIC, Message::from_event(event)?).await
-    }
-
-    /// Publishes a message of your own making, in the same way as
-    /// [`publish_when_ready`](Self::publish_when_ready).
-    pub fn publish_message_when_ready<'a>(
-        &'a self,
-        topic: &Topic,
-        message: Message,
-    ) -> impl Future<Output = Result<Publish>> + use<'a> {
-        // A reference to a constant topic would not outlive the caller's statement.
-        let topic = topic.clone();
-        async move {
-            let key = message.key().cloned();
-            self.shared
-                .publisher
-                .when_ready(&topic, key, || self.publish_message(&topic, message))
-                .await
-        }
-    }
-
     /// An event that cannot be encoded fails as any other publish of its key does.
     pub(crate) fn encode<E: IntegrationEvent>(
         &self,
@@ -134,19 +89,9 @@ impl Bus {
         Message::from_event(event).map_or_else(refuse, publish)
     }
 
-    /// Publishes a message of your own making, in the same way as [`publish`](Self::publish).
-    pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
-        self.enqueue(topic, handler::caused_by_current(message))
-    }
-
     pub(crate) fn enqueue(&self, topic: &Topic, mut message: Message) -> Publish {
         stamp(Some(self.shared.capabilities.system), topic, &mut message, &self.source);
         self.shared.publisher.enqueue(topic, message, self.timeout)
-    }
-
-    /// Starts to describe one instance of a group.
-    pub fn consumer(&self, group: &str) -> Consumer {
-        Consumer::new(self.clone(), group)
     }
 
     /// Creates the topic and the group if they are missing, even with `provision=false`. The group
@@ -215,10 +160,10 @@ impl Bus {
         let mut problems = Vec::from_iter(unreachable.map(|error| error.to_string()));
         problems.extend(self.shared.publisher.problems());
         let consumers =
-            Vec::from_iter(lock(&self.shared.consumers).iter().filter_map(Weak::upgrade));
+            Vec::from_iter(self.shared.consumers.lock().iter().filter_map(Weak::upgrade));
         problems.extend(consumers.iter().flat_map(|status| status.problems()));
-        let reporters = lock(&self.shared.reporters);
-        problems.extend(reporters.iter().filter_map(|problem| lock(&*problem.upgrade()?).clone()));
+        let reporters = self.shared.reporters.lock();
+        problems.extend(reporters.iter().filter_map(|problem| problem.upgrade()?.lock().clone()));
         let is_ready = problems.is_empty();
         problems.extend(consumers.iter().flat_map(|status| status.conditions()));
         Health { problems, is_ready }

@@ -1,15 +1,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::Error;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
-
-use crate::Bus;
-use crate::support::lock;
 
 /// How long health shows a loss: long enough for a probe to see it, and then the instance is ready again.
 const LOSS_SHOWN_FOR: Duration = Duration::from_secs(60);
@@ -47,28 +44,6 @@ impl fmt::Display for Health {
             f.write_str("healthy")
         } else {
             f.write_str(&self.problems.join("; "))
-        }
-    }
-}
-
-/// A part of the program, such as a relay, whose problem shows in its bus's health until it is dropped.
-#[derive(Debug)]
-pub struct HealthReporter(Arc<Mutex<Option<String>>>);
-
-impl HealthReporter {
-    /// It starts with no problem.
-    pub fn new(bus: &Bus) -> Self {
-        let (problem, mut reporters) = (Arc::default(), lock(&bus.shared.reporters));
-        reporters.retain(|reporter| reporter.strong_count() > 0);
-        reporters.push(Arc::downgrade(&problem));
-        Self(problem)
-    }
-
-    /// Replaces its problem, and logs a new one.
-    pub fn report(&self, problem: Option<String>) {
-        let before = std::mem::replace(&mut *lock(&self.0), problem.clone());
-        if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
-            tracing::warn!("{problem}");
         }
     }
 }
@@ -137,21 +112,21 @@ impl ConsumerStatus {
         };
         let text = format!("group `{}` {lost} of topic `{topic}`: {cause}", self.group);
         tracing::error!(group = self.group, topic, count, "{text}");
-        let mut losses = lock(&self.losses);
+        let mut losses = self.losses.lock();
         losses.retain(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
         losses.push((Instant::now(), text));
     }
 
     /// Replaces what is shown of a condition, and returns the texts that are new.
     pub fn show(&self, condition: Condition, mut texts: Vec<String>) -> Vec<String> {
-        let before = lock(&self.conditions).insert(condition, texts.clone()).unwrap_or_default();
+        let before = self.conditions.lock().insert(condition, texts.clone()).unwrap_or_default();
         texts.retain(|text| !before.contains(text));
         texts
     }
 
     /// A consumer that has stopped keeps nothing waiting.
     pub fn stopped(&self) {
-        lock(&self.conditions).clear();
+        self.conditions.lock().clear();
     }
 
     pub fn has_been_ready(&self) -> bool {
@@ -175,7 +150,7 @@ impl ConsumerStatus {
 
     pub fn problems(&self) -> Vec<String> {
         let describe = |(activity, why)| format!("group `{}` cannot {activity}: {why}", self.group);
-        let losses = lock(&self.losses);
+        let losses = self.losses.lock();
         let recent = losses.iter().filter(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
         let mut all = Vec::from_iter(self.problems.borrow().iter().map(describe));
         all.extend(recent.map(|(_, text)| text.clone()));
@@ -183,7 +158,7 @@ impl ConsumerStatus {
     }
 
     pub fn conditions(&self) -> Vec<String> {
-        let conditions = lock(&self.conditions);
+        let conditions = self.conditions.lock();
         conditions.values().flatten().map(|it| format!("group `{}` {it}", self.group)).collect()
     }
 }

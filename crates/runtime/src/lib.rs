@@ -10,9 +10,11 @@ mod domain;
 mod handled_types;
 mod handler;
 mod health;
+mod health_reporter;
 pub mod middleware;
 mod propagation;
 mod publish;
+mod publishing;
 mod status;
 mod support;
 mod telemetry;
@@ -28,8 +30,8 @@ pub use publish::Publish;
 /// For the patterns of this workspace. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::bus::prepare;
     pub use crate::dead_letters::edited_at;
     pub use crate::handler::caused_by_current;
-    pub use crate::health::HealthReporter;
+    pub use crate::health_reporter::HealthReporter;
+    pub use crate::publishing::prepare;
 }

@@ -1,7 +1,6 @@
-//! Deadlines, pauses between tries, and locks.
+//! Deadlines, and pauses between tries.
 
 use std::any::Any;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
@@ -51,11 +50,6 @@ impl Backoff {
 pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<&str>().copied();
     text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message")
-}
-
-/// No user code runs under these locks, and shutdown must work even after a bug of ours.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, field, info_span};
 
-use crate::{Incoming, propagation};
+use crate::propagation;
 
 const OPERATION: &str = "messaging.operation.name";
 
@@ -161,7 +161,7 @@ pub(crate) fn report_counts(system: &'static str, topic: &str, group: &str, coun
 }
 
 /// With tracing's `log` feature, a span looks up its fields even when there is no subscriber.
-fn is_tracing() -> bool {
+pub(crate) fn is_tracing() -> bool {
     LevelFilter::current() >= LevelFilter::INFO
 }
 
@@ -222,33 +222,5 @@ pub(crate) fn send_span(system: &'static str, topic: &str, batch: &[Message]) ->
         error.type = field::Empty,
     );
     propagation::follow(&span, batch.iter());
-    span
-}
-
-pub(crate) fn process_span(system: &'static str, batch: &[Incoming]) -> Span {
-    if !is_tracing() {
-        return Span::none();
-    }
-    let (first, count) = (&batch[0], batch.len() as i64);
-    let alone = (count == 1).then_some(first);
-    let span = info_span!(
-        parent: None,
-        "process",
-        otel.name = %format_args!("process {}", first.topic()),
-        otel.kind = "consumer",
-        messaging.system = system,
-        otel.status_code = field::Empty,
-        messaging.operation.name = "process",
-        messaging.operation.type = "process",
-        messaging.destination.name = first.topic().name(),
-        messaging.consumer.group.name = first.group(),
-        messaging.batch.message_count = (count > 1).then_some(count),
-        messaging.message.id = alone.and_then(|one| one.message().id()),
-        messaging.message.conversation_id = alone.and_then(|one| one.message().correlation_id()),
-        traceparent = alone.and_then(|one| one.message().traceparent()),
-        ferrybus.attempt = alone.map(|one| i64::from(one.attempt())),
-        error.type = field::Empty,
-    );
-    propagation::follow(&span, batch.iter().map(Incoming::message));
     span
 }

@@ -2,14 +2,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::{
-    BoxError, DeadLetter, Error, ErrorKind, IntegrationEvent, Message, Result, RetryPolicy, Topic,
-};
+use ferrybus_core::{BoxError, DeadLetter, IntegrationEvent, Message, Result, RetryPolicy, Topic};
 use tower::{Layer, Service, ServiceExt};
 
-use super::engine::{Engine, Hook, Wrap};
-use super::routes::{Accepts, Route, Routes, decode_event, decode_raw};
-use super::settings::{Batching, Rate, Settings};
+use super::engine::Engine;
+use super::plan::Plan;
+use super::routes::{Accepts, Route, decode_event, decode_raw};
+use super::settings::{Batching, Rate};
 use super::{RunningConsumer, Unhandled};
 use crate::middleware::{Next, Request, Response};
 use crate::{Batch, BatchResult, Bus, Context, HandlerResult};
@@ -21,15 +20,11 @@ pub struct Consumer<S = ()> {
     plan: Plan,
 }
 
-pub(super) struct Plan {
-    pub bus: Bus,
-    pub group: String,
-    pub routes: Routes,
-    pub settings: Settings,
-    pub layers: Vec<Wrap>,
-    pub hooks: Vec<Hook>,
-    /// The first mistake in the description, which `start` reports.
-    pub valid: Result<()>,
+impl Bus {
+    /// Starts to describe one instance of a group.
+    pub fn consumer(&self, group: &str) -> Consumer {
+        Consumer::new(self.clone(), group)
+    }
 }
 
 impl Consumer {
@@ -251,19 +246,6 @@ impl<S: Send + Sync + 'static> Consumer<S> {
             RunningConsumer::start(Engine::new(self.plan)).await
         };
         starting.await.map_err(|error| error.context(doing))
-    }
-}
-
-impl Plan {
-    fn check(&self) -> Result<()> {
-        self.valid.clone()?;
-        if self.routes.routes.is_empty() {
-            return Err(Error::new(ErrorKind::Config, "it has no handler; add one with `on`"));
-        }
-        self.settings.check(
-            self.bus.capabilities(),
-            self.routes.routes.iter().filter_map(|route| route.batching),
-        )
     }
 }
 

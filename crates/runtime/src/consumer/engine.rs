@@ -1,30 +1,26 @@
 //! What a consumer's tasks share, and how they wake each other.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use ferrybus_core::Result;
 use ferrybus_core::adapter::Delivery;
-use ferrybus_core::{DeadLetter, Result};
 use futures_util::TryFutureExt;
-use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::builder::Plan;
+use super::plan::{Hook, Plan};
 use super::routes::Routes;
 use super::settings::Settings;
 use super::state::{Arrival, Clock, ConsumerState, Need};
-use super::type_records::TopicRecords;
+use super::topic_records::TopicRecords;
 use crate::handler::{Origin, Received};
 use crate::health::ConsumerStatus;
 use crate::middleware::Next;
-use crate::support::lock;
 use crate::telemetry::{ConsumerMetrics, GroupMetrics};
 use crate::{Bus, HandlerError, Unhandled};
-
-pub(super) type Wrap = Box<dyn FnOnce(Next) -> Next + Send + Sync>;
-pub(super) type Hook = Box<dyn Fn(DeadLetter) -> BoxFuture<'static, ()> + Send + Sync>;
 
 pub(super) struct Engine {
     pub bus: Bus,
@@ -74,7 +70,7 @@ impl Engine {
             })
         });
         let status = Arc::new(ConsumerStatus::new(&group));
-        let mut consumers = lock(&bus.shared.consumers);
+        let mut consumers = bus.shared.consumers.lock();
         consumers.retain(|status| status.strong_count() > 0);
         consumers.push(Arc::downgrade(&status));
         drop(consumers);
@@ -117,7 +113,7 @@ impl Engine {
         wants_help: bool,
         change: impl FnOnce(&mut ConsumerState) -> T,
     ) -> T {
-        let mut guard = lock(&self.state);
+        let mut guard = self.state.lock();
         let (state, parked) = &mut *guard;
         let result = change(state);
         let mut woken = 0_u32;
@@ -140,7 +136,7 @@ impl Engine {
     pub async fn until(&self, need: Need) {
         loop {
             {
-                let mut state = lock(&self.state);
+                let mut state = self.state.lock();
                 if state.0.meets(need) {
                     return;
                 }

@@ -1,8 +1,9 @@
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -10,7 +11,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::engine::Engine;
 use super::session::{Session, supervise};
 use crate::health::Condition;
-use crate::support::lock;
 use crate::telemetry::Level;
 
 /// A consumer at work. Dropping it starts a clean stop in the background.
@@ -50,7 +50,7 @@ impl RunningConsumer {
     }
 
     fn set_paused(&self, is_paused: bool) {
-        let (engine, mut gauge) = (&self.engine, lock(&self.paused));
+        let (engine, mut gauge) = (&self.engine, self.paused.lock());
         if self.stopped.is_cancelled() || !engine.set_paused(is_paused) {
             return;
         }

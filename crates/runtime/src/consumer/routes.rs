@@ -16,21 +16,6 @@ use crate::handled_types::{ANY_TYPE, TypeKey};
 use crate::middleware::{Messages, Request, Response};
 use crate::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming};
 
-/// What a group does with an event whose type none of its instances has a handler for.
-///
-/// Under either policy, a message with no type, or an unknown version of a handled type, is
-/// dead-lettered: it may well have been meant for this group. With no policy set, events are skipped,
-/// but dead-lettered where the group's records cannot tell what other instances handle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Unhandled {
-    /// Acknowledge it, and count it in `ferrybus.skipped`. A topic can then gain new events freely.
-    #[default]
-    Skip,
-    /// Dead-letter it.
-    DeadLetter,
-}
-
 pub(super) type Call = BoxFuture<'static, Result<Response, HandlerError>>;
 type Decode<E> = fn(&Incoming) -> Result<E, HandlerError>;
 

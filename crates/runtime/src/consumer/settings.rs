@@ -3,10 +3,23 @@ use std::time::Duration;
 use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Result, RetryPolicy};
 
-use super::Unhandled;
-
 const MAX_WINDOW: usize = 65_535;
 const A_DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// What a group does with an event whose type none of its instances has a handler for.
+///
+/// Under either policy, a message with no type, or an unknown version of a handled type, is
+/// dead-lettered: it may well have been meant for this group. With no policy set, events are skipped,
+/// but dead-lettered where the group's records cannot tell what other instances handle.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unhandled {
+    /// Acknowledge it, and count it in `ferrybus.skipped`. A topic can then gain new events freely.
+    #[default]
+    Skip,
+    /// Dead-letter it.
+    DeadLetter,
+}
 
 /// When a batch is handed over: at `size` messages, or once the first has waited for `wait`.
 #[derive(Clone, Copy, Debug)]

@@ -3,13 +3,13 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use ferrybus_core::{Headers, Message};
+use parking_lot::Mutex;
 
 use crate::handler::Received;
-use crate::support::lock;
 
 /// A file is freed only with its last message, so none may grow for ever.
 const FILE_BYTES: u64 = 64 << 20;
@@ -60,7 +60,7 @@ impl SpillFiles {
             None => self.add_file()?,
         };
         let start = {
-            let mut file = lock(&file);
+            let mut file = file.lock();
             let start = file.seek(SeekFrom::End(0))?;
             file.write_all(fields.as_packed()).map(|()| start)?
         };
@@ -81,7 +81,7 @@ impl SpillFiles {
 
 impl Extent {
     pub fn read(&self) -> io::Result<Vec<Restored>> {
-        let (mut file, mut bytes) = (lock(&self.file), vec![0; self.length]);
+        let (mut file, mut bytes) = (self.file.lock(), vec![0; self.length]);
         file.seek(SeekFrom::Start(self.start))?;
         file.read_exact(&mut bytes)?;
         let fields = Headers::from_packed(bytes).map_err(io::Error::other)?;

@@ -1,10 +1,8 @@
 //! Keeps an instance and its group's records in step: it records the types that it handles, and
 //! reads those that others do.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
-use ferrybus_core::adapter::GroupRecords;
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
@@ -14,74 +12,13 @@ use tokio::time::{Instant, sleep};
 use super::Unhandled;
 use super::engine::Engine;
 use super::state::{Need, Snapshot};
-use crate::Bus;
-use crate::bus::no_records;
-use crate::handled_types::{HandledTypes, Status, TRUSTED_FOR, TypeKey, changes};
-use crate::support::{Backoff, lock, within};
+use crate::handled_types::{HandledTypes, Status};
+use crate::support::Backoff;
 
 /// How often a running instance checks that its types are recorded. Someone may have deleted the
 /// records, or taken the instance for gone.
 const ANNOUNCE_AGAIN: Duration = Duration::from_secs(30);
 const ANNOUNCING: &str = "record the types that it handles";
-/// Another round is needed if writers overlap, or if a write takes a while to be seen.
-const MOST_ROUNDS: u32 = 6;
-const SPREADING: Duration = Duration::from_millis(100);
-
-/// The records of one topic, and this instance's part in them.
-pub(super) struct TopicRecords {
-    store: Option<Box<dyn GroupRecords>>,
-    timeout: Duration,
-    own: Vec<TypeKey>,
-    /// Why its own types are not recorded. Then those of other instances may not be either.
-    unrecorded: Mutex<Option<Error>>,
-}
-
-impl TopicRecords {
-    pub fn new(bus: &Bus, topic: &str, group: &str, own: Vec<TypeKey>) -> Self {
-        let store = bus.shared.adapter.records(topic, group);
-        Self { store, timeout: bus.timeout, own, unrecorded: Mutex::default() }
-    }
-
-    async fn read(&self) -> Result<HandledTypes> {
-        let store = self.store.as_ref().ok_or_else(no_records)?;
-        Ok(HandledTypes::from_records(&within(self.timeout, store.read()).await?))
-    }
-
-    async fn write(&self, keys: impl IntoIterator<Item = TypeKey>, status: Status) -> Result<()> {
-        let store = self.store.as_ref().ok_or_else(no_records)?;
-        let changes = changes(keys, Some(status));
-        if changes.is_empty() { Ok(()) } else { within(self.timeout, store.write(&changes)).await }
-    }
-
-    /// `are_in_use` is set if other instances have recorded types, and so rely on the records.
-    async fn announce(&self, are_in_use: &mut bool) -> Result<()> {
-        if self.own.is_empty() {
-            return Ok(());
-        }
-        for round in 0..MOST_ROUNDS {
-            let types = self.read().await?;
-            let is_lacking = |key: &TypeKey| types.status(*key) != Some(Status::Handled);
-            let lacking = Vec::from_iter(self.own.iter().copied().filter(is_lacking));
-            if lacking.is_empty() {
-                return Ok(());
-            } else if !types.is_empty() {
-                *are_in_use = true;
-                // Another instance that is starting may be about to finish those that are new already.
-                let is_unannounced = |key: &TypeKey| types.status(*key) != Some(Status::New);
-                self.write(lacking.iter().copied().filter(is_unannounced), Status::New).await?;
-                sleep(TRUSTED_FOR).await;
-                // If a write that overlapped has undone it, the others have not learned of it yet.
-                let types = self.read().await?;
-                if lacking.iter().any(|key| types.status(*key).is_none()) {
-                    continue;
-                }
-            }
-            self.write(lacking, Status::Handled).await?;
-            sleep(round * SPREADING).await;
-        }
-        Err(Error::new(ErrorKind::Other, "what it writes there does not stay"))
-    }
-}
 
 /// A consumer does not start while other instances would drop its messages. One that has run goes on,
 /// and so does one whose program chose to skip without records.
@@ -108,7 +45,7 @@ async fn announce(engine: &Engine) -> Result<()> {
     let problems = announcing.map(async |(records, topic)| {
         let mut are_in_use = false;
         let error = records.announce(&mut are_in_use).await.err();
-        let before = std::mem::replace(&mut *lock(&records.unrecorded), error.clone());
+        let before = std::mem::replace(&mut *records.unrecorded.lock(), error.clone());
         let error = error?;
         if are_in_use || error.is_temporary() {
             return Some(error);
@@ -132,7 +69,7 @@ pub(super) async fn follow(engine: &Engine) {
     let missing = || {
         let is_missing = |error: &Error| error.kind() == ErrorKind::NotFound;
         let records = engine.records.iter();
-        records.filter(|it| lock(&it.unrecorded).as_ref().is_some_and(is_missing)).count()
+        records.filter(|it| it.unrecorded.lock().as_ref().is_some_and(is_missing)).count()
     };
     let announcing = async {
         let (began, is_durable) = (Instant::now(), engine.bus.capabilities().durable);
@@ -183,9 +120,9 @@ async fn read(engine: &Engine, topic: usize) {
         engine
             .status
             .report("read its records", result.as_ref().err().filter(|it| it.is_temporary()));
-        let unrecorded = lock(&records.unrecorded).clone().filter(|error| !error.is_temporary());
+        let unrecorded = records.unrecorded.lock().clone().filter(|error| !error.is_temporary());
         match result {
-            Ok(types) => break Snapshot { types, doubt: unrecorded, asked_at },
+            Ok(types) => break Snapshot { types, records_error: unrecorded, asked_at },
             Err(error) if error.is_temporary() => {
                 engine.update(|state| {
                     state.deferrals.read_failed(topic, error, records.timeout, Instant::now())
@@ -193,7 +130,11 @@ async fn read(engine: &Engine, topic: usize) {
                 backoff.wait().await;
             }
             Err(error) => {
-                break Snapshot { types: HandledTypes::default(), doubt: Some(error), asked_at };
+                break Snapshot {
+                    types: HandledTypes::default(),
+                    records_error: Some(error),
+                    asked_at,
+                };
             }
         }
     };

@@ -17,11 +17,12 @@ use tracing::{Instrument, Span};
 
 use super::engine::Engine;
 use super::routes::one_each;
+use super::span::process_span;
 use super::state::{Cause, Failure, Job, Need, Outcome};
 use crate::handler::CURRENT;
 use crate::middleware::{Messages, Next, Request, Response};
 use crate::support::panic_text;
-use crate::telemetry::{process_span, record_failure};
+use crate::telemetry::record_failure;
 use crate::{HandlerError, HandlerResult, Incoming};
 
 /// A worker whose handlers take less than this works alone: others would only fight it for the state.

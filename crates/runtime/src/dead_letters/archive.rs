@@ -6,19 +6,12 @@ use std::sync::Arc;
 use ferrybus_core::adapter::{Archive, ArchivedQueue, DeadLetterStore};
 use ferrybus_core::{Error, ErrorKind, Result};
 
-use super::{DeadLetters, FOREIGN_LABEL, Purpose};
+use super::{DeadLetters, FOREIGN_LABEL, InArchive, Purpose};
 use crate::Bus;
 use crate::support::within;
 
 /// What may end a name, and comes from `Adapter::broker_detail`.
 const DETAILS: [&str; 2] = [",account=", ",schema="];
-
-#[derive(Clone)]
-pub(super) struct InArchive {
-    pub bus: Bus,
-    /// The archive has nothing of our broker, so another's may be read.
-    is_visiting: bool,
-}
 
 impl Bus {
     /// Each queue that has dead letters of this bus's broker in an archive. If the archive has none

@@ -2,6 +2,7 @@
 
 mod archive;
 mod audit;
+mod audited;
 mod edit;
 mod resolve;
 mod scan;
@@ -20,7 +21,6 @@ use ferrybus_core::adapter::{DeadLetterStore, check_name};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Result, Summary};
 pub use scan::Scan;
 
-use self::archive::InArchive;
 use crate::Bus;
 use crate::support::within;
 
@@ -39,6 +39,13 @@ enum Purpose {
     Add,
     Discard,
     Replay,
+}
+
+#[derive(Clone)]
+struct InArchive {
+    bus: Bus,
+    /// The archive has nothing of our broker, so another's may be read.
+    is_visiting: bool,
 }
 
 type Progress = dyn Fn(usize) -> ControlFlow<()> + Send + Sync;
@@ -237,14 +244,14 @@ impl DeadLetters {
     }
 }
 
-fn doubt(partial: Option<&str>) -> String {
+fn partial_note(partial: Option<&str>) -> String {
     partial.map(|why| format!(" (the listing may be partial: {why})")).unwrap_or_default()
 }
 
 fn unknown(id: &str, partial: Option<&str>) -> Error {
     let text =
         format!("no dead letter has the id {id:?}; someone may have replayed or discarded it");
-    Error::new(ErrorKind::NotFound, text + &doubt(partial))
+    Error::new(ErrorKind::NotFound, text + &partial_note(partial))
 }
 
 impl fmt::Display for DeadLetters {

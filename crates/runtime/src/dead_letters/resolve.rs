@@ -8,7 +8,7 @@ use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Message, Result};
 use tokio::time::{Instant, sleep_until};
 
 use super::scan::MOST_AT_ONCE;
-use super::{DeadLetters, Purpose, Scan, doubt};
+use super::{DeadLetters, Purpose, Scan, partial_note};
 use crate::Bus;
 use crate::support::each_within;
 
@@ -100,9 +100,9 @@ impl DeadLetters {
                 // Without this, those that fail again would keep it going.
                 passing = if ids.is_some() { passing } else { passing.until(began) };
             } else if let Some(missing) = missing {
-                let doubt = doubt(partial.as_deref());
+                let partial_note = partial_note(partial.as_deref());
                 let text = format!(
-                    "someone else took {missing} of the dead letters first, and {done} were done here{doubt}"
+                    "someone else took {missing} of the dead letters first, and {done} were done here{partial_note}"
                 );
                 return Err(Error::new(ErrorKind::Conflict, text));
             } else {

@@ -8,8 +8,8 @@ mod state;
 mod topic;
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use bytes::Bytes;
 use ferrybus_core::adapter::{Adapter, Capabilities};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::coop;
@@ -27,7 +28,6 @@ pub(crate) use self::checks::{check_key, check_message, check_size, publishing_t
 use self::refusals::Refusals;
 use self::state::Caller;
 use self::topic::{Arrivals, Reply, TopicPublisher, TopicStatus};
-use crate::support::lock;
 
 /// How many bytes may wait for one topic.
 const QUEUE_BYTES: usize = 512 << 20;
@@ -150,7 +150,7 @@ impl Publisher {
     ) -> Result<Publish> {
         let status = self.with_handle(topic, |handle| Ok(handle.status.clone()));
         let status = status.map_err(|error| publishing_to(topic, error))?;
-        let failure = key.filter(|_| topic.is_ordered()).map(|key| lock(&status.waiters).add(&key));
+        let failure = key.filter(|_| topic.is_ordered()).map(|key| status.waiters.lock().add(&key));
         // A task that is out of budget would otherwise lose its place in the line.
         let _turn = coop::unconstrained(status.turn.lock()).await;
         loop {
@@ -171,7 +171,7 @@ impl Publisher {
         topic: &Topic,
         work: impl FnOnce(&mut SenderHandle) -> Result<T>,
     ) -> Result<T> {
-        let mut handles = lock(&self.handles);
+        let mut handles = self.handles.lock();
         let handles = &mut handles.as_mut().ok_or_else(closed)?[usize::from(topic.is_ordered())];
         match handles.get_mut(topic.name()).filter(|handle| !handle.queue.is_closed()) {
             Some(handle) => work(handle),
@@ -190,7 +190,7 @@ impl Publisher {
         let retire = move |arrivals: &Arrivals| {
             // Messages are queued under this lock, so none can come between the look and the removal.
             if let Some(handles) = handles.upgrade()
-                && let Some(handles) = &mut *lock(&handles)
+                && let Some(handles) = &mut *handles.lock()
                 && arrivals.is_empty()
                 && !arrivals.is_closed()
             {
@@ -203,9 +203,9 @@ impl Publisher {
 
     /// For health.
     pub fn problems(&self) -> Vec<String> {
-        let handles = lock(&self.handles);
+        let handles = self.handles.lock();
         let all = handles.iter().flatten().flat_map(HashMap::values);
-        all.filter_map(|handle| lock(&handle.status.panic).as_ref().map(Error::to_string)).collect()
+        all.filter_map(|handle| handle.status.panic.lock().as_ref().map(Error::to_string)).collect()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -213,7 +213,7 @@ impl Publisher {
     }
 
     pub async fn close(&self) {
-        lock(&self.handles).take();
+        self.handles.lock().take();
         self.tasks.close();
         self.tasks.wait().await;
     }

@@ -2,14 +2,15 @@
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ferrybus_core::adapter::{Adapter, Sender};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -19,7 +20,7 @@ use super::attempt::Attempt;
 use super::checks::publishing_to;
 use super::refusals::Waiters;
 use super::state::{Answer, Caller, PublisherState, Step};
-use crate::support::{each_within, lock, panic_text, within};
+use crate::support::{each_within, panic_text, within};
 use crate::telemetry::{SendMetrics, send_span};
 
 pub(super) type Reply = oneshot::Sender<Result<()>>;
@@ -125,7 +126,7 @@ impl TopicPublisher {
         let failure = results.iter().find_map(|result| result.as_ref().err());
         self.metrics.answered(&span, began.elapsed(), failure);
         if failure.is_none() {
-            lock(&self.status.panic).take();
+            self.status.panic.lock().take();
         }
         Sent { attempt, results, has_panicked }
     }
@@ -147,7 +148,7 @@ impl TopicPublisher {
             );
             let error = Error::new(ErrorKind::Other, text);
             tracing::error!(topic = self.topic.name(), "{error}");
-            *lock(&self.status.panic) = Some(publishing_to(&self.topic, error.clone()));
+            *self.status.panic.lock() = Some(publishing_to(&self.topic, error.clone()));
             error
         })
     }
@@ -158,7 +159,7 @@ impl TopicPublisher {
         }
         for Answer { failed_key, result, .. } in answers.iter() {
             if let (Some(key), Err(error)) = (failed_key, result) {
-                lock(&self.status.waiters).fail(key, error);
+                self.status.waiters.lock().fail(key, error);
             }
         }
         self.status

@@ -87,9 +87,9 @@ pub(in crate::consumer) struct Note {
     /// The latest attempt that one of them was.
     pub attempt: u16,
     /// Whether other messages succeeded between two of the deaths.
-    pub is_witnessed: bool,
+    pub others_succeeded: bool,
     /// Whether a process has died without running it since the first, so that something else kills too.
-    pub has_rival: bool,
+    pub has_other_deaths: bool,
     /// How often it was still running when its time alone was up, and then never ended.
     pub overruns: u8,
     /// The age that a process must reach before it runs the message again.
@@ -100,7 +100,7 @@ pub(in crate::consumer) struct Note {
 impl Note {
     /// How many deaths convict. The first may be chance, since many suspects take turns.
     pub fn fatal_deaths(self) -> u8 {
-        3 + u8::from(self.has_rival)
+        3 + u8::from(self.has_other_deaths)
     }
 
     pub fn name(fingerprint: u64) -> String {
@@ -108,20 +108,23 @@ impl Note {
     }
 
     pub fn value(self) -> String {
-        let (is_witnessed, least_age) = (u8::from(self.is_witnessed), self.least_age.as_secs());
+        let (others_succeeded, least_age) =
+            (u8::from(self.others_succeeded), self.least_age.as_secs());
         let (Self { deaths, attempt, overruns, .. }, written) = (self, seconds(self.written));
-        let has_rival = u8::from(self.has_rival);
-        format!("{deaths}-{attempt}-{is_witnessed}-{has_rival}-{overruns}-{least_age}-{written}")
+        let has_other_deaths = u8::from(self.has_other_deaths);
+        format!(
+            "{deaths}-{attempt}-{others_succeeded}-{has_other_deaths}-{overruns}-{least_age}-{written}"
+        )
     }
 
     fn parse(value: &str) -> Option<Self> {
-        let [deaths, attempt, is_witnessed, has_rival, overruns, least_age, written] =
+        let [deaths, attempt, others_succeeded, has_other_deaths, overruns, least_age, written] =
             numbers(value)?;
         Some(Self {
             deaths: deaths.try_into().ok()?,
             attempt: attempt.try_into().ok()?,
-            is_witnessed: is_witnessed != 0,
-            has_rival: has_rival != 0,
+            others_succeeded: others_succeeded != 0,
+            has_other_deaths: has_other_deaths != 0,
             overruns: overruns.try_into().ok()?,
             least_age: Duration::from_secs(u16::try_from(least_age).ok()?.into()),
             written: time_of(written)?,
@@ -184,7 +187,7 @@ mod tests {
         assert_eq!(records.lists[&2], [0, u64::MAX, 42].map(ShortHash::of));
         assert_eq!(ShortHash::list_value(&records.lists[&2]), "000vvv01a");
         let note = records.notes[&255];
-        assert_eq!((note.deaths, note.is_witnessed, note.least_age.as_secs()), (2, true, 9));
+        assert_eq!((note.deaths, note.others_succeeded, note.least_age.as_secs()), (2, true, 9));
         assert_eq!(note.value(), "2-1-1-0-0-9-1800000000");
     }
 

@@ -15,9 +15,9 @@ use super::{ConsumerState, Slot};
 use crate::handler::Received;
 
 /// How long after a streak of failures last grew its dead letters wait for it to grow again.
-const SHORTEST_DOUBT: Duration = Duration::from_millis(500);
+const SHORTEST_OUTAGE_WAIT: Duration = Duration::from_millis(500);
 /// The same, while more messages are about to be tried.
-const BUSY_DOUBT: Duration = Duration::from_secs(30);
+const BUSY_OUTAGE_WAIT: Duration = Duration::from_secs(30);
 /// How long a pause lasts with no message to try.
 const EMPTY_PAUSE: Duration = Duration::from_secs(20);
 
@@ -87,13 +87,13 @@ impl ConsumerState {
             Consequence::RetryAt(due) => return self.retry_in(slot, due - self.now),
             Consequence::DeadLetter(last) => last,
         };
-        let (message, is_in_doubt) =
+        let (message, may_be_outage) =
             (&mut self.messages[slot], may_be_outage && self.breaker.is_armed());
-        if is_in_doubt && !message.is_leased() {
+        if may_be_outage && !message.is_leased() {
             return self.give_back(slot);
         }
         self.quota = self.quota.saturating_sub(1);
-        if is_in_doubt {
+        if may_be_outage {
             message.phase = Phase::Failed(last);
             self.last_attempts.push_back(slot);
         } else {
@@ -153,24 +153,24 @@ impl ConsumerState {
     }
 
     /// When the oldest failed last attempt has waited long enough for an outage to show.
-    pub(super) fn doubt_ends(&self) -> Option<Instant> {
+    pub(super) fn last_attempts_deadline(&self) -> Option<Instant> {
         let Phase::Failed(last) = self.messages[*self.last_attempts.front()?].phase else {
             return None;
         };
         // In an outage, the next calls take about as long to fail as this one did.
         let next_result = 2 * (last.ran_for + self.rate.interval());
         let patience = match (self.ready.len(), self.running) {
-            (0, 0) => SHORTEST_DOUBT,
-            (0, _) => SHORTEST_DOUBT.max(next_result),
-            _ => BUSY_DOUBT.max(next_result),
+            (0, 0) => SHORTEST_OUTAGE_WAIT,
+            (0, _) => SHORTEST_OUTAGE_WAIT.max(next_result),
+            _ => BUSY_OUTAGE_WAIT.max(next_result),
         };
         Some(self.breaker.last_growth + patience)
     }
 
     /// Dead-letters the failed last attempts that have waited long enough, unless they are an outage.
-    pub(super) fn end_doubts(&mut self) {
+    pub(super) fn decide_last_attempts(&mut self) {
         let has_ended = |state: &Self| {
-            state.doubt_ends().is_some_and(|end| state.is_draining || end <= state.now)
+            state.last_attempts_deadline().is_some_and(|end| state.is_draining || end <= state.now)
         };
         if !has_ended(self) {
             return;

@@ -5,6 +5,7 @@
 
 mod backlogs;
 mod breaker;
+mod clock;
 mod events;
 mod failures;
 mod hand_over;
@@ -30,6 +31,7 @@ use tokio::time::Instant;
 use self::backlogs::Backlogs;
 pub(super) use self::backlogs::{BacklogStep, LONG_BLOCKED};
 use self::breaker::Breaker;
+pub(super) use self::clock::Clock;
 pub(super) use self::events::{
     Arrival, Cause, Failure, Job, LongBlocked, Need, Notice, Outcome, Suspected,
 };
@@ -49,19 +51,6 @@ use self::window::{Load, Window};
 use super::routes::{Destination, Routes};
 use super::settings::Settings;
 use crate::Incoming;
-
-/// One moment, and what the wall clock showed at it.
-#[derive(Clone, Copy)]
-pub(super) struct Clock {
-    pub instant: Instant,
-    pub wall: SystemTime,
-}
-
-impl Clock {
-    fn wall_at(self, later: Instant) -> SystemTime {
-        self.wall + (later - self.instant)
-    }
-}
 
 pub(super) struct ConsumerState {
     /// The in-flight table. Each message in it is also in the one list that its phase has.
@@ -391,7 +380,7 @@ impl ConsumerState {
             self.succeed(call);
         }
         self.breaker.end_call(call, self.now);
-        self.end_doubts();
+        self.decide_last_attempts();
     }
 
     /// Takes a message out of the table, and passes its key's turn on.
@@ -470,7 +459,7 @@ impl ConsumerState {
             self.make_ready(slot);
         }
         self.limit_pause();
-        self.end_doubts();
+        self.decide_last_attempts();
         self.limit_isolation();
         self.review_keys();
         self.alarm = self.next_alarm();
@@ -483,7 +472,7 @@ impl ConsumerState {
             self.delayed.first().map(|(due, _)| *due),
             self.ready.next_deadline(self.now),
             self.rate.wait_until(self.now),
-            self.doubt_ends(),
+            self.last_attempts_deadline(),
             self.empty_pause_ends(),
             self.breaker.next_alarm(self.now),
             self.breaker.unavailable_ends(),
@@ -498,7 +487,7 @@ impl ConsumerState {
         self.advance(now);
         self.is_draining = true;
         self.isolation.abandon_waiting_turn();
-        self.end_doubts();
+        self.decide_last_attempts();
     }
 
     /// Empties the table for the next subscription.

@@ -1,165 +1,27 @@
-//! Keeps the messages behind a blocked key from using up the window. They wait in chunks, which go
-//! to a temporary file when memory is needed, and the adapter is asked to send no more of them.
+//! How messages move between the in-flight table and the backlogs.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::adapter::{BlockedKey, Lease, LeaseState, Receipt};
+use ferrybus_core::adapter::{BlockedKey, LeaseState};
 use tokio::time::Instant;
 
-use super::breaker::MANY;
-use super::events::{Arrival, LongBlocked, Notice};
-use super::message::{InFlight, Key, Phase};
-use super::window::Load;
-use super::{ConsumerState, Slot};
+use super::{Backlog, BacklogStep, Chunk, ChunkId, Content, LONG_BLOCKED};
 use crate::consumer::spill::{Extent, Spilled};
+use crate::consumer::state::breaker::MANY;
+use crate::consumer::state::events::{Arrival, LongBlocked, Notice};
+use crate::consumer::state::message::{InFlight, Key, Phase};
+use crate::consumer::state::window::Load;
+use crate::consumer::state::{ConsumerState, Slot};
 
 /// A key is blocked once its oldest message has failed, or has run for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
-/// Health names a key that has been blocked for this long.
-pub(in crate::consumer) const LONG_BLOCKED: Duration = Duration::from_secs(60);
-const REVIEW_SOON: Duration = Duration::from_millis(50);
 const REVIEW_AGAIN: Duration = Duration::from_secs(1);
 const AFTER_A_FAILED_WRITE: Duration = Duration::from_secs(10);
 const LARGEST_CHUNK: usize = 256;
 /// Each spilled message still takes some memory, here and in the adapter.
 const MOST_SPILLED: Load = Load { messages: 250_000, bytes: 1 << 30 };
-
-/// Consecutive messages of one key.
-struct Chunk {
-    id: u64,
-    lease: Lease,
-    receipts: Vec<Receipt>,
-    /// When the broker handed the first over.
-    since: Instant,
-    load: Load,
-    content: Content,
-}
-
-enum Content {
-    Memory(Vec<InFlight>),
-    /// It is in memory until the write has ended, and takes no more messages.
-    Writing(Vec<InFlight>),
-    File(Extent),
-}
-
-struct Backlog {
-    chunks: VecDeque<Chunk>,
-    /// When a message of the key last succeeded, or else when the key was blocked.
-    last_progress: Instant,
-}
-
-#[derive(Clone)]
-pub(in crate::consumer) struct ChunkId {
-    key: Key,
-    id: u64,
-}
-
-/// Work for the loop that owns the temporary file.
-pub(in crate::consumer) enum BacklogStep {
-    Tell(Vec<BlockedKey>),
-    Write(Vec<(ChunkId, Vec<Spilled>)>),
-    Read { chunk: ChunkId, extent: Extent, topic: usize, lease: Lease, receipts: Vec<Receipt> },
-}
-
-#[derive(Default)]
-pub(super) struct Backlogs {
-    by_key: BTreeMap<Key, Backlog>,
-    chunks_made: u64,
-    pub in_memory: Load,
-    pub spilled: Load,
-    /// Keys whose turn it is, and whose next chunk is in the file.
-    to_read: VecDeque<Key>,
-    have_keys_changed: bool,
-    review_at: Option<Instant>,
-    write_again_at: Option<Instant>,
-    long_blocked: Vec<LongBlocked>,
-}
-
-impl Backlogs {
-    pub fn is_empty(&self) -> bool {
-        self.by_key.is_empty()
-    }
-
-    pub fn has(&self, key: &Key) -> bool {
-        self.by_key.contains_key(key)
-    }
-
-    pub fn review_soon(&mut self, now: Instant) {
-        let soon = now + REVIEW_SOON;
-        self.review_at = Some(self.review_at.map_or(soon, |review| review.min(soon)));
-    }
-
-    pub fn next_alarm(&self) -> Option<Instant> {
-        self.review_at.into_iter().chain(self.write_again_at).min()
-    }
-
-    fn chunks(&self) -> impl Iterator<Item = &Chunk> {
-        self.by_key.values().flat_map(|backlog| &backlog.chunks)
-    }
-
-    pub fn receipts(&self) -> impl Iterator<Item = Receipt> {
-        self.chunks().flat_map(|chunk| chunk.receipts.iter().copied())
-    }
-
-    pub fn oldest(&self) -> Option<Instant> {
-        self.chunks().map(|chunk| chunk.since).min()
-    }
-
-    /// Adds a message to the end of these chunks.
-    fn append(&mut self, chunks: &mut VecDeque<Chunk>, message: InFlight, largest: Load) {
-        let (size, receipt) = (Load::of(&message), message.receipt);
-        self.in_memory += size;
-        if let Some(last) = chunks.back_mut()
-            && let Content::Memory(messages) = &mut last.content
-            && last.load.is_below(largest)
-            && last.lease.state() == LeaseState::Held
-        {
-            last.load += size;
-            last.receipts.push(receipt);
-            return messages.push(message);
-        }
-        self.chunks_made += 1;
-        chunks.push_back(Chunk {
-            id: self.chunks_made,
-            lease: message.received.lease.clone(),
-            receipts: vec![receipt],
-            since: message.since,
-            load: size,
-            content: Content::Memory(vec![message]),
-        });
-    }
-
-    /// Takes a chunk that has left its backlog out of the totals.
-    fn subtract(&mut self, chunk: &Chunk) {
-        match chunk.content {
-            Content::File(_) => self.spilled -= chunk.load,
-            _ => self.in_memory -= chunk.load,
-        }
-    }
-
-    fn find(&mut self, ChunkId { key, id }: &ChunkId) -> Option<&mut Chunk> {
-        self.by_key.get_mut(key)?.chunks.iter_mut().rev().find(|chunk| chunk.id == *id)
-    }
-
-    /// Forgets the subscription that has ended.
-    pub fn reset(&mut self, now: Instant) {
-        *self = Self { long_blocked: std::mem::take(&mut self.long_blocked), ..Self::default() };
-        self.note_progress(None, now);
-    }
-
-    /// Called when a message has left, with its key if it succeeded.
-    #[inline]
-    pub fn note_progress(&mut self, key: Option<&Key>, now: Instant) {
-        if let Some(backlog) = key.and_then(|key| self.by_key.get_mut(key)) {
-            backlog.last_progress = now;
-        }
-        if !self.long_blocked.is_empty() {
-            self.review_soon(now);
-        }
-    }
-}
 
 impl ConsumerState {
     fn largest_chunk(&self) -> Load {
@@ -178,7 +40,7 @@ impl ConsumerState {
         self.window.is_half_full(self.backlogs.in_memory) && !self.is_every_key_stuck()
     }
 
-    pub(super) fn add_to_backlog(&mut self, key: &Key, message: InFlight) {
+    pub(in crate::consumer::state) fn add_to_backlog(&mut self, key: &Key, message: InFlight) {
         let largest = self.largest_chunk();
         if let Some(backlog) = self.backlogs.by_key.get_mut(key) {
             let mut chunks = std::mem::take(&mut backlog.chunks);
@@ -202,7 +64,7 @@ impl ConsumerState {
     }
 
     /// Called when a key has no message left but those of its backlog.
-    pub(super) fn advance_backlog(&mut self, key: Key) {
+    pub(in crate::consumer::state) fn advance_backlog(&mut self, key: Key) {
         while let Some(backlog) = self.backlogs.by_key.get_mut(&key)
             && !self.keys.has(&key)
         {
@@ -236,7 +98,7 @@ impl ConsumerState {
     }
 
     #[inline]
-    pub(super) fn has_backlog_step(&self) -> bool {
+    pub(in crate::consumer::state) fn has_backlog_step(&self) -> bool {
         self.backlogs.have_keys_changed || self.wants_read() || self.wants_write()
     }
 
@@ -304,7 +166,7 @@ impl ConsumerState {
     }
 
     /// Drops the chunks whose leases are no longer held. Returns the keys that had any.
-    pub(super) fn sweep_backlogs(&mut self) -> Vec<Key> {
+    pub(in crate::consumer::state) fn sweep_backlogs(&mut self) -> Vec<Key> {
         let (mut keys, mut leaving) = (Vec::new(), Vec::new());
         for (key, backlog) in &mut self.backlogs.by_key {
             let is_held = |chunk: &Chunk| chunk.lease.state() == LeaseState::Held;
@@ -323,7 +185,7 @@ impl ConsumerState {
     }
 
     /// Blocks the keys that are stuck, at once if the window needs their room, and reports those that stay so.
-    pub(super) fn review_keys(&mut self) {
+    pub(in crate::consumer::state) fn review_keys(&mut self) {
         let (now, needs_memory) = (self.now, self.needs_memory());
         self.backlogs.write_again_at.take_if(|again| *again <= now);
         if self.backlogs.review_at.take_if(|review| *review <= now).is_none() {
