@@ -1,8 +1,9 @@
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::Result;
 use ferrybus_database::{Connections, Database, Statement};
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -25,7 +26,7 @@ impl Sweeper {
 
     /// Starts a sweep if one is due.
     pub fn nudge<DB: Database>(&self, connections: &Connections<DB>) {
-        let (due, running) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (due, running) = &mut *self.state.lock();
         running.try_join_next();
         if Instant::now() < *due || !running.is_empty() {
             return;

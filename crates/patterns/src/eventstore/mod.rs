@@ -8,6 +8,7 @@ pub(crate) mod event;
 mod keyring;
 mod personal;
 mod projection;
+mod shared;
 mod snapshot;
 mod store;
 mod stream;
@@ -20,8 +21,8 @@ pub use keyring::Keyring;
 pub use personal::{Personal, PersonalExt, Revealed};
 pub use projection::{Progress, Projection, ReadModel, Tables};
 pub use snapshot::Snapshots;
-pub use store::{EventStore, Streams};
-pub use stream::{Executed, Stream};
+pub use store::EventStore;
+pub use stream::{Executed, Stream, Streams};
 
 /// The tables of events, snapshots and projections.
 pub const SCHEMA: Schema = Schema::new(

@@ -1,35 +1,19 @@
 use std::fmt;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use ferrybus_core::Result;
 use ferrybus_database::{Connections, Database, in_time};
 use sqlx::{Pool, Transaction};
-use tokio::sync::watch;
 
 use crate::eventstore::event::page_of_stream;
 use crate::eventstore::projection::Model;
-use crate::eventstore::{
-    Aggregate, KEYS_SCHEMA, Projection, ReadModel, SCHEMA, Snapshots, StoredEvent, Stream,
-};
+use crate::eventstore::shared::Shared;
+use crate::eventstore::stream::Streams;
+use crate::eventstore::{Aggregate, KEYS_SCHEMA, Projection, ReadModel, SCHEMA, StoredEvent};
 use crate::id::check_id;
 
 /// The events in one database. Clones are cheap, and share their inline projections.
 pub struct EventStore<DB: Database>(pub(crate) Arc<Shared<DB>>);
-
-pub(crate) struct Shared<DB: Database> {
-    pub connections: Connections<DB>,
-    inline: RwLock<Vec<Arc<Model<DB>>>>,
-    /// Changes when this process appends. The commit mostly follows at once.
-    pub appended: watch::Sender<()>,
-}
-
-impl<DB: Database> Shared<DB> {
-    /// By name, so that every writer takes their locks in the same order.
-    pub fn inline_for(&self, aggregate: &str) -> Vec<Arc<Model<DB>>> {
-        let all = self.inline.read().unwrap_or_else(PoisonError::into_inner);
-        all.iter().filter(|model| model.reads(aggregate)).cloned().collect()
-    }
-}
 
 impl<DB: Database> EventStore<DB> {
     /// Creates or upgrades its tables and that of the keys, as [`Schema::migrate`](ferrybus_database::Schema::migrate) does.
@@ -41,7 +25,7 @@ impl<DB: Database> EventStore<DB> {
         Ok(Self(Arc::new(Shared { connections, inline, appended })))
     }
 
-    /// Begins a transaction for [`Stream::within`]. On SQLite it is the writer from the start, where
+    /// Begins a transaction for [`Stream::within`](crate::eventstore::Stream::within). On SQLite it is the writer from the start, where
     /// one that reads first would fail if another connection wrote meanwhile.
     pub async fn begin(&self) -> Result<Transaction<'static, DB>> {
         self.0.connections.begin(None).await
@@ -70,38 +54,12 @@ impl<DB: Database> EventStore<DB> {
     pub async fn project_inline(&self, projection: impl Projection<DB>) -> Result<ReadModel<DB>> {
         let model = Arc::new(Model::new(projection, true)?);
         let read_model = ReadModel::open(self.0.clone(), model.clone()).await?;
-        let mut inline = self.0.inline.write().unwrap_or_else(PoisonError::into_inner);
+        let mut inline = self.0.inline.write();
         match inline.binary_search_by_key(&model.name, |known| known.name) {
             Ok(place) => inline[place] = model,
             Err(place) => inline.insert(place, model),
         }
         Ok(read_model)
-    }
-}
-
-/// The streams of one kind of aggregate. Clones are cheap.
-pub struct Streams<DB: Database, A> {
-    pub(crate) store: Arc<Shared<DB>>,
-    pub(crate) snapshots: Option<Snapshots<A>>,
-    pub(crate) attempts: u32,
-}
-
-impl<DB: Database, A: Aggregate> Streams<DB, A> {
-    /// Turns snapshots on.
-    #[must_use]
-    pub fn snapshots(self, snapshots: Snapshots<A>) -> Self {
-        Self { snapshots: Some(snapshots), ..self }
-    }
-
-    /// How many conflicts make [`Stream::execute`] give up. The default is 100.
-    #[must_use]
-    pub fn attempts(self, attempts: u32) -> Self {
-        Self { attempts, ..self }
-    }
-
-    /// One stream, to read or write. It exists once it has an event.
-    pub fn stream<'a>(&'a self, id: &'a str) -> Stream<'a, DB, A> {
-        Stream::new(self, id)
     }
 }
 
@@ -111,20 +69,8 @@ impl<DB: Database> Clone for EventStore<DB> {
     }
 }
 
-impl<DB: Database, A> Clone for Streams<DB, A> {
-    fn clone(&self) -> Self {
-        Self { store: self.store.clone(), snapshots: self.snapshots.clone(), ..*self }
-    }
-}
-
 impl<DB: Database> fmt::Debug for EventStore<DB> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EventStore").finish_non_exhaustive()
-    }
-}
-
-impl<DB: Database, A: Aggregate> fmt::Debug for Streams<DB, A> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Streams").field("aggregate", &A::NAME).finish_non_exhaustive()
     }
 }

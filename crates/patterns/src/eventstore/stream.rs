@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use ferrybus_core::{Message, Result};
@@ -8,7 +9,8 @@ use sqlx::Transaction;
 
 use crate::eventstore::append::{self, Metadata};
 use crate::eventstore::event::{Encoded, PAGE, encode, page_of_stream};
-use crate::eventstore::{Aggregate, Conflict, Loaded, Streams, WriteError};
+use crate::eventstore::shared::Shared;
+use crate::eventstore::{Aggregate, Conflict, Loaded, Snapshots, WriteError};
 use crate::id::check_id;
 
 /// What a command did.
@@ -232,5 +234,43 @@ async fn fold<DB: Database, A: Aggregate>(
 impl<DB: Database, A: Aggregate> fmt::Debug for Stream<'_, DB, A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&A::NAME).field(&self.id).finish()
+    }
+}
+
+/// The streams of one kind of aggregate. Clones are cheap.
+pub struct Streams<DB: Database, A> {
+    pub(crate) store: Arc<Shared<DB>>,
+    pub(crate) snapshots: Option<Snapshots<A>>,
+    pub(crate) attempts: u32,
+}
+
+impl<DB: Database, A: Aggregate> Streams<DB, A> {
+    /// Turns snapshots on.
+    #[must_use]
+    pub fn snapshots(self, snapshots: Snapshots<A>) -> Self {
+        Self { snapshots: Some(snapshots), ..self }
+    }
+
+    /// How many conflicts make [`Stream::execute`] give up. The default is 100.
+    #[must_use]
+    pub fn attempts(self, attempts: u32) -> Self {
+        Self { attempts, ..self }
+    }
+
+    /// One stream, to read or write. It exists once it has an event.
+    pub fn stream<'a>(&'a self, id: &'a str) -> Stream<'a, DB, A> {
+        Stream::new(self, id)
+    }
+}
+
+impl<DB: Database, A> Clone for Streams<DB, A> {
+    fn clone(&self) -> Self {
+        Self { store: self.store.clone(), snapshots: self.snapshots.clone(), ..*self }
+    }
+}
+
+impl<DB: Database, A: Aggregate> fmt::Debug for Streams<DB, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Streams").field("aggregate", &A::NAME).finish_non_exhaustive()
     }
 }

@@ -150,11 +150,11 @@ fn bind(
     time: Option<SystemTime>,
 ) -> Statement {
     let key = message.key().map(|key| &key[..]);
-    let lane = key
+    let key_hash = key
         .filter(|_| topic.is_ordered())
         .map(|key| stable_hash(topic.name().as_bytes().iter().chain(b"/").chain(key)) as i64);
     Statement::new(sql)
-        .number(lane)
+        .number(key_hash)
         .number(i64::from(time.is_some()))
         .number(time.map(due_at))
         .number(signed(message.size()))

@@ -113,8 +113,8 @@ impl<DB: Database> Outbox<DB> {
     /// Gives up on a failing row, so that the rest of its key go on without it. It stays in the table.
     pub async fn dead_letter(&self, id: i64) -> Result<()> {
         let sql = "UPDATE ferrybus_outbox SET state = 4, due_at = NULL WHERE id = $1 AND attempts > 0 RETURNING lane";
-        if let Some(lane) = self.change(sql, id, "failing").await? {
-            Queries(&self.connections).delete_and_release(Vec::new(), vec![lane]).await?;
+        if let Some(key_hash) = self.change(sql, id, "failing").await? {
+            Queries(&self.connections).delete_and_release(Vec::new(), vec![key_hash]).await?;
         }
         Ok(())
     }

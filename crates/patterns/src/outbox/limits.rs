@@ -1,10 +1,11 @@
 //! How large a message the outbox takes. One that the broker refuses would hold back its key.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use ferrybus_database::{Connections, Database, Statement};
+use parking_lot::{Mutex, MutexGuard};
 
 pub(super) const OUTBOX_ID: &str = "SELECT outbox_id FROM ferrybus_outbox_limits";
 
@@ -12,7 +13,7 @@ pub(super) const OUTBOX_ID: &str = "SELECT outbox_id FROM ferrybus_outbox_limits
 static RELAYS: Mutex<Vec<Weak<BrokerLimits>>> = Mutex::new(Vec::new());
 
 fn relays() -> MutexGuard<'static, Vec<Weak<BrokerLimits>>> {
-    RELAYS.lock().unwrap_or_else(PoisonError::into_inner)
+    RELAYS.lock()
 }
 
 pub(super) fn signed(bytes: usize) -> i64 {

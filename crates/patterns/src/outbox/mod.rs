@@ -59,7 +59,7 @@ impl<DB: Database> Outbox<DB> {
 
     /// Starts to describe a relay to this bus.
     pub fn relay(&self, bus: &Bus) -> Relay<DB> {
-        Relay::new(self, bus)
+        Relay::new(self.connections.clone(), self.id, bus)
     }
 }
 

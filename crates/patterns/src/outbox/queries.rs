@@ -96,17 +96,21 @@ impl<DB: Database> Queries<'_, DB> {
         self.0.run(defer.number(millis(wait))).await.map(drop)
     }
 
-    /// Deletes rows, and makes those ready that were held in these lanes.
-    pub async fn delete_and_release(&self, rows: Vec<RowId>, mut lanes: Vec<i64>) -> Result<()> {
+    /// Deletes rows, and makes those ready that were held behind these ordering keys.
+    pub async fn delete_and_release(
+        &self,
+        rows: Vec<RowId>,
+        mut key_hashes: Vec<i64>,
+    ) -> Result<()> {
         let dialect = self.0.dialect();
-        lanes.sort_unstable();
-        lanes.dedup();
-        if dialect == Dialect::Sqlite && !lanes.is_empty() {
+        key_hashes.sort_unstable();
+        key_hashes.dedup();
+        if dialect == Dialect::Sqlite && !key_hashes.is_empty() {
             let release = "UPDATE ferrybus_outbox SET state = 0, due_at = NULL
                 WHERE state IN (2, 3) AND state = 3 AND lane IN (SELECT value FROM json_each($1))";
-            self.0.run(Statement::new(release).numbers(dialect, lanes.drain(..))).await?;
+            self.0.run(Statement::new(release).numbers(dialect, key_hashes.drain(..))).await?;
         }
-        if rows.is_empty() && lanes.is_empty() {
+        if rows.is_empty() && key_hashes.is_empty() {
             return Ok(());
         }
         let delete = self.on_rows(
@@ -114,6 +118,6 @@ impl<DB: Database> Queries<'_, DB> {
             "DELETE FROM ferrybus_outbox WHERE id IN (SELECT value FROM json_each($1))",
             rows,
         );
-        self.0.run(delete.numbers(dialect, lanes)).await.map(drop)
+        self.0.run(delete.numbers(dialect, key_hashes)).await.map(drop)
     }
 }

@@ -13,7 +13,6 @@ use ferrybus_runtime::internal::HealthReporter;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Outbox;
 use super::limits::BrokerLimits;
 use super::round::{self, Rounds};
 
@@ -49,11 +48,11 @@ pub struct Relay<DB: Database> {
 }
 
 impl<DB: Database> Relay<DB> {
-    pub(crate) fn new(outbox: &Outbox<DB>, bus: &Bus) -> Self {
+    pub(crate) fn new(connections: Connections<DB>, outbox_id: i64, bus: &Bus) -> Self {
         let bus = bus.clone().with_timeout(PUBLISH_TIMEOUT);
         Self {
-            connections: outbox.connections.clone(),
-            limits: BrokerLimits::register(outbox.id, bus.capabilities()),
+            connections,
+            limits: BrokerLimits::register(outbox_id, bus.capabilities()),
             bus,
             id: fastrand::i64(1..),
             lease: Duration::from_secs(10),

@@ -31,7 +31,8 @@ pub(crate) enum Found {
 struct Entry {
     row: RowId,
     attempts: i64,
-    lane: Option<i64>,
+    /// The `lane` column, which stands for the topic and ordering key.
+    key_hash: Option<i64>,
     /// Or why the row makes no sense.
     content: Result<(Topic, Message)>,
 }
@@ -42,9 +43,9 @@ fn row_id(row: &Row) -> Result<RowId> {
 
 impl Entry {
     fn read(row: &Row) -> Result<Self> {
-        let lane = row.optional_number(4)?;
+        let key_hash = row.optional_number(4)?;
         let content = || {
-            let order = if lane.is_some() { Order::PerKey } else { Order::None };
+            let order = if key_hash.is_some() { Order::PerKey } else { Order::None };
             let topic = Topic::new(row.text(5)?.unwrap_or_default(), order)
                 .with_partitions(row.number(6)? as u16)
                 .with_retention(Duration::from_millis(row.number(7)? as u64));
@@ -53,7 +54,7 @@ impl Entry {
             let message = Message::from_parts(key, headers, payload);
             Ok((if row.number(8)? == 0 { topic } else { topic.allow_no_group() }, message))
         };
-        Ok(Self { row: row_id(row)?, attempts: row.number(3)?, lane, content: content() })
+        Ok(Self { row: row_id(row)?, attempts: row.number(3)?, key_hash, content: content() })
     }
 }
 
@@ -94,8 +95,8 @@ impl<'a, DB: Database> Rounds<'a, DB> {
             (Vec::<Vec<&Entry>>::new(), HashMap::new(), Instant::now());
         for entry in entries {
             match entry
-                .lane
-                .map(|lane| *places.entry(lane).or_insert(chains.len()))
+                .key_hash
+                .map(|key_hash| *places.entry(key_hash).or_insert(chains.len()))
                 .and_then(|place| chains.get_mut(place))
             {
                 Some(chain) => chain.push(entry),
@@ -121,17 +122,17 @@ impl<'a, DB: Database> Rounds<'a, DB> {
     }
 
     async fn record(&self, results: Vec<(&Entry, Result<()>)>) -> Result<()> {
-        let (mut sent, mut lanes, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut sent, mut key_hashes, mut failures) = (Vec::new(), Vec::new(), Vec::new());
         for (entry, result) in results {
             match result {
                 Ok(()) => {
                     sent.push(entry.row);
-                    lanes.extend(entry.lane);
+                    key_hashes.extend(entry.key_hash);
                 }
                 Err(error) => failures.push((entry, error)),
             }
         }
-        self.queries.delete_and_release(sent, lanes).await?;
+        self.queries.delete_and_release(sent, key_hashes).await?;
         // An outage is no fault of the rows, and they must all go as soon as it ends.
         if failures
             .iter()

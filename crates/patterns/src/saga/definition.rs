@@ -36,7 +36,7 @@ impl<D: Serialize + DeserializeOwned> Saga<D> {
 
     /// The definition as a Mermaid flowchart.
     pub fn mermaid(&self) -> String {
-        diagram::mermaid(&self.0)
+        diagram::mermaid(&self.0.steps, &self.0.if_aborted)
     }
 }
 

@@ -1,7 +1,6 @@
 //! A definition as a Mermaid flowchart.
 
-use crate::saga::definition::Plan;
-use crate::saga::step::{Kind, Remedy};
+use crate::saga::step::{Kind, PlannedStep, Remedy, Sending};
 
 /// Anything that Mermaid could take for markup becomes an entity.
 fn label(text: &str) -> String {
@@ -12,17 +11,17 @@ fn label(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-pub(crate) fn mermaid(plan: &Plan) -> String {
+pub(crate) fn mermaid(steps: &[PlannedStep], if_aborted: &[Sending]) -> String {
     let mut lines = vec!["flowchart TD".to_owned(), "started([started]) --> do0".to_owned()];
     // Where an abort goes from the step at hand.
     let mut back = "aborted([aborted])".to_owned();
-    if let Some(last) = plan.if_aborted.first() {
+    if let Some(last) = if_aborted.first() {
         lines.push(format!(r#"last["{}"] -.-> {back}"#, label(last.name)));
         back = "last".to_owned();
     }
-    for (place, step) in plan.steps.iter().enumerate() {
+    for (place, step) in steps.iter().enumerate() {
         let (name, node, remedy) = (label(step.name), format!("do{place}"), format!("undo{place}"));
-        let next = match place + 1 < plan.steps.len() {
+        let next = match place + 1 < steps.len() {
             true => format!("do{}", place + 1),
             false => "completed([completed])".to_owned(),
         };

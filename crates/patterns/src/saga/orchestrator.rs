@@ -166,7 +166,8 @@ async fn register<DB: Database>(connections: &Connections<DB>, plan: &Plan) -> R
     let sql = "INSERT INTO ferrybus_saga_definitions VALUES ($1, $2, $3, $4) ON CONFLICT (name, version)
                DO UPDATE SET mermaid = excluded.mermaid WHERE ferrybus_saga_definitions.shape = excluded.shape RETURNING name";
     let insert = Statement::new(sql).text(plan.name).number(i64::from(plan.version));
-    let insert = insert.text(&*plan.shape()).text(&*diagram::mermaid(plan));
+    let insert =
+        insert.text(&*plan.shape()).text(&*diagram::mermaid(&plan.steps, &plan.if_aborted));
     if connections.run(insert).await?.is_empty() {
         let Plan { name, version, .. } = plan;
         let text = format!(

@@ -11,7 +11,7 @@ use super::catch_up::{Halt, advance_head, lock_position, number_events};
 use super::generation::{Generation, Lock};
 use crate::eventstore::Aggregate;
 use crate::eventstore::event::{PAGE, signed};
-use crate::eventstore::store::Shared;
+use crate::eventstore::shared::Shared;
 use crate::id::check_id;
 
 const FASTEST_POLL: Duration = Duration::from_millis(2);
