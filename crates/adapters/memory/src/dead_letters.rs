@@ -6,7 +6,7 @@ use ferrybus_core::adapter::{
 };
 use ferrybus_core::{DeadLetter, Result};
 
-use crate::Memory;
+use crate::client::Memory;
 use crate::queue::Queue;
 
 #[derive(Clone)]

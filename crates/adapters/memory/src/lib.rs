@@ -3,93 +3,26 @@
 //!
 //! `memory://` is a broker of its own. Every `memory://NAME` with the same name is the same one.
 
+mod client;
 mod dead_letters;
 mod queue;
 mod records;
+mod sender;
 mod subscription;
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
-    Sender, Subscribe, Subscription, async_trait, errors,
+    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Sender, Subscribe,
+    Subscription, async_trait, errors,
 };
-use ferrybus_core::{Message, Result, Topic};
-use tokio::sync::Notify;
+use ferrybus_core::{Result, Topic};
 
+pub use crate::client::Memory;
+use crate::client::Stored;
 use crate::queue::Queue;
-
-static NAMED: Mutex<BTreeMap<String, Weak<Broker>>> = Mutex::new(BTreeMap::new());
-
-struct Stored {
-    ordered: bool,
-    groups: HashMap<String, Queue>,
-}
-
-#[derive(Default)]
-struct Broker {
-    topics: Mutex<HashMap<String, Stored>>,
-    changed: Notify,
-    numbers: AtomicU64,
-}
-
-impl Broker {
-    fn topics(&self) -> MutexGuard<'_, HashMap<String, Stored>> {
-        self.topics.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn next_number(&self) -> u64 {
-        self.numbers.fetch_add(1, Ordering::Relaxed)
-    }
-}
-
-/// The in-memory adapter. Clones share one broker.
-#[derive(Clone)]
-pub struct Memory {
-    broker: Arc<Broker>,
-    /// An anonymous broker has none.
-    broker_name: Option<String>,
-    names: Names,
-    provision: Provision,
-}
-
-impl Memory {
-    /// Opens the broker that a `memory://` URL names.
-    pub fn open(url: &str) -> Result<Self> {
-        let url = BrokerUrl::parse_for(&["memory"], url)?;
-        url.finish()?;
-        let mut named = NAMED.lock().unwrap_or_else(PoisonError::into_inner);
-        named.retain(|_, broker| broker.strong_count() > 0);
-        let broker = named.get(url.address()).and_then(Weak::upgrade).unwrap_or_default();
-        if !url.address().is_empty() {
-            named.insert(url.address().to_owned(), Arc::downgrade(&broker));
-        }
-        let broker_name = Some(url.broker_name().to_owned()).filter(|name| name != "memory://");
-        Ok(Self { broker, broker_name, names: url.names(), provision: url.provision() })
-    }
-
-    fn with_queue<T>(
-        &self,
-        topic: &str,
-        group: &str,
-        change: impl FnOnce(&mut Queue) -> T,
-    ) -> Result<T> {
-        let mut topics = self.broker.topics();
-        let queue = topics
-            .get_mut(&self.names.plain(topic))
-            .and_then(|stored| stored.groups.get_mut(group));
-        queue.map(change).ok_or_else(|| errors::missing_group(topic, group))
-    }
-}
-
-impl fmt::Debug for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Memory").finish_non_exhaustive()
-    }
-}
+use crate::sender::TopicSender;
 
 #[async_trait]
 impl Adapter for Memory {
@@ -153,7 +86,7 @@ impl Adapter for Memory {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(subscription::Instance::new(self.clone(), request)))
+        Ok(Box::new(subscription::MemorySubscription::new(self.clone(), request)))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -183,33 +116,5 @@ impl Adapter for Memory {
 
     async fn ping(&self) -> Result<()> {
         Ok(())
-    }
-}
-
-struct TopicSender {
-    memory: Memory,
-    topic: Topic,
-}
-
-#[async_trait]
-impl Sender for TopicSender {
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let Self { memory: Memory { broker, names, .. }, topic } = self;
-        let result = match broker.topics().get_mut(&names.plain(topic.name())) {
-            None => Err(errors::missing_topic(topic.name())),
-            Some(stored) if stored.groups.is_empty() && !topic.allows_no_group() => {
-                Err(errors::no_group(topic.name()))
-            }
-            Some(stored) => {
-                for queue in stored.groups.values_mut() {
-                    batch
-                        .iter()
-                        .for_each(|message| queue.push(broker.next_number(), message.clone()));
-                }
-                Ok(())
-            }
-        };
-        broker.changed.notify_waiters();
-        vec![result; batch.len()]
     }
 }

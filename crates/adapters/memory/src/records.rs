@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, async_trait};
 
-use crate::Memory;
+use crate::client::Memory;
 
 pub(crate) struct Records {
     pub memory: Memory,

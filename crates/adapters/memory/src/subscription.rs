@@ -7,10 +7,10 @@ use ferrybus_core::adapter::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use crate::Memory;
+use crate::client::Memory;
 use crate::queue::{Entry, Queue};
 
-pub(crate) struct Instance {
+pub(crate) struct MemorySubscription {
     memory: Memory,
     request: Subscribe,
     number: u64,
@@ -19,7 +19,7 @@ pub(crate) struct Instance {
     turn: AtomicUsize,
 }
 
-impl Instance {
+impl MemorySubscription {
     pub fn new(memory: Memory, request: Subscribe) -> Self {
         request.monitor.signal(Signal::Ready);
         let (number, lease) = (memory.broker.next_number(), request.monitor.lease());
@@ -56,7 +56,7 @@ impl Instance {
 }
 
 #[async_trait]
-impl Subscription for Instance {
+impl Subscription for MemorySubscription {
     async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
         let count = self.request.topics.len();
         loop {
@@ -124,7 +124,7 @@ impl Subscription for Instance {
     }
 }
 
-impl Drop for Instance {
+impl Drop for MemorySubscription {
     fn drop(&mut self) {
         self.give_back();
     }

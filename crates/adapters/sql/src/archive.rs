@@ -15,7 +15,7 @@ use ferrybus_core::adapter::{
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use ferrybus_database::{Row, Statement, Value};
 
-use crate::Sql;
+use crate::client::Sql;
 use crate::database::Archived;
 
 /// How long the claims of an operator that died keep others out.

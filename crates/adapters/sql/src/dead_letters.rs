@@ -7,7 +7,7 @@ use ferrybus_core::adapter::{
 };
 use ferrybus_core::{DeadLetter, FailureRecord, Result};
 
-use crate::Sql;
+use crate::client::Sql;
 use crate::database::{Buried, Queue};
 
 #[derive(Clone)]

@@ -5,6 +5,7 @@
 #![cfg(any(feature = "postgres", feature = "sqlite"))]
 
 mod archive;
+mod client;
 mod database;
 mod dead_letters;
 #[cfg(feature = "postgres")]
@@ -16,78 +17,21 @@ mod sender;
 mod sqlite;
 mod subscription;
 
-use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, Archive, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names,
-    Provision, Sender, Subscribe, Subscription, async_trait, errors,
+    Adapter, Archive, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Sender,
+    Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Result, Topic};
 use ferrybus_database::{Dialect, Statement};
-use tokio::sync::Notify;
 
-use crate::database::{Database, Queue};
-
-/// The SQL adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct Sql {
-    database: Arc<dyn Database>,
-    /// Wakes this process's consumers, which would otherwise wait for their next poll.
-    changed: Arc<Notify>,
-    /// How many ordered sends were dropped, and may still be running on the server.
-    abandoned_sends: Arc<AtomicUsize>,
-    broker_name: Arc<str>,
-    names: Names,
-    provision: Provision,
-    lease: Duration,
-}
-
-impl Sql {
-    /// Opens the database, and creates or upgrades its tables unless the URL says `provision=false`.
-    pub async fn connect(url: &str) -> Result<Self> {
-        let mut url = BrokerUrl::parse_for(&["sqlite", "postgres", "postgresql"], url)?;
-        let lease =
-            url.take_duration("lease", Duration::from_secs(1)..=Duration::from_secs(3600))?;
-        let database: Arc<dyn Database> = match url.scheme() {
-            #[cfg(feature = "sqlite")]
-            "sqlite" => Arc::new(sqlite::Sqlite::open(&url).await?),
-            #[cfg(feature = "postgres")]
-            "postgres" | "postgresql" => Arc::new(postgres::Postgres::open(&mut url).await?),
-            other => return Err(errors::bad_url(format_args!("this build lacks `{other}://`"))),
-        };
-        Ok(Self {
-            database,
-            changed: Arc::default(),
-            abandoned_sends: Arc::default(),
-            broker_name: url.broker_name().into(),
-            names: url.names(),
-            provision: url.provision(),
-            lease: lease.unwrap_or(Duration::from_secs(10)),
-        })
-    }
-
-    async fn queue(&self, topic: &str, group: &str) -> Result<Queue> {
-        self.database
-            .find_queue(&self.names.plain(topic), group)
-            .await?
-            .ok_or_else(|| errors::missing_group(topic, group))
-    }
-}
-
-impl fmt::Debug for Sql {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sql").field("system", &self.capabilities().system).finish_non_exhaustive()
-    }
-}
+pub use crate::client::Sql;
 
 #[async_trait]
 impl Adapter for Sql {
     fn capabilities(&self) -> Capabilities {
-        let mut capabilities =
-            Capabilities::new(self.database.dialect().pick("postgresql", "sqlite"));
+        let mut capabilities = Capabilities::new(self.system());
         capabilities.max_message_bytes = 16 << 20;
         capabilities.max_batch_bytes = 4 << 20;
         capabilities.sends_in_flight = self.database.writers();
@@ -149,7 +93,7 @@ impl Adapter for Sql {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
+        Ok(Box::new(subscription::SqlSubscription::join(self.clone(), request).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

@@ -7,7 +7,7 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, async_trait};
 use ferrybus_database::Statement;
 
-use crate::Sql;
+use crate::client::Sql;
 use crate::schema::missing_tables;
 
 pub(crate) struct Records {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ferrybus_core::adapter::{Sender, async_trait, errors};
 use ferrybus_core::{Message, Result, Topic};
 
-use crate::Sql;
+use crate::client::Sql;
 
 pub(crate) struct TopicSender {
     pub sql: Sql,

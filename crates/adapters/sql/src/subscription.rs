@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Sql;
+use crate::client::Sql;
 use crate::database::{Claimed, Member, Queue, Renewal, lease_ran_out};
 
 const FIRST_POLL: Duration = Duration::from_millis(5);
@@ -22,7 +22,7 @@ const WORTH_SPLITTING: usize = 256;
 const LONG_LOCK: usize = 8;
 
 /// If it is dropped without `close`, its lease runs out.
-pub(crate) struct Instance {
+pub(crate) struct SqlSubscription {
     sql: Sql,
     request: Subscribe,
     queues: Vec<Queue>,
@@ -38,7 +38,7 @@ pub(crate) struct Instance {
     blocked: Mutex<Vec<BlockedKey>>,
 }
 
-impl Instance {
+impl SqlSubscription {
     pub async fn join(sql: Sql, request: Subscribe) -> Result<Self> {
         let mut queues = Vec::new();
         for topic in &request.topics {
@@ -114,7 +114,7 @@ impl Instance {
 }
 
 #[async_trait]
-impl Subscription for Instance {
+impl Subscription for SqlSubscription {
     async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
         let mut poll = FIRST_POLL;
         loop {

@@ -1,0 +1,34 @@
+//! Publishing to one topic.
+
+use ferrybus_core::adapter::{Sender, async_trait, errors};
+use ferrybus_core::{Message, Result, Topic};
+
+use crate::client::Memory;
+
+pub(crate) struct TopicSender {
+    pub memory: Memory,
+    pub topic: Topic,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let Self { memory: Memory { broker, names, .. }, topic } = self;
+        let result = match broker.topics().get_mut(&names.plain(topic.name())) {
+            None => Err(errors::missing_topic(topic.name())),
+            Some(stored) if stored.groups.is_empty() && !topic.allows_no_group() => {
+                Err(errors::no_group(topic.name()))
+            }
+            Some(stored) => {
+                for queue in stored.groups.values_mut() {
+                    batch
+                        .iter()
+                        .for_each(|message| queue.push(broker.next_number(), message.clone()));
+                }
+                Ok(())
+            }
+        };
+        broker.changed.notify_waiters();
+        vec![result; batch.len()]
+    }
+}
