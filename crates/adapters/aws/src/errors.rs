@@ -57,12 +57,24 @@ fn repeats_the_request(code: &str) -> bool {
     code.contains("Signature")
 }
 
+/// SQS and SNS report an expired receipt and an oversized message under their general codes for an
+/// invalid parameter, so only the text tells those from other mistakes.
+fn kind_in_text(text: &str) -> Option<ErrorKind> {
+    if text.contains("ReceiptHandle") {
+        Some(ErrorKind::Conflict)
+    } else if text.contains("must be shorter") || text.contains("too long") {
+        Some(ErrorKind::TooLarge)
+    } else {
+        None
+    }
+}
+
 /// For a whole request, or one entry of a batch.
 pub fn refused(code: &str, text: Option<&str>, is_our_fault: bool) -> Error {
     let (code, text) =
         (code.trim_start_matches("AWS.SimpleQueueService."), text.unwrap_or_default());
     let has = |words: &[&str]| words.iter().any(|word| code.contains(word));
-    let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+    let kind_in_text = kind_in_text(text);
     let kind = if has(&[
         "Throttl",
         "OverLimit",
@@ -91,10 +103,10 @@ pub fn refused(code: &str, text: Option<&str>, is_our_fault: bool) -> Error {
         "MessageNotInflight",
         "ResourceInUse",
         "ConditionalCheckFailed",
-    ]) || says(&["ReceiptHandle"])
+    ]) || kind_in_text == Some(ErrorKind::Conflict)
     {
         ErrorKind::Conflict
-    } else if has(&["TooLong"]) || says(&["must be shorter", "too long"]) {
+    } else if has(&["TooLong"]) || kind_in_text == Some(ErrorKind::TooLarge) {
         ErrorKind::TooLarge
     } else if has(&["InvalidMessageContents"]) {
         ErrorKind::InvalidMessage

@@ -12,6 +12,6 @@ pub use account::Account;
 pub use aws_config::SdkConfig;
 pub use endpoint::Endpoint;
 pub use errors::{answered, failed, refused, unbuilt};
-pub use queue::{Form, LONGEST_DELAY, SqsQueue, numbered};
-pub use queues::{FIFO, LONGEST_RETENTION, Place, Queues};
+pub use queue::{FIFO, Form, LONGEST_DELAY, SqsQueue, numbered};
+pub use queues::{LONGEST_RETENTION, Place, Queues};
 pub use wire::{BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE, requests, results};

@@ -20,7 +20,10 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{async_trait, unix_millis};
 
 use crate::wire::{self, BATCH_ENTRIES, Entry, SQS_BYTES, TEXT_TYPE};
-use crate::{FIFO, failed, refused, unbuilt};
+use crate::{failed, refused, unbuilt};
+
+/// Ends the name of a FIFO queue or topic.
+pub const FIFO: &str = ".fifo";
 
 /// The longest that SQS delays a message.
 pub const LONGEST_DELAY: Duration = Duration::from_secs(900);

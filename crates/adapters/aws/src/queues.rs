@@ -9,10 +9,9 @@ use ferrybus_adapter_kit::{found, hashed_name, is_hashed, permitted};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{Names, Resource};
 
+use crate::queue::FIFO;
 use crate::{Form, SqsQueue, failed};
 
-/// Ends the name of a FIFO queue or topic.
-pub const FIFO: &str = ".fifo";
 /// 14 days, in seconds.
 pub const LONGEST_RETENTION: &str = "1209600";
 const MOST_BYTES: usize = 80 - FIFO.len();

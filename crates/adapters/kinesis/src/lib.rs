@@ -5,6 +5,7 @@
 //! `docs/brokers.md` lists the options and the resources.
 
 mod assignment;
+mod client;
 mod cursor;
 mod member;
 mod reader;
@@ -17,75 +18,21 @@ mod table;
 mod topology;
 mod wire;
 
-use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use ferrybus_adapter_kit::{
-    Queue, QueueDeadLetters, QueueSettings, TargetedSender, found, permitted,
-};
-use ferrybus_aws::{Endpoint, LONGEST_DELAY, Queues};
+use ferrybus_adapter_kit::{Queue, QueueDeadLetters, TargetedSender, found, permitted};
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords,
-    Names, Provision, Resource, Sender, Subscribe, Subscription, async_trait,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision,
+    Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 
-use crate::reader::SHORTEST_PAUSE;
-use crate::subscription::Consumer;
+pub use crate::client::Kinesis;
+use crate::subscription::KinesisSubscription;
 use crate::topology::{DEAD, RETRY};
 
 /// In base64, with its headers and a failure record, this fits 1 MiB.
 const MESSAGE_BYTES: usize = 700 << 10;
-/// Two idle groups stay within a shard's five reads a second.
-const DEFAULT_POLL: Duration = Duration::from_millis(500);
-
-/// The Kinesis adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct Kinesis {
-    streams: aws_sdk_kinesis::Client,
-    tables: aws_sdk_dynamodb::Client,
-    account: ferrybus_aws::Account,
-    queues: Queues,
-    broker_name: Arc<str>,
-    names: Names,
-    provision: Provision,
-    settings: QueueSettings,
-    poll: Duration,
-}
-
-impl Kinesis {
-    /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
-    pub async fn connect(url: &str) -> Result<Self> {
-        let mut url = BrokerUrl::parse_for(&["kinesis"], url)?;
-        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
-        let poll = url.take_duration("poll", SHORTEST_PAUSE..=Duration::from_secs(60))?;
-        let endpoint = Endpoint::take(&mut url, "Kinesis")?;
-        url.finish()?;
-        let (names, provision) = (url.names(), url.provision());
-        let open = async |config| {
-            let kinesis = Self {
-                streams: aws_sdk_kinesis::Client::new(&config),
-                tables: aws_sdk_dynamodb::Client::new(&config),
-                account: ferrybus_aws::Account::new(&config),
-                queues: Queues::new(&config, names.clone(), None),
-                poll: poll.unwrap_or(DEFAULT_POLL),
-                broker_name: url.broker_name().into(),
-                names,
-                provision,
-                settings,
-            };
-            kinesis.ping().await.map(|()| kinesis)
-        };
-        endpoint.connect(open).await
-    }
-}
-
-impl fmt::Debug for Kinesis {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kinesis").finish_non_exhaustive()
-    }
-}
 
 #[async_trait]
 impl Adapter for Kinesis {
@@ -143,7 +90,7 @@ impl Adapter for Kinesis {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(Consumer::join(self, request).await?))
+        Ok(Box::new(KinesisSubscription::join(self, request).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -179,6 +126,6 @@ impl Adapter for Kinesis {
     }
 
     async fn ping(&self) -> Result<()> {
-        self.stream("ferrybus--_is--absent").ping().await
+        self.check_connection().await
     }
 }

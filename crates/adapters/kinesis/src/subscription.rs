@@ -11,7 +11,7 @@ use futures_util::future::try_join_all;
 use tokio_util::sync::DropGuard;
 use tokio_util::task::TaskTracker;
 
-use crate::Kinesis;
+use crate::client::Kinesis;
 use crate::member::Member;
 use crate::shards::FIRST_SOURCE;
 use crate::shared::Shared;
@@ -21,7 +21,7 @@ use crate::topology::{DEAD, RETRY};
 /// Stands for the retry queues in [`Shared::hear`].
 const QUEUES: u64 = u64::MAX;
 
-pub(crate) struct Consumer {
+pub(crate) struct KinesisSubscription {
     shared: Arc<Shared>,
     /// It also stores the retries and dead letters of records.
     queues: QueueSubscription,
@@ -33,7 +33,7 @@ fn is_record(receipt: Receipt) -> bool {
     receipt.source() >= FIRST_SOURCE
 }
 
-impl Consumer {
+impl KinesisSubscription {
     pub async fn join(kinesis: &Kinesis, request: Subscribe) -> Result<Self> {
         let (mut queues, mut leases, group) = (Vec::new(), Vec::new(), &request.group);
         for topic in &request.topics {
@@ -98,7 +98,7 @@ impl Consumer {
 }
 
 #[async_trait]
-impl Subscription for Consumer {
+impl Subscription for KinesisSubscription {
     async fn receive(&self, demand: Demand) -> Result<Vec<Delivery>> {
         tokio::select! {
             // Retries are due, and asking for them must go on under a backlog of records.

@@ -3,33 +3,20 @@
 use std::sync::Arc;
 
 use aws_sdk_kinesis::types::{RecordDistributionStrategy, StreamStatus};
-use ferrybus_adapter_kit::{hashed_name, permitted};
+use ferrybus_adapter_kit::permitted;
 use ferrybus_aws::{Form, LONGEST_RETENTION, Place, SqsQueue};
 use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Result, Topic};
 
-use crate::Kinesis;
+use crate::client::Kinesis;
 use crate::records::Records;
-use crate::stream::Stream;
-use crate::table::{Leases, Table};
+use crate::table::Leases;
 
 /// The roles differ from those of `sqs://`, which may have the same topic in the same account.
 pub(crate) const DEAD: &str = "kinesis-dead";
 pub(crate) const RETRY: &str = "kinesis-retry";
-const STREAM_NAME_BYTES: usize = 128;
 
 impl Kinesis {
-    pub(crate) fn stream(&self, topic: &str) -> Stream {
-        let name = self.names.plain(topic);
-        let is_legal = name.len() <= STREAM_NAME_BYTES || self.names.is_alias(&name);
-        let name = if is_legal { name } else { hashed_name(&name, STREAM_NAME_BYTES) };
-        Stream { client: self.streams.clone(), name }
-    }
-
-    pub(crate) fn table(&self, topic: &str) -> Table {
-        Table { client: self.tables.clone(), name: self.names.of_group(topic, "_all", "leases") }
-    }
-
     fn place(&self, topic: &str, group: &str, role: &str) -> Place {
         self.queues.place(self.names.of_group(topic, group, role), false)
     }

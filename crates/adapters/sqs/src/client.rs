@@ -1,8 +1,69 @@
-//! The SDK's clients.
+//! The adapter's handle, and the SDK's clients in it.
 
-use ferrybus_aws::{Endpoint, Queues, SdkConfig, answered};
+use std::fmt;
+use std::sync::Arc;
+
+use ferrybus_adapter_kit::{Queue, QueueSettings};
+use ferrybus_aws::{Endpoint, Form, LONGEST_DELAY, Queues, SdkConfig, answered};
 use ferrybus_core::Result;
-use ferrybus_core::adapter::{BrokerUrl, errors};
+use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
+
+/// In base64 and with its attributes, this fits an SNS topic's default limit of 256 KiB.
+pub(crate) const DEFAULT_MESSAGE_BYTES: usize = 180 << 10;
+/// Likewise for 1 MiB, with a failure record.
+const MOST_MESSAGE_BYTES: usize = 740 << 10;
+
+/// The SQS and SNS adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct Sqs {
+    pub(crate) clients: Clients,
+    pub(crate) broker_name: Arc<str>,
+    pub(crate) names: Names,
+    pub(crate) provision: Provision,
+    pub(crate) settings: QueueSettings,
+    pub(crate) max_message_bytes: usize,
+    pub(crate) fanout: bool,
+    pub(crate) unwrap_sns: bool,
+}
+
+impl Sqs {
+    /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["sqs"], url)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
+        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(DEFAULT_MESSAGE_BYTES);
+        if !(1024..=MOST_MESSAGE_BYTES).contains(&max_message_bytes) {
+            return Err(errors::bad_url(format_args!(
+                "option `max_message_bytes` must be from 1024 to {MOST_MESSAGE_BYTES}"
+            )));
+        }
+        let fanout = url.take("fanout")?.unwrap_or(true);
+        let unwrap_sns = url.take("unwrap_sns")?.unwrap_or(false);
+        let clients = Clients::connect(&mut url, fanout).await?;
+        let (names, provision) = (url.names(), url.provision());
+        Ok(Self {
+            clients,
+            broker_name: url.broker_name().into(),
+            names,
+            provision,
+            settings,
+            max_message_bytes,
+            fanout,
+            unwrap_sns,
+        })
+    }
+
+    pub(crate) fn queue(&self, url: String, is_main: bool) -> Arc<dyn Queue> {
+        let form = if is_main && self.unwrap_sns { Form::MaybeWrapped } else { Form::Ours };
+        Arc::new(self.clients.queues.open(url, form))
+    }
+}
+
+impl fmt::Debug for Sqs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sqs").field("region", &self.clients.region).finish_non_exhaustive()
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Clients {

@@ -5,95 +5,27 @@
 //! standard AWS chain. `docs/brokers.md` lists the options and the resources.
 
 mod client;
-mod fanout;
-mod foreign;
+mod dead_letters;
 mod names;
 mod records;
+mod sender;
+mod subscription;
 mod topology;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_adapter_kit::{
-    Envelope, GroupQueues, Queue, QueueDeadLetters, QueueSettings, QueueSubscription, permitted,
-};
-use ferrybus_aws::{BATCH_ENTRIES, Form, LONGEST_DELAY};
+use ferrybus_adapter_kit::{GroupQueues, QueueDeadLetters, QueueSubscription, permitted};
+use ferrybus_aws::{BATCH_ENTRIES, Form};
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Names, Provision,
-    Resource, Sender, Subscribe, Subscription, async_trait, errors,
+    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait, errors,
 };
-use ferrybus_core::{Message, Result, Topic};
+use ferrybus_core::{Result, Topic};
 
-use crate::client::Clients;
-use crate::fanout::Fanout;
+pub use crate::client::Sqs;
 use crate::names::GroupPlaces;
-
-/// In base64 and with its attributes, this fits an SNS topic's default limit of 256 KiB.
-const DEFAULT_MESSAGE_BYTES: usize = 180 << 10;
-/// Likewise for 1 MiB, with a failure record.
-const MOST_MESSAGE_BYTES: usize = 740 << 10;
-
-/// The SQS and SNS adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct Sqs {
-    clients: Clients,
-    broker_name: Arc<str>,
-    names: Names,
-    provision: Provision,
-    settings: QueueSettings,
-    max_message_bytes: usize,
-    fanout: bool,
-    unwrap_sns: bool,
-}
-
-impl Sqs {
-    /// Connects, and fails within a few seconds if there are no credentials or AWS does not answer.
-    pub async fn connect(url: &str) -> Result<Self> {
-        let mut url = BrokerUrl::parse_for(&["sqs"], url)?;
-        let settings = QueueSettings::take(&mut url, LONGEST_DELAY)?;
-        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(DEFAULT_MESSAGE_BYTES);
-        if !(1024..=MOST_MESSAGE_BYTES).contains(&max_message_bytes) {
-            return Err(errors::bad_url(format_args!(
-                "option `max_message_bytes` must be from 1024 to {MOST_MESSAGE_BYTES}"
-            )));
-        }
-        let fanout = url.take("fanout")?.unwrap_or(true);
-        let unwrap_sns = url.take("unwrap_sns")?.unwrap_or(false);
-        let clients = Clients::connect(&mut url, fanout).await?;
-        let (names, provision) = (url.names(), url.provision());
-        Ok(Self {
-            clients,
-            broker_name: url.broker_name().into(),
-            names,
-            provision,
-            settings,
-            max_message_bytes,
-            fanout,
-            unwrap_sns,
-        })
-    }
-
-    fn queue(&self, url: String, is_main: bool) -> Arc<dyn Queue> {
-        let form = if is_main && self.unwrap_sns { Form::MaybeWrapped } else { Form::Ours };
-        Arc::new(self.clients.queues.open(url, form))
-    }
-
-    async fn group_queues(&self, topic: &Topic, group: &str) -> Result<GroupQueues> {
-        let GroupPlaces { main, dead } = self.group_places(topic, group);
-        let (Some(main), Some(dead)) = tokio::try_join!(self.find(&main), self.find(&dead))? else {
-            return Err(errors::missing_group(topic.name(), group));
-        };
-        let main = self.queue(main, true);
-        Ok(GroupQueues { feeds: vec![main.clone()], retries: main, dead: self.queue(dead, false) })
-    }
-}
-
-impl fmt::Debug for Sqs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sqs").field("region", &self.clients.region).finish_non_exhaustive()
-    }
-}
+use crate::sender::{Direct, Fanout};
 
 #[async_trait]
 impl Adapter for Sqs {
@@ -197,20 +129,10 @@ impl Adapter for Sqs {
         name: &str,
         replay_to: Option<&str>,
     ) -> Result<Arc<dyn DeadLetterStore>> {
-        Ok(Arc::new(foreign::Redriven::open(self, name, replay_to).await?))
+        Ok(Arc::new(dead_letters::Redriven::open(self, name, replay_to).await?))
     }
 
     async fn ping(&self) -> Result<()> {
         self.clients.ping().await
-    }
-}
-
-/// Sends to a topic that is a queue.
-struct Direct(Arc<dyn Queue>);
-
-#[async_trait]
-impl Sender for Direct {
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        self.0.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await
     }
 }

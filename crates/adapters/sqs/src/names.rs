@@ -3,11 +3,11 @@
 use ferrybus_aws::Place;
 use ferrybus_core::Topic;
 
-use crate::Sqs;
+use crate::client::Sqs;
 
 pub(crate) struct GroupPlaces {
     pub main: Place,
-    /// Never FIFO, where one borrowed message would hide the rest of its key.
+    /// Never FIFO, where one message in flight would hide the rest of its key.
     pub dead: Place,
 }
 

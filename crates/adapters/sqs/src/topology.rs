@@ -7,8 +7,8 @@ use ferrybus_core::adapter::{Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
 use serde_json::json;
 
+use crate::client::{DEFAULT_MESSAGE_BYTES, Sqs};
 use crate::names::GroupPlaces;
-use crate::{DEFAULT_MESSAGE_BYTES, Sqs};
 
 /// Names the one group of a topic that is a queue.
 const GROUP_TAG: &str = "ferrybus-group";

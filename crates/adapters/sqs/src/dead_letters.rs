@@ -11,7 +11,7 @@ use ferrybus_aws::{FIFO, Form, SqsQueue, TEXT_TYPE, failed, unbuilt};
 use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait, errors};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
 
-use crate::Sqs;
+use crate::client::Sqs;
 
 const SYSTEM: &str = "aws_sqs";
 

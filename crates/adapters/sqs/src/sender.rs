@@ -1,13 +1,15 @@
-//! Publishing to an SNS topic.
+//! Publishing to an SNS topic, or straight to a queue.
+
+use std::sync::Arc;
 
 use aws_sdk_sns::Client;
 use aws_sdk_sns::types::{MessageAttributeValue, PublishBatchRequestEntry};
-use ferrybus_adapter_kit::{SubscriberCheck, in_chunks};
+use ferrybus_adapter_kit::{Envelope, Queue, SubscriberCheck, in_chunks};
 use ferrybus_aws::{BATCH_ENTRIES, Entry, TEXT_TYPE, failed, numbered, refused, requests, results};
 use ferrybus_core::adapter::{Sender, async_trait};
 use ferrybus_core::{Message, Result, Topic};
 
-use crate::Sqs;
+use crate::client::Sqs;
 
 const SNS_BYTES: usize = 256 << 10;
 
@@ -67,5 +69,15 @@ impl Sender for Fanout {
             Box::pin(self.publish(chunk))
         })
         .await
+    }
+}
+
+/// Sends to a topic that is a queue.
+pub(crate) struct Direct(pub Arc<dyn Queue>);
+
+#[async_trait]
+impl Sender for Direct {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        self.0.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await
     }
 }
