@@ -1,21 +1,56 @@
-//! The clients, their credentials, and their errors in our terms.
+//! The adapter's handle, and the clients and credentials in it.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_adapter_kit::{is_endpoint, is_loopback};
-use ferrybus_core::adapter::{BrokerUrl, errors};
-use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_adapter_kit::{QueueSettings, is_endpoint, is_loopback};
+use ferrybus_core::Result;
+use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use google_cloud_auth::credentials::{self, anonymous};
-use google_cloud_gax::error::rpc::Code;
 use google_cloud_gax::retry_policy::NeverRetry;
 use google_cloud_pubsub::client::{SubscriptionAdmin, TopicAdmin};
 use http::Uri;
 
+use crate::errors::{REQUEST_TIMEOUT, failed, no_credentials, silence, unusable};
 use crate::publisher::Publisher;
 use crate::puller::Puller;
 
-pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+/// The longest that a message can be hidden for at a time.
+const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
+
+/// The Pub/Sub adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct PubSub {
+    pub(crate) clients: Arc<Clients>,
+    pub(crate) broker_name: Arc<str>,
+    pub(crate) names: Names,
+    pub(crate) provision: Provision,
+    pub(crate) settings: QueueSettings,
+}
+
+impl PubSub {
+    /// Connects, and fails within a few seconds if there are no credentials or Pub/Sub does not answer.
+    pub async fn connect(url: &str) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["pubsub"], url)?;
+        let settings = QueueSettings::take(&mut url, LONGEST_DEADLINE)?;
+        let clients = Arc::new(Clients::connect(&mut url).await?);
+        Ok(Self {
+            clients,
+            broker_name: url.broker_name().into(),
+            names: url.names(),
+            provision: url.provision(),
+            settings,
+        })
+    }
+}
+
+impl fmt::Debug for PubSub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PubSub").field("project", &self.clients.project).finish_non_exhaustive()
+    }
+}
+
 /// Google takes seconds to create a resource.
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(15);
 const GOOGLE: &str = "https://pubsub.googleapis.com";
@@ -98,53 +133,4 @@ impl Clients {
             self.topics.list_topic_subscriptions().set_topic(topic).set_page_size(1).send().await;
         Ok(!page.map_err(failed)?.subscriptions.is_empty())
     }
-}
-
-pub(crate) fn silence() -> Error {
-    Error::new(ErrorKind::Timeout, format!("Pub/Sub: no answer within {REQUEST_TIMEOUT:?}"))
-}
-
-pub(crate) fn unusable(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
-    Error::new(ErrorKind::Config, format!("Pub/Sub: {}", Error::describe(&cause)))
-        .with_source(cause)
-}
-
-/// The cause is not kept as the source, since its `Debug` can show a token service's raw response.
-pub(crate) fn no_credentials(cause: &(dyn std::error::Error + 'static)) -> Error {
-    Error::new(ErrorKind::Denied, format!("no Google credentials: {}", Error::describe(cause)))
-}
-
-/// The messages of one publish share their error.
-pub(crate) fn failed(cause: impl Into<Arc<google_cloud_pubsub::Error>>) -> Error {
-    let cause = cause.into();
-    if let Some(status) = cause.status() {
-        // This copy has none of the response's headers.
-        let source = google_cloud_pubsub::Error::service(status.clone());
-        return refused(status.code, &status.message).with_source(source);
-    }
-    let kind = if cause.is_binding() { ErrorKind::Config } else { ErrorKind::Unavailable };
-    let error = Error::new(kind, format!("Pub/Sub: {}", Error::describe(&cause)));
-    // A raw response may repeat a token.
-    let has_response = cause.is_authentication()
-        || cause.http_payload().is_some()
-        || cause.http_headers().is_some_and(|headers| !headers.is_empty());
-    match Arc::try_unwrap(cause) {
-        _ if has_response => error,
-        Ok(cause) => error.with_source(cause),
-        Err(shared) => error.with_source(shared),
-    }
-}
-
-pub(crate) fn refused(code: Code, text: &str) -> Error {
-    let kind = match code {
-        Code::NotFound => ErrorKind::NotFound,
-        Code::AlreadyExists => ErrorKind::Conflict,
-        Code::PermissionDenied | Code::Unauthenticated => ErrorKind::Denied,
-        Code::InvalidArgument if text.contains("too large") || text.contains("exceeds") => {
-            ErrorKind::TooLarge
-        }
-        Code::InvalidArgument | Code::FailedPrecondition | Code::Unimplemented => ErrorKind::Other,
-        _ => ErrorKind::Unavailable,
-    };
-    Error::new(kind, format!("Pub/Sub: {}: {text}", code.name()))
 }

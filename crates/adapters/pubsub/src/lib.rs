@@ -9,80 +9,36 @@
 //! fetches ahead of demand.
 
 mod client;
-mod foreign;
+mod dead_letters;
+mod errors;
 mod publisher;
 mod puller;
 mod queue;
 mod records;
+mod sender;
 mod topology;
 
-use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrybus_adapter_kit::{
-    Envelope, GroupQueues, Queue, QueueDeadLetters, QueueSettings, QueueSubscription,
-    SubscriberCheck, found, permitted,
+    GroupQueues, Queue, QueueDeadLetters, QueueSubscription, SubscriberCheck, found, permitted,
 };
+use ferrybus_core::adapter::errors::missing_group;
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, DeadLetterStore, GroupRecords, Names, Provision, Resource,
-    Sender, Subscribe, Subscription, async_trait, errors,
+    Adapter, Capabilities, DeadLetterStore, GroupRecords, Provision, Resource, Sender, Subscribe,
+    Subscription, async_trait,
 };
-use ferrybus_core::{Message, Result, Topic};
+use ferrybus_core::{Result, Topic};
 
-use crate::client::Clients;
+pub use crate::client::PubSub;
 use crate::queue::PubSubQueue;
+use crate::sender::TopicSender;
 use crate::topology::GroupPaths;
 
-/// The longest that a message can be hidden for at a time.
-const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
 /// In base64 and with a failure record, this fits the limit of 10 MB.
 const MAX_MESSAGE_BYTES: usize = 7_000_000;
 
-/// The Pub/Sub adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct PubSub {
-    clients: Arc<Clients>,
-    broker_name: Arc<str>,
-    names: Names,
-    provision: Provision,
-    settings: QueueSettings,
-}
-
 impl PubSub {
-    /// Connects, and fails within a few seconds if there are no credentials or Pub/Sub does not answer.
-    pub async fn connect(url: &str) -> Result<Self> {
-        let mut url = BrokerUrl::parse_for(&["pubsub"], url)?;
-        let settings = QueueSettings::take(&mut url, LONGEST_DEADLINE)?;
-        let clients = Arc::new(Clients::connect(&mut url).await?);
-        Ok(Self {
-            clients,
-            broker_name: url.broker_name().into(),
-            names: url.names(),
-            provision: url.provision(),
-            settings,
-        })
-    }
-
-    async fn queue(&self, topic: String, subscription: String) -> Result<PubSubQueue> {
-        let settings = permitted(self.subscription(&subscription).await)?;
-        Ok(PubSubQueue {
-            clients: self.clients.clone(),
-            ack_deadline: settings
-                .as_ref()
-                .map(|it| Duration::from_secs(it.ack_deadline_seconds as u64)),
-            retention: settings
-                .as_ref()
-                .and_then(|it| it.message_retention_duration?.try_into().ok()),
-            is_verbatim: false,
-            is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
-            target: None,
-            subscriber_check: SubscriberCheck::default(),
-            topic,
-            subscription,
-        })
-    }
-
     /// Where replays go. An ordered one must share its key's subscription, and so the topic.
     async fn replays(&self, paths: GroupPaths, group: &str) -> Result<PubSubQueue> {
         if found(permitted(self.subscription(&paths.retry.subscription).await))?.flatten().is_some()
@@ -95,12 +51,6 @@ impl PubSub {
         }
         let queue = self.queue(paths.main.topic, paths.main.subscription).await?;
         Ok(PubSubQueue { target: Some(group.to_owned()), ..queue })
-    }
-}
-
-impl fmt::Debug for PubSub {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PubSub").field("project", &self.clients.project).finish_non_exhaustive()
     }
 }
 
@@ -185,7 +135,7 @@ impl Adapter for PubSub {
         let paths = self.group_paths(topic, group);
         let dead =
             found(self.queue(paths.dead.topic.clone(), paths.dead.subscription.clone()).await)?;
-        let dead = Arc::new(dead.ok_or_else(|| errors::missing_group(topic, group))?);
+        let dead = Arc::new(dead.ok_or_else(|| missing_group(topic, group))?);
         let replays = self.replays(paths, group).await;
         let is_ordered = replays.as_ref().is_ok_and(|queue| queue.is_ordered);
         let replays = replays.map(|queue| Arc::new(queue) as _);
@@ -206,32 +156,10 @@ impl Adapter for PubSub {
         name: &str,
         replay_to: Option<&str>,
     ) -> Result<Arc<dyn DeadLetterStore>> {
-        Ok(Arc::new(foreign::Forwarded::open(self, name, replay_to).await?))
+        Ok(Arc::new(dead_letters::Forwarded::open(self, name, replay_to).await?))
     }
 
     async fn ping(&self) -> Result<()> {
         self.clients.ping().await
-    }
-}
-
-struct TopicSender {
-    clients: Arc<Clients>,
-    topic: Topic,
-    path: String,
-    subscriber_check: SubscriberCheck,
-}
-
-#[async_trait]
-impl Sender for TopicSender {
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        if let Err(error) = self
-            .subscriber_check
-            .check(&self.topic, self.clients.has_subscription(&self.path))
-            .await
-        {
-            return vec![Err(error); batch.len()];
-        }
-        let envelopes = batch.iter().cloned().map(Envelope::from).collect();
-        self.clients.publisher.publish(&self.path, envelopes, self.topic.is_ordered()).await
     }
 }

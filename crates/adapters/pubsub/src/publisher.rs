@@ -14,7 +14,7 @@ use google_cloud_pubsub::model::Message;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::client::{REQUEST_TIMEOUT, failed, unusable};
+use crate::errors::{REQUEST_TIMEOUT, failed, unusable};
 
 const RULES: AttributeRules = AttributeRules {
     max_attributes: 100,
@@ -39,12 +39,12 @@ pub(crate) struct Publisher {
 }
 
 /// Replaces the connection when it is dropped, unless `since` has been cleared.
-struct Doubt<'a> {
+struct ConnectionGuard<'a> {
     publisher: &'a Publisher,
     since: Option<Instant>,
 }
 
-impl Drop for Doubt<'_> {
+impl Drop for ConnectionGuard<'_> {
     fn drop(&mut self) {
         if self.since.is_some_and(|since| since.elapsed() > SUSPICIOUS) {
             *self.publisher.connected.lock() = None;
@@ -123,9 +123,9 @@ impl Publisher {
             Vec::from_iter(messages.into_iter().map(|message| publisher.publish(message)));
         // This sends them at once.
         drop(publisher);
-        let mut doubt = Doubt { publisher: self, since: Some(Instant::now()) };
+        let mut guard = ConnectionGuard { publisher: self, since: Some(Instant::now()) };
         let results = join_all(sending).await;
-        doubt.since.take_if(|_| results.iter().all(Result::is_ok));
+        guard.since.take_if(|_| results.iter().all(Result::is_ok));
         let convert = |cause| match cause {
             PublishError::Rpc(cause) => failed(cause),
             PublishError::OrderingKeyPaused => {

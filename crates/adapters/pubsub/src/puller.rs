@@ -17,12 +17,12 @@ use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
-use crate::client::{REQUEST_TIMEOUT, no_credentials, refused, silence, unusable};
+use crate::errors::{REQUEST_TIMEOUT, no_credentials, refused, silence, unusable};
 
 const PULL: &str = "/google.pubsub.v1.Subscriber/Pull";
 const ACKNOWLEDGE: &str = "/google.pubsub.v1.Subscriber/Acknowledge";
 const MODIFY: &str = "/google.pubsub.v1.Subscriber/ModifyAckDeadline";
-/// Google's own limit is 10 MB. A stand-in may send more.
+/// Google's own limit is 10 MB. An emulator may send more.
 const MOST_ANSWER_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Message)]

@@ -5,12 +5,12 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_adapter_kit::{
     Envelope, Queue, QueueSender, ReceivedMessage, SubscriberCheck, decode_attributes,
-    decode_verbatim, in_chunks,
+    decode_verbatim, in_chunks, permitted,
 };
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
 
-use crate::client::Clients;
+use crate::client::{Clients, PubSub};
 use crate::puller::Received;
 
 const MOST_PULLED: usize = 1000;
@@ -21,7 +21,7 @@ pub(crate) struct PubSubQueue {
     pub clients: Arc<Clients>,
     pub topic: String,
     pub subscription: String,
-    /// How long a pull lends for. `None` if we may not look.
+    /// How long a pulled message stays hidden. `None` if we may not look.
     pub ack_deadline: Option<Duration>,
     pub retention: Option<Duration>,
     pub is_ordered: bool,
@@ -56,7 +56,7 @@ impl Queue for PubSubQueue {
         MOST_PULLED
     }
 
-    /// Google may lend messages to a pull just as it times out, so pulls must seldom do that.
+    /// Google may deliver messages to a pull just as it times out, so pulls must seldom do that.
     fn long_poll(&self) -> Option<Duration> {
         Some(Duration::from_secs(20))
     }
@@ -123,5 +123,26 @@ impl QueueSender for PubSubQueue {
             |envelope: &Envelope| Envelope { target: self.target.clone(), ..envelope.clone() };
         let envelopes = envelopes.iter().map(addressed).collect();
         self.clients.publisher.publish(&self.topic, envelopes, self.is_ordered).await
+    }
+}
+
+impl PubSub {
+    pub(crate) async fn queue(&self, topic: String, subscription: String) -> Result<PubSubQueue> {
+        let settings = permitted(self.subscription(&subscription).await)?;
+        Ok(PubSubQueue {
+            clients: self.clients.clone(),
+            ack_deadline: settings
+                .as_ref()
+                .map(|it| Duration::from_secs(it.ack_deadline_seconds as u64)),
+            retention: settings
+                .as_ref()
+                .and_then(|it| it.message_retention_duration?.try_into().ok()),
+            is_verbatim: false,
+            is_ordered: settings.is_some_and(|it| it.enable_message_ordering),
+            target: None,
+            subscriber_check: SubscriberCheck::default(),
+            topic,
+            subscription,
+        })
     }
 }

@@ -8,8 +8,8 @@ use ferrybus_core::adapter::{GroupRecords, async_trait, errors};
 use google_cloud_pubsub::model::Topic;
 use google_cloud_wkt::FieldMask;
 
-use crate::PubSub;
-use crate::client::failed;
+use crate::client::PubSub;
+use crate::errors::failed;
 use crate::topology::resource;
 
 /// Tells them from the labels that an organisation puts on every topic.

@@ -6,8 +6,8 @@ use ferrybus_core::{Error, ErrorKind, Result, Topic};
 use google_cloud_gax::paginator::ItemPaginator;
 use google_cloud_pubsub::model::{ExpirationPolicy, Subscription};
 
-use crate::PubSub;
-use crate::client::failed;
+use crate::client::PubSub;
+use crate::errors::failed;
 
 const ORDER_LABEL: &str = "ferrybus-order";
 const SHORTEST_ACK_DEADLINE: i32 = 10;

@@ -9,8 +9,8 @@ use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_t
 use ferrybus_core::{DeadLetter, Error, ErrorKind, FailureKind, FailureRecord, Result};
 use google_cloud_pubsub::model::Message;
 
-use crate::PubSub;
-use crate::client::failed;
+use crate::client::PubSub;
+use crate::errors::failed;
 use crate::queue::PubSubQueue;
 
 /// How the attributes that Google adds begin.
