@@ -18,8 +18,10 @@ use rdkafka::{ClientConfig, TopicPartitionList};
 use crate::admin_client::{Client, ReplaceableAdmin};
 use crate::certificates::Certificates;
 use crate::checkpoint::TopicId;
-use crate::client::{FAILOVER, REQUEST_TIMEOUT, blocking, code_of, failed, refused};
+use crate::connection::{FAILOVER, REQUEST_TIMEOUT};
+use crate::errors::{code_of, failed, refused};
 use crate::native;
+use crate::threads::blocking;
 
 /// Metadata comes for one topic or for all, and all can be a lot.
 const NO_SUCH_TOPIC: &str = "ferrybus--_is--absent";

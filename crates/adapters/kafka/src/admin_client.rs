@@ -1,16 +1,19 @@
 //! The client for administration, which is replaced when its certificates are outdated.
 
 use std::convert::identity;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_core::Result;
+use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::admin::AdminClient;
 use rdkafka::error::KafkaResult;
 
 use crate::certificates::Certificates;
-use crate::client::{Detached, FAILOVER, Logging, create, failed, lock, wants_another_broker};
+use crate::connection::{FAILOVER, Logging, create};
+use crate::errors::{failed, wants_another_broker};
+use crate::threads::Detached;
 
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -29,7 +32,7 @@ impl ReplaceableAdmin {
     }
 
     pub fn current(&self) -> Client {
-        let mut client = lock(&self.client);
+        let mut client = self.client.lock();
         if client.inner().context().certificates.is_outdated() {
             match create(&self.config, &self.certificates, identity) {
                 Ok(new) => *client = Detached::new(new),

@@ -4,15 +4,17 @@
 //! gets the latest files, and an old one is replaced once they have changed and a connection fails.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_adapter_kit::{Pems, TlsFiles};
 use ferrybus_core::Result;
+use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::producer::BaseProducer;
 
-use crate::client::{Detached, failed, lock};
+use crate::errors::failed;
+use crate::threads::Detached;
 
 /// librdkafka reports a failure that goes on only once in 30 s.
 const FAILURE_LASTS: Duration = Duration::from_secs(40);
@@ -65,7 +67,7 @@ impl Certificates {
 
     /// While a file is missing or half-written, this is the last usable version.
     fn latest(&self) -> Arc<Pems> {
-        let mut versions = lock(&self.versions);
+        let mut versions = self.versions.lock();
         match self.files.read() {
             Ok(pems) if pems == *versions.usable || versions.refused.as_ref() == Some(&pems) => {}
             Ok(pems) => match with_pems(self.trial.clone(), &pems)
@@ -98,12 +100,12 @@ impl Loaded {
 
     /// One client's failure counts for all, since some hear of their own only by a timeout.
     pub fn note_connection_failure(&self) {
-        *lock(&self.certificates.failed_at) = Some(Instant::now());
+        *self.certificates.failed_at.lock() = Some(Instant::now());
     }
 
     /// Whether the client is to be replaced. It reads the files only after a recent failure.
     pub fn is_outdated(&self) -> bool {
-        let failed_at = *lock(&self.certificates.failed_at);
+        let failed_at = *self.certificates.failed_at.lock();
         failed_at.is_some_and(|at| at.elapsed() < FAILURE_LASTS)
             && self.certificates.latest() != self.pems
     }

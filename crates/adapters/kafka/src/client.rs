@@ -1,218 +1,120 @@
-//! What every librdkafka client needs: errors in our terms, and blocking calls kept off async threads.
+//! The adapter's handle, which everything that talks to the broker holds.
 
-use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, ClientContext};
+use parking_lot::Mutex;
 
-use crate::certificates::{Certificates, Loaded};
+use crate::admin::Admin;
+use crate::config::{BATCH_BYTES, Config};
+use crate::errors::says_certificate_refused;
+use crate::producer::Producer;
+use crate::records_cache::Readers;
 
-pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// A cluster takes about 10 s to replace a leader that has died.
-pub(crate) const FAILOVER: Duration = Duration::from_secs(20);
+/// The Kafka adapter. Clones share its connections.
+#[derive(Clone)]
+pub struct Kafka {
+    pub(crate) config: Arc<Config>,
+    pub(crate) admin: Admin,
+    pub(crate) producer: Arc<Producer>,
+    /// For large copies. It is made when the first one comes.
+    pub(crate) compressing: Arc<Mutex<Option<Arc<Producer>>>>,
+    pub(crate) readers: Arc<Readers>,
+    /// The aliased topics that this client has found. If one is deleted, its owner makes it again.
+    pub(crate) theirs: Arc<Mutex<HashSet<String>>>,
+}
 
-pub(crate) fn failed(cause: KafkaError) -> Error {
-    let error = match &cause {
-        // The description and the value are left out, since the value may be a password.
-        KafkaError::ClientConfig(result, _, property, _) => {
-            let text = format!("librdkafka does not know `{property}`, or refuses its value");
-            let cause =
-                KafkaError::ClientConfig(*result, String::new(), property.clone(), String::new());
-            return Error::new(ErrorKind::Config, text).with_source(cause);
+impl Kafka {
+    /// Starts to describe a connection, for settings that a URL cannot hold.
+    pub fn builder(url: &str) -> KafkaBuilder {
+        KafkaBuilder::new(url)
+    }
+
+    /// Connects, and fails within a few seconds if no broker answers.
+    pub async fn connect(url: &str) -> Result<Self> {
+        Self::builder(url).connect().await
+    }
+
+    async fn open(config: Config) -> Result<Self> {
+        // As librdkafka starts it, OpenSSL frees itself at exit, under threads that still use it.
+        openssl_sys::init();
+        let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES), &config.certificates)?);
+        let (admin, compressing, readers, theirs) = (
+            Admin::new(config.common(), &config.certificates)?,
+            Arc::default(),
+            Arc::default(),
+            Arc::default(),
+        );
+        let kafka =
+            Self { admin, producer, compressing, readers, theirs, config: Arc::new(config) };
+        tokio::select! {
+            answer = kafka.check_connection() => answer?,
+            refusal = kafka.refusal() => return Err(refusal),
         }
-        KafkaError::ClientCreation(why) => {
-            Error::new(ErrorKind::Config, format!("librdkafka: {why}"))
-        }
-        cause => code_of(cause)
-            .map_or_else(|| Error::new(ErrorKind::Unavailable, cause.to_string()), refused),
-    };
-    error.with_source(cause)
-}
+        Ok(kafka)
+    }
 
-pub(crate) fn refused(code: Code) -> Error {
-    let kind = match code {
-        Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
-        Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => {
-            ErrorKind::NotFound
-        }
-        Code::Authentication
-        | Code::SaslAuthenticationFailed
-        | Code::TopicAuthorizationFailed
-        | Code::GroupAuthorizationFailed
-        | Code::ClusterAuthorizationFailed => ErrorKind::Denied,
-        Code::InvalidRecord | Code::InvalidTimestamp => ErrorKind::InvalidMessage,
-        Code::InvalidTopic
-        | Code::InvalidConfig
-        | Code::InvalidPartitions
-        | Code::InvalidReplicationFactor
-        | Code::InvalidSessionTimeout
-        | Code::InconsistentGroupProtocol
-        | Code::PolicyViolation => ErrorKind::Config,
-        _ => ErrorKind::Unavailable,
-    };
-    Error::new(kind, format!("Kafka: {code}")).with_source(KafkaError::AdminOp(code))
-}
+    pub(crate) async fn check_connection(&self) -> Result<()> {
+        self.admin.broker_count().await.map(drop).map_err(|error| {
+            // The producer hears why a connection failed; a metadata request only times out.
+            let error = self.producer.last_error().unwrap_or(error);
+            error.context(format_args!("cannot reach Kafka at {}", self.config.servers))
+        })
+    }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(call)
-        .await
-        .map_err(|cause| Error::new(ErrorKind::Other, cause.to_string()).with_source(cause))?
-}
-
-/// Whether a record cannot be read, or the consumer has given up, so that polling on is of no use.
-pub(crate) fn is_unreadable(cause: &KafkaError) -> bool {
-    let code = cause.rdkafka_error_code();
-    matches!(code, Some(Code::BadCompression | Code::NotImplemented | Code::BadMessage))
-        || matches!(cause, KafkaError::MessageConsumptionFatal(_))
-}
-
-pub(crate) fn is_refused_login(cause: &KafkaError) -> bool {
-    matches!(code_of(cause), Some(Code::Authentication | Code::SaslAuthenticationFailed))
-}
-
-pub(crate) fn code_of(cause: &KafkaError) -> Option<Code> {
-    if let KafkaError::AdminOp(code) = cause { Some(*code) } else { cause.rdkafka_error_code() }
-}
-
-/// Whether the call went to a broker that is down, or that does not lead or coordinate this yet.
-pub(crate) fn wants_another_broker(cause: &KafkaError) -> bool {
-    use Code::*;
-    matches!(
-        code_of(cause),
-        Some(
-            NotLeaderForPartition
-                | LeaderNotAvailable
-                | BrokerTransportFailure
-                | AllBrokersDown
-                | Resolve
-                | DestroyBroker
-                | OperationTimedOut
-                | TimedOutQueue
-                | RequestTimedOut
-                | NetworkException
-                | NotCoordinator
-                | CoordinatorNotAvailable
-                | CoordinatorLoadInProgress
-                | WaitingForCoordinator
-        )
-    )
-}
-
-/// A request that gets no connection only times out.
-fn may_be_connection_failure(cause: &KafkaError) -> bool {
-    use Code::*;
-    matches!(
-        code_of(cause),
-        Some(
-            SSL | Authentication
-                | BrokerTransportFailure
-                | AllBrokersDown
-                | OperationTimedOut
-                | TimedOutQueue
-        )
-    )
-}
-
-/// Repeats a blocking call for this long, while another broker might answer it.
-pub(crate) fn retrying<T>(patience: Duration, call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
-    let deadline = Instant::now() + patience;
-    loop {
-        match call() {
-            Err(cause) if wants_another_broker(&cause) && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(50));
+    /// librdkafka would try a wrong password or certificate again and again.
+    async fn refusal(&self) -> Error {
+        loop {
+            let is_final = |error: &Error| {
+                error.kind() == ErrorKind::Denied || says_certificate_refused(error)
+            };
+            if let Some(error) = self.producer.last_error().filter(is_final) {
+                return error.context("cannot connect to Kafka").with_kind(ErrorKind::Denied);
             }
-            result => return result,
+            tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 }
 
-/// Makes a client with the latest certificates. `context` may wrap the context that every client has.
-pub(crate) fn create<C: ClientContext, T: FromClientConfigAndContext<C>>(
-    config: &ClientConfig,
-    certificates: &Arc<Certificates>,
-    context: impl FnOnce(Logging) -> C,
-) -> Result<T> {
-    let certificates = certificates.load();
-    let config = certificates.add_to(config);
-    let logging = Logging { last_error: Mutex::default(), certificates };
-    config.create_with_context(context(logging)).map_err(failed)
-}
-
-/// Sends librdkafka's log to `tracing`, and keeps its latest complaint.
-pub(crate) struct Logging {
-    pub last_error: Mutex<Option<Error>>,
-    pub certificates: Loaded,
-}
-
-impl Logging {
-    /// Whether the client is to be replaced after this failure, by one with newer certificates.
-    pub fn is_outdated_after(&self, cause: &KafkaError) -> bool {
-        self.note(cause);
-        self.certificates.is_outdated()
-    }
-
-    fn note(&self, cause: &KafkaError) {
-        if may_be_connection_failure(cause) {
-            self.certificates.note_connection_failure();
-        }
+impl fmt::Debug for Kafka {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kafka").field("servers", &self.config.servers).finish_non_exhaustive()
     }
 }
 
-impl ClientContext for Logging {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        match level {
-            RDKafkaLogLevel::Debug => tracing::debug!(facility, "{text}"),
-            RDKafkaLogLevel::Info | RDKafkaLogLevel::Notice => tracing::info!(facility, "{text}"),
-            RDKafkaLogLevel::Warning => tracing::warn!(facility, "{text}"),
-            _ => tracing::error!(facility, "{text}"),
-        }
+/// Describes a connection to Kafka.
+#[derive(Clone)]
+#[must_use]
+pub struct KafkaBuilder {
+    url: String,
+    native: BTreeMap<String, String>,
+}
+
+impl KafkaBuilder {
+    fn new(url: &str) -> Self {
+        Self { url: url.to_owned(), native: BTreeMap::new() }
     }
 
-    fn error(&self, error: KafkaError, reason: &str) {
-        tracing::debug!(%error, "{reason}");
-        self.note(&error);
-        // This one only sums up the errors before it.
-        if error.rdkafka_error_code() != Some(Code::AllBrokersDown) {
-            let kind = failed(error.clone()).kind();
-            *lock(&self.last_error) = Some(Error::new(kind, reason).with_source(error));
-        }
+    /// Sets a librdkafka property, such as `compression.type`, for every client. `connect` refuses
+    /// one that a guarantee depends on, and the URL's TLS and login come before any.
+    pub fn set(mut self, property: &str, value: &str) -> Self {
+        self.native.insert(property.to_owned(), value.to_owned());
+        self
+    }
+
+    /// Connects, and fails within a few seconds if no broker answers.
+    pub async fn connect(self) -> Result<Kafka> {
+        Kafka::open(Config::parse(&self.url, self.native)?).await
     }
 }
 
-impl rdkafka::consumer::ConsumerContext for Logging {}
-
-/// Drops a client on a thread of its own, since that can block for seconds.
-pub(crate) struct Detached<T: Send + 'static>(Option<T>);
-
-impl<T: Send> Detached<T> {
-    pub fn new(client: T) -> Arc<Self> {
-        Arc::new(Self(Some(client)))
-    }
-}
-
-impl<T: Send> Deref for Detached<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.0.as_ref().expect("it is taken only in drop")
-    }
-}
-
-impl<T: Send> Drop for Detached<T> {
-    fn drop(&mut self) {
-        let client = self.0.take();
-        // With no thread to be had, the client is dropped here.
-        let _ =
-            std::thread::Builder::new().name("ferrybus-close".into()).spawn(move || drop(client));
+impl fmt::Debug for KafkaBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KafkaBuilder")
+            .field("properties", &self.native.keys())
+            .finish_non_exhaustive()
     }
 }

@@ -1,18 +1,18 @@
 use std::collections::BTreeMap;
-use std::fmt;
 use std::num::NonZeroU16;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_adapter_kit::TlsFiles;
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
+use jiff::Timestamp;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 
 use crate::certificates::Certificates;
-use crate::start::Start;
-use crate::{Kafka, security};
+use crate::security;
 
 /// The most that the producer puts in one record batch. It is under a broker's default limit.
 pub(crate) const BATCH_BYTES: usize = 1_000_000;
@@ -55,82 +55,6 @@ fn is_fixed(property: &str) -> bool {
     fixed.chain(ALSO_FIXED).any(|fixed| fixed == property)
 }
 
-/// Describes a connection to Kafka.
-#[derive(Clone)]
-#[must_use]
-pub struct KafkaBuilder {
-    url: String,
-    native: BTreeMap<String, String>,
-}
-
-impl KafkaBuilder {
-    pub(crate) fn new(url: &str) -> Self {
-        Self { url: url.to_owned(), native: BTreeMap::new() }
-    }
-
-    /// Sets a librdkafka property, such as `compression.type`, for every client. `connect` refuses
-    /// one that a guarantee depends on, and the URL's TLS and login come before any.
-    pub fn set(mut self, property: &str, value: &str) -> Self {
-        self.native.insert(property.to_owned(), value.to_owned());
-        self
-    }
-
-    /// Connects, and fails within a few seconds if no broker answers.
-    pub async fn connect(self) -> Result<Kafka> {
-        Kafka::open(self.into_config()?).await
-    }
-
-    fn into_config(self) -> Result<Config> {
-        let mut url = BrokerUrl::parse_for(&["kafka", "kafkas"], &self.url)?;
-        if let Some(property) = self.native.keys().find(|property| is_fixed(property)) {
-            return Err(Error::new(
-                ErrorKind::Config,
-                format!("`{property}` cannot be set: the guarantees depend on it"),
-            ));
-        }
-        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(BATCH_BYTES);
-        if !(1024..=64 << 20).contains(&max_message_bytes) {
-            return Err(errors::bad_url(
-                "option `max_message_bytes` must be from 1024 to 67108864",
-            ));
-        }
-        let session_timeout = url
-            .take_duration("session_timeout", Duration::from_secs(3)..=Duration::from_secs(1800))?;
-        let files = TlsFiles::take(&mut url, "kafkas")?;
-        let security = security::properties(&mut url)?;
-        let security = security.into_iter().map(|(property, value)| (property.to_owned(), value));
-        let (replication, start) =
-            (url.take("replication")?, url.take("start")?.unwrap_or_default());
-        let native = self.native.into_iter().chain(security).collect();
-        let allows_plaintext_password = url.take("allow_plaintext_password")?.unwrap_or(false);
-        url.finish()?;
-        let servers = servers(url.address())?;
-        if !allows_plaintext_password {
-            security::check_password_is_protected(&servers, &native)?;
-        }
-        Ok(Config {
-            servers,
-            broker_name: url.broker_name().into(),
-            names: url.names(),
-            provision: url.provision(),
-            replication,
-            start,
-            max_message_bytes,
-            session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
-            certificates: Certificates::new(files, &native)?,
-            native,
-        })
-    }
-}
-
-impl fmt::Debug for KafkaBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KafkaBuilder")
-            .field("properties", &self.native.keys())
-            .finish_non_exhaustive()
-    }
-}
-
 fn servers(address: &str) -> Result<String> {
     let address = address.rsplit('@').next().unwrap_or_default().trim_end_matches('/');
     let is_server = |server: &str| {
@@ -161,6 +85,48 @@ pub(crate) struct Config {
 }
 
 impl Config {
+    pub fn parse(url: &str, native: BTreeMap<String, String>) -> Result<Self> {
+        let mut url = BrokerUrl::parse_for(&["kafka", "kafkas"], url)?;
+        if let Some(property) = native.keys().find(|property| is_fixed(property)) {
+            return Err(Error::new(
+                ErrorKind::Config,
+                format!("`{property}` cannot be set: the guarantees depend on it"),
+            ));
+        }
+        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(BATCH_BYTES);
+        if !(1024..=64 << 20).contains(&max_message_bytes) {
+            return Err(errors::bad_url(
+                "option `max_message_bytes` must be from 1024 to 67108864",
+            ));
+        }
+        let session_timeout = url
+            .take_duration("session_timeout", Duration::from_secs(3)..=Duration::from_secs(1800))?;
+        let files = TlsFiles::take(&mut url, "kafkas")?;
+        let security = security::properties(&mut url)?;
+        let security = security.into_iter().map(|(property, value)| (property.to_owned(), value));
+        let (replication, start) =
+            (url.take("replication")?, url.take("start")?.unwrap_or_default());
+        let native = native.into_iter().chain(security).collect();
+        let allows_plaintext_password = url.take("allow_plaintext_password")?.unwrap_or(false);
+        url.finish()?;
+        let servers = servers(url.address())?;
+        if !allows_plaintext_password {
+            security::check_password_is_protected(&servers, &native)?;
+        }
+        Ok(Self {
+            servers,
+            broker_name: url.broker_name().into(),
+            names: url.names(),
+            provision: url.provision(),
+            replication,
+            start,
+            max_message_bytes,
+            session_timeout: session_timeout.unwrap_or(Duration::from_secs(10)),
+            certificates: Certificates::new(files, &native)?,
+            native,
+        })
+    }
+
     fn client(&self, defaults: &[(&str, &str)], fixed: &[(&str, &str)]) -> ClientConfig {
         let common = [
             ("bootstrap.servers", self.servers.as_str()),
@@ -236,12 +202,35 @@ impl Config {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Start {
+    #[default]
+    Beginning,
+    End,
+    At(Timestamp),
+}
+
+impl FromStr for Start {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        // A URL reads the `+` of an offset as a space.
+        match (text, text.replace(' ', "+").parse::<Timestamp>()) {
+            ("beginning", _) => Ok(Self::Beginning),
+            ("end", _) => Ok(Self::End),
+            (_, Ok(time)) if time > Timestamp::now() => Err("the time is in the future"),
+            (_, Ok(time)) => Ok(Self::At(time.max(Timestamp::UNIX_EPOCH))),
+            _ => Err("it must be `beginning`, `end`, or a time such as 2026-01-31T08:00:00Z"),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn protocol(url: &str) -> Result<String> {
-        let config = KafkaBuilder::new(url).into_config()?.common();
+        let config = Config::parse(url, BTreeMap::new())?.common();
         Ok(config.get("security.protocol").unwrap_or_default().to_owned())
     }
 

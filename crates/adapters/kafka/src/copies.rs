@@ -10,8 +10,7 @@ use ferrybus_core::adapter::Provision;
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use futures_util::future::BoxFuture;
 
-use crate::Kafka;
-use crate::client::lock;
+use crate::client::Kafka;
 use crate::config::BATCH_BYTES;
 use crate::producer::{Producer, Record};
 use crate::topology::TRAILER_BYTES;
@@ -56,7 +55,7 @@ async fn send_one(producer: &Producer, record: Record<'_>) -> Result<()> {
 }
 
 fn compressing(kafka: &Kafka) -> Result<Arc<Producer>> {
-    let mut made = lock(&kafka.compressing);
+    let mut made = kafka.compressing.lock();
     if let Some(producer) = &*made {
         return Ok(producer.clone());
     }

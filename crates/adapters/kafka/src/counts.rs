@@ -7,23 +7,23 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{Counts, DeadLetterStore, Narrowing};
 use rdkafka::{Offset, TopicPartitionList};
 
-use crate::Kafka;
 use crate::checkpoint::{Place, TopicId};
-use crate::client::blocking;
+use crate::client::Kafka;
 use crate::dead_letters::Store;
-use crate::reader::Outsider;
+use crate::reader::StandaloneConsumer;
 use crate::records::{self, LOST, Records};
 use crate::start::{offsets_at, places};
+use crate::threads::blocking;
 use crate::topology::GroupTopics;
 
 /// Returns the offsets after the group's places, and how many records were deleted unread.
 fn backlog_and_losses(
-    outsider: &Outsider,
+    standalone: &StandaloneConsumer,
     partitions: &TopicPartitionList,
     topics: &HashMap<String, (bool, TopicId)>,
     records: Option<&Records>,
 ) -> Result<(u64, u64)> {
-    let consumer = outsider.consumer();
+    let consumer = standalone.consumer();
     let places =
         places(consumer, partitions, |name| topics.get(name).map(|it| (it.0, it.1, records)))?;
     let (starts, ends) = (
@@ -49,8 +49,9 @@ fn backlog_and_losses(
         }
         // What is left may be only markers and aborted records. A user who may not read gets the offsets.
         let count = (unread.end - unread.start) as u64;
-        outsider.turn_to(name, number, Offset::Offset(unread.start))?;
-        if permitted(outsider.read(&mut unread, 1, |_| ()))?.is_none_or(|first| !first.is_empty()) {
+        standalone.turn_to(name, number, Offset::Offset(unread.start))?;
+        if permitted(standalone.read(&mut unread, 1, |_| ()))?.is_none_or(|first| !first.is_empty())
+        {
             backlog += count;
         }
     }
@@ -76,10 +77,12 @@ pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts
         topics.extend(id.map(|id| (name.clone(), (*name == source, id))));
     }
     let partitions = kafka.admin.partition_list(&Vec::from_iter(topics.keys())).await?;
-    let (outsider, records) =
-        (Outsider::new(kafka, group)?, Records::new(kafka, topic, group).if_present().await?);
+    let (standalone, records) = (
+        StandaloneConsumer::new(&kafka.config, group)?,
+        Records::new(kafka, topic, group).if_present().await?,
+    );
     let counting =
-        blocking(move || backlog_and_losses(&outsider, &partitions, &topics, records.as_ref()));
+        blocking(move || backlog_and_losses(&standalone, &partitions, &topics, records.as_ref()));
     let (backlog, lost) = counting.await?;
     let mut counts = Counts::new(backlog, dead.len() as u64);
     counts.lost = lost;

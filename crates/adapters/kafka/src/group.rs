@@ -6,24 +6,29 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use bytes::BytesMut;
 use ferrybus_core::adapter::{Lease, Monitor, OffsetTracker, Signal};
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::BoxFuture;
+use parking_lot::{Condvar, Mutex};
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaError;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 use tokio::sync::Notify;
 
 use crate::certificates::Certificates;
-use crate::checkpoint::{self, Place, TopicId};
-use crate::client::{Logging, create, failed, is_unreadable, lock};
-use crate::partition::{Partition, Progress};
+use crate::checkpoint::{self, Place};
+use crate::connection::{Logging, create};
+use crate::errors::{failed, is_unreadable};
+use crate::progress::{InputTopic, Progress};
 use crate::records::{self, Records};
-use crate::start::{self, Start};
+use crate::start;
+use crate::waiting::Waiting;
 
 const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
 /// Nobody hears of a commit that failed, so everything is committed again this often.
@@ -33,26 +38,34 @@ const MARK_INTERVAL: Duration = Duration::from_secs(60);
 /// Partitions find their losses one by one, and are given this long to add up to one report.
 const LOSS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What a subscribed Kafka topic stands for.
-#[derive(Clone, Copy)]
-pub(crate) struct Feed {
-    /// The place in the subscription's topics.
-    pub topic: usize,
-    pub is_ladder: bool,
-    /// It is the topic itself, and not the group's own for retries or replays.
-    pub is_source: bool,
-    pub start: Start,
-    pub id: TopicId,
-}
-
 /// What a member is to do.
 pub(crate) struct Membership {
-    pub feeds: HashMap<String, Feed>,
+    pub inputs: HashMap<String, InputTopic>,
     /// For each of the subscription's topics.
     pub records: Vec<Option<Records>>,
     /// How long a rebalance waits for running handlers.
     pub grace: Duration,
     pub monitor: Monitor,
+}
+
+pub(crate) struct Partition {
+    pub queue: PartitionQueue<Group>,
+    pub progress: Progress,
+    pub spare: BytesMut,
+    pub waiting: Waiting,
+    pub is_paused: bool,
+}
+
+impl Partition {
+    pub fn new(queue: PartitionQueue<Group>, progress: Progress) -> Self {
+        Self {
+            queue,
+            progress,
+            spare: BytesMut::new(),
+            waiting: Waiting::default(),
+            is_paused: false,
+        }
+    }
 }
 
 pub(crate) struct Assignment {
@@ -75,7 +88,7 @@ impl Assignment {
         for partition in self.progress().filter(|partition| all || partition.changed) {
             partition.changed = false;
             if let Some((watermark, text)) =
-                checkpoint::write(&partition.offsets, partition.feed.id)
+                checkpoint::write(&partition.offsets, partition.input.id)
             {
                 let mut entry = list.add_partition(&partition.name, partition.number);
                 // Only a negative offset is refused.
@@ -125,7 +138,7 @@ impl Group {
         let group = consumer.context().clone();
         group.consumer.get_or_init(|| Arc::downgrade(&consumer));
         consumer
-            .subscribe(&Vec::from_iter(group.membership.feeds.keys().map(String::as_str)))
+            .subscribe(&Vec::from_iter(group.membership.inputs.keys().map(String::as_str)))
             .map_err(failed)?;
         let serving = group.clone();
         std::thread::Builder::new()
@@ -166,7 +179,7 @@ impl Group {
                 let all = recommitted.elapsed() >= RECOMMIT_INTERVAL;
                 committed = Instant::now();
                 recommitted = if all { committed } else { recommitted };
-                let mut assignment = lock(&self.assignment);
+                let mut assignment = self.assignment.lock();
                 let Some(held) = assignment.as_mut() else { continue };
                 if held.progress().any(|partition| !partition.losses.is_empty()) {
                     // The commit waits too, so that a loss is never passed unreported.
@@ -207,9 +220,9 @@ impl Group {
         let mut lost = vec![0; self.membership.records.len()];
         for (topic, records) in self.membership.records.iter().enumerate() {
             let mut changes = Vec::new();
-            for partition in held.progress().filter(|it| it.feed.topic == topic) {
+            for partition in held.progress().filter(|it| it.input.topic == topic) {
                 for (from, count) in partition.losses.drain(..) {
-                    let name = records::loss(partition.feed.is_source, partition.number, from);
+                    let name = records::loss(partition.input.is_source, partition.number, from);
                     changes.push((name, Some(count.to_string())));
                     lost[topic] += count;
                 }
@@ -218,7 +231,7 @@ impl Group {
                 }
             }
             if let Some(records) = records.as_ref().filter(|_| !changes.is_empty()) {
-                lock(&self.writes).insert(topic, records.send(changes));
+                self.writes.lock().insert(topic, records.send(changes));
             }
         }
         lost
@@ -268,9 +281,9 @@ impl Group {
             .consumer()
             .filter(|_| !self.leaving.load(Ordering::SeqCst))
             .ok_or_else(unreadable)?;
-        let Membership { feeds, records, .. } = &self.membership;
-        for (name, feed) in feeds {
-            let pinned = feed.start.pin(&consumer, name, feed.id, records[feed.topic].as_ref());
+        let Membership { inputs, records, .. } = &self.membership;
+        for (name, input) in inputs {
+            let pinned = input.start.pin(&consumer, name, input.id, records[input.topic].as_ref());
             pinned.map(drop).map_err(|error| match error.kind() {
                 // Another rebalance has begun.
                 ErrorKind::Conflict => unreadable().with_source(error),
@@ -278,12 +291,12 @@ impl Group {
             })?;
         }
         let places = start::places(&consumer, assigned, |name| {
-            feeds.get(name).map(|feed| (feed.is_source, feed.id, records[feed.topic].as_ref()))
+            inputs.get(name).map(|input| (input.is_source, input.id, records[input.topic].as_ref()))
         })?;
         let (mut partitions, mut replaced) = (Vec::new(), BTreeSet::new());
         for (mut entry, place) in assigned.elements().into_iter().zip(places) {
             let (name, number) = (entry.topic().to_owned(), entry.partition());
-            let feed = *feeds.get(&name).ok_or_else(unreadable)?;
+            let input = *inputs.get(&name).ok_or_else(unreadable)?;
             let mut queue = consumer.split_partition_queue(&name, number).ok_or_else(unreadable)?;
             let readable = self.readable.clone();
             queue.set_nonempty_callback(move || readable.notify_one());
@@ -291,21 +304,21 @@ impl Group {
                 Place::At(offsets) => offsets,
                 Place::Unknown => OffsetTracker::default(),
                 Place::Replaced => {
-                    replaced.extend(feed.is_source.then_some(feed.topic));
+                    replaced.extend(input.is_source.then_some(input.topic));
                     OffsetTracker::default()
                 }
             };
             let start =
                 offsets.watermark().map_or(Offset::Beginning, |it| Offset::Offset(it as i64));
             entry.set_offset(start).map_err(failed)?;
-            partitions.push(Partition::new(queue, Progress::new(name, number, feed, offsets)));
+            partitions.push(Partition::new(queue, Progress::new(name, number, input, offsets)));
         }
         for topic in replaced {
             let cause =
                 "it was deleted and created again; the group reads the new one from its start";
             self.signal(Signal::MessagesLost { topic, count: None, cause: cause.to_owned() });
         }
-        let mut generation = lock(&self.generations);
+        let mut generation = self.generations.lock();
         *generation = generation.wrapping_add(1);
         let assignment = Assignment {
             generation: *generation,
@@ -314,7 +327,7 @@ impl Group {
             outstanding: 0,
             turn: 0,
         };
-        *lock(&self.assignment) = Some(assignment);
+        *self.assignment.lock() = Some(assignment);
         self.signal(Signal::Ready);
         Ok(())
     }
@@ -322,7 +335,7 @@ impl Group {
     /// Lets running handlers finish, and commits, unless another instance has the partitions already.
     fn give_up(&self, consumer: &BaseConsumer<Self>) {
         let Some(lease) =
-            lock(&self.assignment).as_ref().map(|assignment| assignment.lease.clone())
+            self.assignment.lock().as_ref().map(|assignment| assignment.lease.clone())
         else {
             return;
         };
@@ -333,14 +346,14 @@ impl Group {
                 !self.leaving.load(Ordering::SeqCst)
                     && assignment.as_ref().is_some_and(|held| held.outstanding > 0)
             };
-            drop(
-                self.settled
-                    .wait_timeout_while(lock(&self.assignment), self.membership.grace, is_busy)
-                    .unwrap_or_else(PoisonError::into_inner),
+            self.settled.wait_while_for(
+                &mut self.assignment.lock(),
+                is_busy,
+                self.membership.grace,
             );
         }
         lease.lose();
-        let Some(mut held) = lock(&self.assignment).take() else { return };
+        let Some(mut held) = self.assignment.lock().take() else { return };
         for partition in &mut held.partitions {
             // A pause would outlast the assignment, and stall the partition if it came back.
             self.set_paused(partition, false);

@@ -9,111 +9,47 @@ mod certificates;
 mod checkpoint;
 mod client;
 mod config;
+mod connection;
 mod copies;
 mod counts;
 mod dead_letters;
+mod eager_flush;
+mod errors;
 mod group;
-mod hurry;
 mod native;
 mod native_headers;
-mod partition;
 mod producer;
 mod producer_client;
+mod progress;
 mod reader;
 mod records;
+mod records_cache;
+mod reports;
 mod security;
 mod sender;
 mod start;
 mod subscription;
+mod threads;
 mod topology;
 mod waiting;
 mod wire;
 
-use std::collections::HashSet;
-use std::fmt;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
-pub use config::KafkaBuilder;
 use ferrybus_core::adapter::{
     Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords,
     Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
 };
-use ferrybus_core::{Error, ErrorKind, Result, Topic};
+use ferrybus_core::{ErrorKind, Result, Topic};
 
-use crate::admin::Admin;
-use crate::config::{BATCH_BYTES, Config};
-use crate::producer::Producer;
-use crate::records::{Readers, Records};
+pub use crate::client::{Kafka, KafkaBuilder};
+use crate::records::Records;
 use crate::sender::TopicSender;
 
 /// For the fuzzer. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::dead_letters::restore_foreign;
-}
-
-/// The Kafka adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct Kafka {
-    config: Arc<Config>,
-    admin: Admin,
-    producer: Arc<Producer>,
-    /// For large copies. It is made when the first one comes.
-    compressing: Arc<Mutex<Option<Arc<Producer>>>>,
-    readers: Arc<Readers>,
-    /// The aliased topics that this client has found. If one is deleted, its owner makes it again.
-    theirs: Arc<Mutex<HashSet<String>>>,
-}
-
-impl Kafka {
-    /// Starts to describe a connection, for settings that a URL cannot hold.
-    pub fn builder(url: &str) -> KafkaBuilder {
-        KafkaBuilder::new(url)
-    }
-
-    /// Connects, and fails within a few seconds if no broker answers.
-    pub async fn connect(url: &str) -> Result<Self> {
-        Self::builder(url).connect().await
-    }
-
-    async fn open(config: Config) -> Result<Self> {
-        // As librdkafka starts it, OpenSSL frees itself at exit, under threads that still use it.
-        openssl_sys::init();
-        let producer = Arc::new(Producer::new(config.producer(BATCH_BYTES), &config.certificates)?);
-        let (admin, compressing, readers, theirs) = (
-            Admin::new(config.common(), &config.certificates)?,
-            Arc::default(),
-            Arc::default(),
-            Arc::default(),
-        );
-        let kafka =
-            Self { admin, producer, compressing, readers, theirs, config: Arc::new(config) };
-        tokio::select! {
-            answer = kafka.ping() => answer?,
-            refusal = kafka.refusal() => return Err(refusal),
-        }
-        Ok(kafka)
-    }
-
-    /// librdkafka would try a wrong password or certificate again and again.
-    async fn refusal(&self) -> Error {
-        loop {
-            let is_final = |error: &Error| {
-                error.kind() == ErrorKind::Denied || error.to_string().contains("certificate")
-            };
-            if let Some(error) = self.producer.last_error().filter(is_final) {
-                return error.context("cannot connect to Kafka").with_kind(ErrorKind::Denied);
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
-}
-
-impl fmt::Debug for Kafka {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kafka").field("servers", &self.config.servers).finish_non_exhaustive()
-    }
 }
 
 #[async_trait]
@@ -172,7 +108,7 @@ impl Adapter for Kafka {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(subscription::Instance::join(self.clone(), request).await?))
+        Ok(Box::new(subscription::KafkaSubscription::join(self.clone(), request).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -201,10 +137,6 @@ impl Adapter for Kafka {
     }
 
     async fn ping(&self) -> Result<()> {
-        self.admin.broker_count().await.map(drop).map_err(|error| {
-            // The producer hears why a connection failed; a metadata request only times out.
-            let error = self.producer.last_error().unwrap_or(error);
-            error.context(format_args!("cannot reach Kafka at {}", self.config.servers))
-        })
+        self.check_connection().await
     }
 }

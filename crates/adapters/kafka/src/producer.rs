@@ -1,17 +1,18 @@
-use std::collections::{HashMap, HashSet};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseRecord, Producer as _};
 use tokio::sync::Notify;
 
 use crate::certificates::Certificates;
-use crate::client::lock;
-use crate::hurry::Hurry;
+use crate::eager_flush::EagerFlush;
 use crate::producer_client::ReplaceableProducer;
+use crate::reports::{Report, Reports};
 use crate::wire::{self, Trailer};
 
 pub(crate) struct Record<'a> {
@@ -31,45 +32,6 @@ impl<'a> Record<'a> {
     }
 }
 
-/// The delivery reports of one batch.
-struct Reports {
-    /// How many batches the producer was given before this one.
-    batch: u64,
-    missing: AtomicUsize,
-    has_come: Vec<AtomicBool>,
-    failures: Mutex<HashMap<usize, Error>>,
-    complete: Notify,
-}
-
-impl Reports {
-    fn add(&self, index: usize, failure: Option<Error>) {
-        if let Some(error) = failure {
-            lock(&self.failures).insert(index, error);
-        }
-        self.has_come[index].store(true, Ordering::Release);
-        if self.missing.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.complete.notify_one();
-        }
-    }
-}
-
-/// Where one record's result goes.
-pub(crate) struct Report {
-    reports: Arc<Reports>,
-    index: usize,
-}
-
-impl Report {
-    /// It sorts records in the order in which they were queued.
-    pub fn place(&self) -> (u64, usize) {
-        (self.reports.batch, self.index)
-    }
-
-    pub fn finish(self, failure: Option<Error>) {
-        self.reports.add(self.index, failure);
-    }
-}
-
 /// A batch that the producer has queued, and will never give up.
 #[derive(Clone)]
 pub(crate) struct Sending {
@@ -86,7 +48,7 @@ impl Sending {
     /// `None` while the record is on its way.
     pub fn result(&self, index: usize) -> Option<Result<()>> {
         let has_come = self.reports.has_come[index].load(Ordering::Acquire);
-        has_come.then(|| lock(&self.reports.failures).get(&index).cloned().map_or(Ok(()), Err))
+        has_come.then(|| self.reports.failures.lock().get(&index).cloned().map_or(Ok(()), Err))
     }
 
     /// Waits for every result. It is cancel-safe, and only one task may wait.
@@ -95,7 +57,7 @@ impl Sending {
             self.reports.complete.notified().await;
         }
         let mut results = vec![Ok(()); self.reports.has_come.len()];
-        for (index, error) in lock(&self.reports.failures).iter() {
+        for (index, error) in self.reports.failures.lock().iter() {
             results[*index] = Err(error.clone());
         }
         results
@@ -105,23 +67,23 @@ impl Sending {
 pub(crate) struct Producer {
     client: Mutex<Arc<ReplaceableProducer>>,
     batches: AtomicU64,
-    hurry: Hurry,
+    eager_flush: EagerFlush,
 }
 
 impl Producer {
     pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Self> {
         let client = Mutex::new(ReplaceableProducer::new(config, certificates)?);
-        Ok(Self { client, batches: AtomicU64::new(0), hurry: Hurry::new()? })
+        Ok(Self { client, batches: AtomicU64::new(0), eager_flush: EagerFlush::new()? })
     }
 
     pub fn last_error(&self) -> Option<Error> {
-        let client = lock(&self.client).current();
-        lock(&client.context().logging.last_error).clone()
+        let client = self.client.lock().current();
+        client.context().logging.last_error.lock().clone()
     }
 
     /// An idempotent producer that has lost track of its sequence refuses all further work.
     fn working_client(&self) -> Result<Arc<ReplaceableProducer>> {
-        let mut client = lock(&self.client);
+        let mut client = self.client.lock();
         if let Some((_, reason)) = client.current().client().fatal_error() {
             tracing::warn!(reason, "replacing the Kafka producer");
             *client = client.successor()?;
@@ -182,7 +144,7 @@ impl Producer {
         }
         drop(batch);
         if let Ok(client) = &client {
-            self.hurry.if_quiet(&client.current());
+            self.eager_flush.if_quiet(&client.current());
         }
         Sending { reports, _client: client.ok() }
     }

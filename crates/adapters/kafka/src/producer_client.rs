@@ -5,10 +5,11 @@
 //! acknowledgement was lost with the connection.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, OwnedMessage};
@@ -18,8 +19,10 @@ use rdkafka::producer::{
 use rdkafka::{ClientConfig, ClientContext, Message as _, Offset, Timestamp};
 
 use crate::certificates::Certificates;
-use crate::client::{Detached, Logging, create, failed, lock, refused};
-use crate::producer::Report;
+use crate::connection::{Logging, create};
+use crate::errors::{failed, refused};
+use crate::reports::Report;
+use crate::threads::Detached;
 
 const WATCH_EVERY: Duration = Duration::from_millis(200);
 const PURGE_EVERY: Duration = Duration::from_millis(10);
@@ -52,7 +55,7 @@ impl ProducerContext for Reporting {
             Ok(record) => return report.finish(check_confirmed(record).err()),
             Err(failure) => failure,
         };
-        match lock(&self.held).as_mut() {
+        match self.held.lock().as_mut() {
             Some(held) if cause.rdkafka_error_code() == Some(Code::PurgeQueue) => {
                 held.push((record.detach(), report));
             }
@@ -108,18 +111,18 @@ impl ReplaceableProducer {
     }
 
     pub fn current(&self) -> Client {
-        self.client.read().unwrap_or_else(PoisonError::into_inner).clone()
+        self.client.read().clone()
     }
 
     /// Keeps a replacement from beginning or ending while a batch is queued.
     pub fn begin_batch(&self) -> Batch<'_> {
-        let client = self.client.read().unwrap_or_else(PoisonError::into_inner);
-        let is_held = lock(&client.context().held).is_some();
+        let client = self.client.read();
+        let is_held = client.context().held.lock().is_some();
         Batch { client, is_held }
     }
 
     fn stop_sends(&self) -> RwLockWriteGuard<'_, Client> {
-        self.client.write().unwrap_or_else(PoisonError::into_inner)
+        self.client.write()
     }
 
     fn replace_if_outdated(&self) -> Result<()> {
@@ -131,7 +134,7 @@ impl ReplaceableProducer {
         let new = new_client(&self.config, &self.certificates)?;
         {
             let _no_sends = self.stop_sends();
-            *lock(&old.context().held) = Some(Vec::new());
+            *old.context().held.lock() = Some(Vec::new());
         }
         // A request in flight is left to end, since it could otherwise be stored after later records.
         // If it fails, its records return to the queue. They must be purged within their backoff, before
@@ -141,7 +144,7 @@ impl ReplaceableProducer {
             std::thread::sleep(PURGE_EVERY);
         }
         let mut client = self.stop_sends();
-        let held = lock(&old.context().held).take().unwrap_or_default();
+        let held = old.context().held.lock().take().unwrap_or_default();
         // A successor may already be sending later records of their keys.
         if let Some((code, _)) = old.client().fatal_error() {
             let error = refused(code).with_kind(ErrorKind::Unavailable);
@@ -175,7 +178,7 @@ impl Batch<'_> {
             0,
             headers,
         );
-        lock(&self.client.context().held).get_or_insert_default().push((message, delivery_opaque));
+        self.client.context().held.lock().get_or_insert_default().push((message, delivery_opaque));
         Ok(())
     }
 }

@@ -11,24 +11,23 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset, TopicPartitionList};
 
-use crate::Kafka;
-use crate::client::{
-    Detached, FAILOVER, Logging, REQUEST_TIMEOUT, blocking, create, failed, is_refused_login,
-    is_unreadable, retrying,
-};
+use crate::config::Config;
+use crate::connection::{FAILOVER, Logging, REQUEST_TIMEOUT, create, retrying};
+use crate::errors::{failed, is_refused_login, is_unreadable};
+use crate::threads::{Detached, blocking};
 
 const POLL: Duration = Duration::from_secs(1);
 
 /// Its methods block. Clones share one client, which reads one partition at a time.
 #[derive(Clone)]
-pub(crate) struct Outsider(Arc<Detached<BaseConsumer<Logging>>>);
+pub(crate) struct StandaloneConsumer(Arc<Detached<BaseConsumer<Logging>>>);
 
-impl Outsider {
+impl StandaloneConsumer {
     /// `group` only names it to the broker's access control.
-    pub fn new(kafka: &Kafka, group: &str) -> Result<Self> {
-        let mut config = kafka.config.consumer(group);
+    pub fn new(settings: &Config, group: &str) -> Result<Self> {
+        let mut config = settings.consumer(group);
         config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10");
-        Ok(Self(Detached::new(create(&config, &kafka.config.certificates, identity)?)))
+        Ok(Self(Detached::new(create(&config, &settings.certificates, identity)?)))
     }
 
     /// Whether its owner is to replace it, with one that has newer certificates.
@@ -101,20 +100,20 @@ impl Outsider {
 
 /// Reads one topic from async code.
 pub(crate) struct Reader {
-    kafka: Kafka,
+    config: Arc<Config>,
     group: String,
-    outsider: Outsider,
+    standalone: StandaloneConsumer,
     topic: String,
     partition: Option<i32>,
     pub unread: Range<i64>,
 }
 
 impl Reader {
-    pub fn new(kafka: &Kafka, group: &str, topic: &str) -> Result<Self> {
+    pub fn new(config: &Arc<Config>, group: &str, topic: &str) -> Result<Self> {
         Ok(Self {
-            kafka: kafka.clone(),
+            config: config.clone(),
             group: group.to_owned(),
-            outsider: Outsider::new(kafka, group)?,
+            standalone: StandaloneConsumer::new(config, group)?,
             topic: topic.to_owned(),
             partition: None,
             unread: 0..0,
@@ -123,12 +122,12 @@ impl Reader {
 
     pub async fn offsets(&mut self, partition: i32) -> Result<Range<i64>> {
         let topic = self.topic.clone();
-        self.call(move |outsider| outsider.offsets(&topic, partition)).await
+        self.call(move |standalone| standalone.offsets(&topic, partition)).await
     }
 
     pub fn turn_to(&mut self, partition: i32, offsets: Range<i64>) -> Result<()> {
         (self.partition, self.unread) = (Some(partition), offsets);
-        self.outsider.turn_to(&self.topic, partition, Offset::Beginning)
+        self.standalone.turn_to(&self.topic, partition, Offset::Beginning)
     }
 
     /// Returns nothing only at the end.
@@ -139,7 +138,7 @@ impl Reader {
     ) -> Result<Vec<T>> {
         let mut unread = self.unread.clone();
         let reading =
-            self.call(move |outsider| Ok((outsider.read(&mut unread, max, convert)?, unread)));
+            self.call(move |standalone| Ok((standalone.read(&mut unread, max, convert)?, unread)));
         let (records, unread) = reading.await?;
         self.unread = unread;
         Ok(records)
@@ -148,19 +147,23 @@ impl Reader {
     /// Makes a blocking call. An outdated client is replaced, and the new one goes on at `unread`.
     async fn call<T: Send + 'static>(
         &mut self,
-        call: impl FnOnce(&Outsider) -> Result<T> + Clone + Send + 'static,
+        call: impl FnOnce(&StandaloneConsumer) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
         loop {
-            if self.outsider.is_outdated() {
-                let outsider = Outsider::new(&self.kafka, &self.group)?;
+            if self.standalone.is_outdated() {
+                let standalone = StandaloneConsumer::new(&self.config, &self.group)?;
                 if let Some(partition) = self.partition {
-                    outsider.turn_to(&self.topic, partition, Offset::Offset(self.unread.start))?;
+                    standalone.turn_to(
+                        &self.topic,
+                        partition,
+                        Offset::Offset(self.unread.start),
+                    )?;
                 }
-                self.outsider = outsider;
+                self.standalone = standalone;
             }
-            let (outsider, call) = (self.outsider.clone(), call.clone());
-            match blocking(move || call(&outsider)).await {
-                Err(error) if error.is_temporary() && self.outsider.is_outdated() => {}
+            let (standalone, call) = (self.standalone.clone(), call.clone());
+            match blocking(move || call(&standalone)).await {
+                Err(error) if error.is_temporary() && self.standalone.is_outdated() => {}
                 result => return result,
             }
         }

@@ -1,29 +1,30 @@
 //! A group's records, in a compacted topic. Beside the runtime's, they hold the group's marks, which
 //! outlast its commits, and what retention has deleted unread.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_adapter_kit::permitted;
 use ferrybus_core::adapter::{GroupRecords, Resource, async_trait, errors};
 use ferrybus_core::{Message, Result};
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset};
 
-use crate::Kafka;
-use crate::client::{blocking, failed, lock};
+use crate::client::Kafka;
+use crate::errors::failed;
 use crate::producer::Record;
-use crate::reader::Outsider;
+use crate::reader::StandaloneConsumer;
+use crate::records_cache::{Reading, Values};
+use crate::threads::blocking;
 
 /// A topic that is deleted and made again may reach the same offsets, so no read is reused for long.
 const REUSED_FOR: Duration = Duration::from_secs(30);
 pub(crate) const LOST: &str = "lost-";
-
-pub(crate) type Values = BTreeMap<String, String>;
 
 fn role(is_source: bool) -> &'static str {
     if is_source { "source" } else { "returns" }
@@ -39,16 +40,6 @@ pub(crate) fn loss(is_source: bool, partition: i32, from: u64) -> String {
     format!("{LOST}{}-{partition}-{from}", role(is_source))
 }
 
-/// One client reads all the records of a group, for as long as anything uses them.
-#[derive(Default)]
-pub(crate) struct Readers(Mutex<HashMap<String, Weak<Mutex<Reading>>>>);
-
-#[derive(Default)]
-struct Reading {
-    outsider: Option<Outsider>,
-    latest: HashMap<String, (Range<i64>, Instant, Values)>,
-}
-
 #[derive(Clone)]
 pub(crate) struct Records {
     kafka: Kafka,
@@ -59,10 +50,7 @@ pub(crate) struct Records {
 
 impl Records {
     pub fn new(kafka: &Kafka, topic: &str, group: &str) -> Self {
-        let mut readers = lock(&kafka.readers.0);
-        readers.retain(|_, reading| reading.strong_count() > 0);
-        let reading = readers.get(group).and_then(Weak::upgrade).unwrap_or_default();
-        readers.insert(group.to_owned(), Arc::downgrade(&reading));
+        let reading = kafka.readers.of_group(group);
         let name = kafka.config.names.of_group(topic, group, "records");
         Self { kafka: kafka.clone(), group: group.to_owned(), name, reading }
     }
@@ -78,37 +66,42 @@ impl Records {
     }
 
     pub fn read_blocking(&self) -> Result<Values> {
-        let mut reading = lock(&self.reading);
+        let mut reading = self.reading.lock();
         loop {
             // A client that fails is not kept.
-            let kept = reading.outsider.take().filter(|outsider| !outsider.is_outdated());
-            let outsider = kept.map_or_else(|| Outsider::new(&self.kafka, &self.group), Ok)?;
-            match self.read_with(&outsider, &mut reading) {
+            let kept = reading.standalone.take().filter(|standalone| !standalone.is_outdated());
+            let standalone =
+                kept.map_or_else(|| StandaloneConsumer::new(&self.kafka.config, &self.group), Ok)?;
+            match self.read_with(&standalone, &mut reading) {
                 Ok(values) => {
-                    reading.outsider = Some(outsider);
+                    reading.standalone = Some(standalone);
                     return Ok(values);
                 }
-                Err(error) if error.is_temporary() && outsider.is_outdated() => {}
+                Err(error) if error.is_temporary() && standalone.is_outdated() => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    fn read_with(&self, outsider: &Outsider, reading: &mut Reading) -> Result<Values> {
-        let offsets = outsider.offsets(&self.name, 0)?;
+    fn read_with(&self, standalone: &StandaloneConsumer, reading: &mut Reading) -> Result<Values> {
+        let offsets = standalone.offsets(&self.name, 0)?;
         match reading.latest.get(&self.name) {
             Some((seen, at, values)) if *seen == offsets && at.elapsed() < REUSED_FOR => {
                 Ok(values.clone())
             }
             _ => {
-                let values = self.read_range(outsider, offsets.clone())?;
+                let values = self.read_range(standalone, offsets.clone())?;
                 reading.latest.insert(self.name.clone(), (offsets, Instant::now(), values.clone()));
                 Ok(values)
             }
         }
     }
 
-    fn read_range(&self, outsider: &Outsider, mut unread: Range<i64>) -> Result<Values> {
+    fn read_range(
+        &self,
+        standalone: &StandaloneConsumer,
+        mut unread: Range<i64>,
+    ) -> Result<Values> {
         let mut values = Values::new();
         if unread.is_empty() {
             return Ok(values);
@@ -117,14 +110,14 @@ impl Records {
         let convert = |record: &BorrowedMessage<'_>| {
             (text(record.key().unwrap_or_default()), record.payload().map(text))
         };
-        outsider.turn_to(&self.name, 0, Offset::Offset(unread.start))?;
-        for (name, value) in outsider.read(&mut unread, usize::MAX, convert)? {
+        standalone.turn_to(&self.name, 0, Offset::Offset(unread.start))?;
+        for (name, value) in standalone.read(&mut unread, usize::MAX, convert)? {
             match value {
                 Some(value) => values.insert(name, value),
                 None => values.remove(&name),
             };
         }
-        outsider.consumer().unassign().map_err(failed).map(|()| values)
+        standalone.consumer().unassign().map_err(failed).map(|()| values)
     }
 
     /// Queues the changes at once.

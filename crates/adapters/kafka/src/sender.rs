@@ -6,14 +6,14 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_core::adapter::{Sender, async_trait, stable_hash};
 use ferrybus_core::{Error, ErrorKind, Message, Result};
+use parking_lot::Mutex;
 
-use crate::Kafka;
-use crate::client::lock;
+use crate::client::Kafka;
 use crate::config::BATCH_BYTES;
 use crate::producer::{Producer, Record, Sending};
 
@@ -164,7 +164,7 @@ impl Drop for Call<'_> {
     fn drop(&mut self) {
         let overdue = self.overdue;
         for (message, ticket) in self.take_tickets() {
-            lock(overdue).tickets.entry(id_hash(message)).or_default().push(ticket);
+            overdue.lock().tickets.entry(id_hash(message)).or_default().push(ticket);
         }
     }
 }
@@ -178,7 +178,7 @@ impl Sender for TopicSender {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
         let (mut earlier, began) = (HashMap::new(), Instant::now());
         let is_wary = {
-            let mut overdue = lock(&self.overdue);
+            let mut overdue = self.overdue.lock();
             if !overdue.tickets.is_empty() {
                 let ticket = |(place, message)| Some((place, overdue.take(message)?));
                 earlier.extend(batch.iter().enumerate().filter_map(ticket));
@@ -199,7 +199,7 @@ impl Sender for TopicSender {
         }
         let result = |(message, ticket): (&Message, Ticket)| {
             ticket.sending.result(ticket.index).unwrap_or_else(|| {
-                lock(&self.overdue).tickets.entry(id_hash(message)).or_default().push(ticket);
+                self.overdue.lock().tickets.entry(id_hash(message)).or_default().push(ticket);
                 let text =
                     "Kafka has not stored it yet; its partition may lack a leader or replicas";
                 Err(Error::new(ErrorKind::Timeout, text))

@@ -1,43 +1,21 @@
 //! Where a group starts to read a topic: at its commits, at its marks, or where the URL says.
 
 use std::collections::HashMap;
-use std::str::FromStr;
 
 use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::OffsetTracker;
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::BoxFuture;
-use jiff::Timestamp;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
 use crate::checkpoint::{self, Place, TopicId};
-use crate::client::{FAILOVER, REQUEST_TIMEOUT, failed, retrying};
-use crate::records::{self, Records, Values};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Start {
-    #[default]
-    Beginning,
-    End,
-    At(Timestamp),
-}
-
-impl FromStr for Start {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // A URL reads the `+` of an offset as a space.
-        match (text, text.replace(' ', "+").parse::<Timestamp>()) {
-            ("beginning", _) => Ok(Self::Beginning),
-            ("end", _) => Ok(Self::End),
-            (_, Ok(time)) if time > Timestamp::now() => Err("the time is in the future"),
-            (_, Ok(time)) => Ok(Self::At(time.max(Timestamp::UNIX_EPOCH))),
-            _ => Err("it must be `beginning`, `end`, or a time such as 2026-01-31T08:00:00Z"),
-        }
-    }
-}
+use crate::config::Start;
+use crate::connection::{FAILOVER, REQUEST_TIMEOUT, retrying};
+use crate::errors::failed;
+use crate::records::{self, Records};
+use crate::records_cache::Values;
 
 /// The group's place in each of these partitions. `describe` gives whether a topic is a source, its
 /// id and its records. It blocks.

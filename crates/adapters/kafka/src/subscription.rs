@@ -1,5 +1,5 @@
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrybus_adapter_kit::found;
@@ -10,19 +10,20 @@ use ferrybus_core::adapter::{
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
+use parking_lot::Mutex;
 use rdkafka::Message as _;
 use tokio::task::JoinSet;
 
 use crate::checkpoint::TopicId;
-use crate::client::lock;
-use crate::group::{Assignment, Feed, Group, Membership};
-use crate::partition::Partition;
+use crate::client::Kafka;
+use crate::config::Start;
+use crate::group::{Assignment, Group, Membership, Partition};
 use crate::producer::Record;
+use crate::progress::InputTopic;
 use crate::records::Records;
-use crate::start::Start;
 use crate::topology::GroupTopics;
 use crate::wire::{self, RETRY_TRAILER};
-use crate::{Kafka, copies, dead_letters};
+use crate::{copies, dead_letters};
 
 /// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
 /// event looks like an empty queue. So an idle reader looks again this often.
@@ -38,7 +39,7 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 /// librdkafka allows a day between polls.
 const LONGEST_GRACE: Duration = Duration::from_secs(23 * 3600);
 
-pub(crate) struct Instance {
+pub(crate) struct KafkaSubscription {
     kafka: Kafka,
     topics: Vec<GroupTopics>,
     group: Arc<Group>,
@@ -63,8 +64,8 @@ fn partition_of(assignment: &mut Assignment, receipt: Receipt) -> Option<&mut Pa
 async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
     loop {
         tokio::time::sleep(WATCH_EVERY).await;
-        for (name, feed) in &group.membership.feeds {
-            let is_new = |topic| TopicId { topic, ..feed.id }.replaces(feed.id);
+        for (name, input) in &group.membership.inputs {
+            let is_new = |topic| TopicId { topic, ..input.id }.replaces(input.id);
             if kafka.admin.id_in_cluster(name).await.is_ok_and(is_new) {
                 let text = format!("`{name}` was deleted and created again");
                 return group.fail(Error::new(ErrorKind::Unavailable, text));
@@ -73,9 +74,9 @@ async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
     }
 }
 
-impl Instance {
+impl KafkaSubscription {
     pub async fn join(kafka: Kafka, request: Subscribe) -> Result<Self> {
-        let (mut topics, mut feeds, mut records) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut topics, mut inputs, mut records) = (Vec::new(), HashMap::new(), Vec::new());
         for (place, topic) in request.topics.iter().enumerate() {
             let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
             let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
@@ -86,13 +87,16 @@ impl Instance {
                 let id = found(kafka.admin.topic_id(name).await)?
                     .ok_or_else(|| errors::group_deleted(topic.name()))?;
                 let is_ladder = !is_source && !topic.is_ordered();
-                feeds.insert(name.clone(), Feed { topic: place, is_ladder, is_source, start, id });
+                inputs.insert(
+                    name.clone(),
+                    InputTopic { topic: place, is_ladder, is_source, start, id },
+                );
             }
             records.push(Records::new(&kafka, topic.name(), &request.group).if_present().await?);
             topics.push(names);
         }
         let grace = request.shutdown_timeout.min(LONGEST_GRACE);
-        let membership = Membership { feeds, records, grace, monitor: request.monitor };
+        let membership = Membership { inputs, records, grace, monitor: request.monitor };
         let config = kafka.config.member(&request.group, grace);
         let group = Group::join(&config, &kafka.config.certificates, membership)?;
         let _watching = JoinSet::from_iter([watch_for_replacement(kafka.clone(), group.clone())]);
@@ -103,7 +107,7 @@ impl Instance {
     fn gather(&self, demand: &mut Demand, deliveries: &mut Vec<Delivery>) -> Instant {
         let now = Instant::now();
         let mut again = now + IDLE_POLL;
-        let mut assignment = lock(&self.group.assignment);
+        let mut assignment = self.group.assignment.lock();
         let Some(held) = assignment.as_mut().filter(|held| held.lease.state() == LeaseState::Held)
         else {
             return again;
@@ -179,15 +183,15 @@ impl Instance {
                 let mut delivery = Delivery::new(
                     Receipt::new(source, offset),
                     lease.clone(),
-                    partition.progress.feed.topic,
+                    partition.progress.input.topic,
                     message,
                 );
                 let place = (partition.progress.number as u64) << 1
-                    | u64::from(partition.progress.feed.is_source);
+                    | u64::from(partition.progress.input.is_source);
                 delivery.position = Some(place.reverse_bits() ^ offset);
                 delivery
             };
-            if !partition.progress.feed.is_ladder {
+            if !partition.progress.input.is_ladder {
                 return Ok(deliver(wire::read(&record, |bytes| {
                     wire::share(&mut partition.spare, bytes)
                 })));
@@ -212,7 +216,7 @@ impl Instance {
     }
 
     fn settle(&self, receipts: impl Iterator<Item = Receipt>, finished: bool) {
-        let mut assignment = lock(&self.group.assignment);
+        let mut assignment = self.group.assignment.lock();
         let Some(held) = assignment.as_mut() else { return };
         for receipt in receipts {
             if let Some(partition) = partition_of(held, receipt) {
@@ -238,7 +242,7 @@ impl Instance {
         let mut sends = vec![None; batch.len()];
         let mut fresh = Vec::new();
         {
-            let (mut assignment, copying) = (lock(&self.group.assignment), lock(&self.copying));
+            let (mut assignment, copying) = (self.group.assignment.lock(), self.copying.lock());
             for (index, item) in batch.iter().enumerate() {
                 if let Some(partition) =
                     assignment.as_mut().and_then(|held| partition_of(held, receipt(item)))
@@ -254,7 +258,7 @@ impl Instance {
         let sending = copies::send(&self.kafka, records.into_iter()).map(Arc::new).boxed().shared();
         for (place, (index, _)) in fresh.into_iter().enumerate() {
             sends[index] = Some((sending.clone(), place));
-            lock(&self.copying).insert(receipt(&batch[index]), (sending.clone(), place));
+            self.copying.lock().insert(receipt(&batch[index]), (sending.clone(), place));
         }
         let mut results = Vec::with_capacity(batch.len());
         for send in sends {
@@ -264,7 +268,7 @@ impl Instance {
             });
         }
         for item in batch {
-            lock(&self.copying).remove(&receipt(item));
+            self.copying.lock().remove(&receipt(item));
         }
         let stored = batch.iter().zip(&results).filter(|(_, result)| result.is_ok());
         self.settle(stored.map(|(item, _)| receipt(item)), true);
@@ -273,7 +277,7 @@ impl Instance {
 }
 
 #[async_trait]
-impl Subscription for Instance {
+impl Subscription for KafkaSubscription {
     async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
         demand.messages = demand.messages.min(MOST_AT_ONCE);
         let mut deliveries = Vec::with_capacity(demand.messages);
@@ -319,13 +323,13 @@ impl Subscription for Instance {
 
     async fn close(&self) {
         self.group.leave().await;
-        let writes = std::mem::take(&mut *lock(&self.group.writes));
+        let writes = std::mem::take(&mut *self.group.writes.lock());
         // Without them, the marks are only a little older.
         let _ = tokio::time::timeout(LAST_WRITE, join_all(writes.into_values())).await;
     }
 }
 
-impl Drop for Instance {
+impl Drop for KafkaSubscription {
     fn drop(&mut self) {
         drop(self.group.leave());
     }

@@ -7,13 +7,13 @@ use ferrybus_core::adapter::{Names, Provision, Resource, errors, ladder};
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result, Topic};
 use tokio::time::{Instant, sleep};
 
-use crate::Kafka;
 use crate::admin::{Settings, Spec};
-use crate::client::{FAILOVER, blocking, lock};
-use crate::config::BATCH_BYTES;
-use crate::reader::Outsider;
+use crate::client::Kafka;
+use crate::config::{BATCH_BYTES, Start};
+use crate::connection::FAILOVER;
+use crate::reader::StandaloneConsumer;
 use crate::records::Records;
-use crate::start::Start;
+use crate::threads::blocking;
 
 /// What a retry or a dead letter adds to its message, with room to spare.
 pub(crate) const TRAILER_BYTES: usize = 4 * FailureRecord::MAX_BYTES;
@@ -148,8 +148,8 @@ pub(crate) async fn provision_topic(kafka: &Kafka, topic: &Topic, mode: Provisio
     let source = source_spec(kafka, topic);
     let is_alias = kafka.config.names.is_alias(&source.name);
     if exists(&source.name).await? {
-        lock(&kafka.theirs).extend(is_alias.then_some(source.name));
-    } else if mode == Provision::Create && !lock(&kafka.theirs).contains(&source.name) {
+        kafka.theirs.lock().extend(is_alias.then_some(source.name));
+    } else if mode == Provision::Create && !kafka.theirs.lock().contains(&source.name) {
         create(kafka, &[source]).await?;
     } else if is_alias {
         let text = format!("`{}`, the alias of topic `{topic}`, does not exist", source.name);
@@ -241,10 +241,11 @@ async fn pin_start(kafka: &Kafka, topic: &Topic, group: &str) -> Result<()> {
     if start == Start::Beginning {
         return Ok(());
     }
-    let (id, outsider) = (kafka.admin.topic_id(&source).await?, Outsider::new(kafka, group)?);
+    let (id, standalone) =
+        (kafka.admin.topic_id(&source).await?, StandaloneConsumer::new(&kafka.config, group)?);
     let records = Records::new(kafka, topic.name(), group).if_present().await?;
     let pinned =
-        blocking(move || start.pin(outsider.consumer(), &source, id, records.as_ref())).await;
+        blocking(move || start.pin(standalone.consumer(), &source, id, records.as_ref())).await;
     match unless(ErrorKind::Conflict, pinned)
         .map_err(|error| error.context("cannot set the group's start"))?
     {

@@ -12,7 +12,7 @@ use ferrybus_core::{Message, Result};
 use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 
-use crate::Kafka;
+use crate::client::Kafka;
 use crate::producer::Record;
 use crate::reader::Reader;
 use crate::wire;
@@ -57,7 +57,7 @@ pub(super) struct Claims {
 
 impl Claims {
     pub async fn read(kafka: &Kafka, group: &str, topic: &str) -> Result<Self> {
-        let mut reader = Reader::new(kafka, group, topic)?;
+        let mut reader = Reader::new(&kafka.config, group, topic)?;
         reader.turn_to(0, 0..0)?;
         let operator = uuid::Uuid::now_v7().simple().to_string();
         let mut claims = Self {

@@ -8,7 +8,8 @@ use ferrybus_core::adapter::{DeadLetterScan, Resolution, async_trait, errors};
 use ferrybus_core::{DeadLetter, Result};
 
 use super::claims::Claims;
-use super::{Store, Stored};
+use super::record::Stored;
+use super::store::Store;
 use crate::reader::Reader;
 use crate::topology;
 
@@ -29,7 +30,7 @@ pub(super) struct Scan {
 impl Scan {
     pub async fn begin(store: Store) -> Result<Self> {
         let Store { kafka, group, dead, claims, .. } = &store;
-        let (mut letters, mut waiting) = (Reader::new(kafka, group, dead)?, Vec::new());
+        let (mut letters, mut waiting) = (Reader::new(&kafka.config, group, dead)?, Vec::new());
         for partition in 0..store.partitions as i32 {
             waiting.push((partition, letters.offsets(partition).await?));
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_core::{DeadLetter, FailureKind, FailureRecord, Headers, Message};
 
-use super::Stored;
+use super::record::{Stored, with_origin};
 
 /// `DeadLetterPublishingRecoverer` uses the first, and retry topics use the second.
 const PREFIXES: [&str; 2] = ["kafka_dlt-", "kafka_"];
@@ -45,7 +45,7 @@ pub(super) fn restore(Stored { message, partition, offset, millis }: Stored) -> 
     let failure = FailureRecord::new(&topic, &group).reported(kind, &reason, attempts, at);
     let origin = header(headers, "original-partition").and_then(number);
     // The time tells it from a record in the same place of an earlier topic with this name.
-    super::with_origin(
+    with_origin(
         DeadLetter::from_parts(format!("{partition}-{offset}-{millis}"), message, failure),
         origin,
     )

@@ -2,42 +2,32 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use ferrybus_core::adapter::OffsetTracker;
-use rdkafka::consumer::base_consumer::PartitionQueue;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 
-use crate::group::{Feed, Group};
-use crate::waiting::Waiting;
-use crate::{checkpoint, native, records};
+use crate::checkpoint::{self, TopicId};
+use crate::config::Start;
+use crate::{native, records};
+
+/// What a subscribed Kafka topic stands for.
+#[derive(Clone, Copy)]
+pub(crate) struct InputTopic {
+    /// The place in the subscription's topics.
+    pub topic: usize,
+    pub is_ladder: bool,
+    /// It is the topic itself, and not the group's own for retries or replays.
+    pub is_source: bool,
+    pub start: Start,
+    pub id: TopicId,
+}
 
 /// How often a partition that gives nothing is checked for what has been passed over.
 const REVIEW_EVERY: Duration = Duration::from_millis(200);
 
-pub(crate) struct Partition {
-    pub queue: PartitionQueue<Group>,
-    pub progress: Progress,
-    pub spare: BytesMut,
-    pub waiting: Waiting,
-    pub is_paused: bool,
-}
-
-impl Partition {
-    pub fn new(queue: PartitionQueue<Group>, progress: Progress) -> Self {
-        Self {
-            queue,
-            progress,
-            spare: BytesMut::new(),
-            waiting: Waiting::default(),
-            is_paused: false,
-        }
-    }
-}
-
 pub(crate) struct Progress {
     pub name: String,
     pub number: i32,
-    pub feed: Feed,
+    pub input: InputTopic,
     pub offsets: OffsetTracker,
     pub changed: bool,
     /// The checkpoint of its latest mark.
@@ -50,12 +40,12 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub fn new(name: String, number: i32, feed: Feed, offsets: OffsetTracker) -> Self {
+    pub fn new(name: String, number: i32, input: InputTopic, offsets: OffsetTracker) -> Self {
         let (changed, marked, behind_at, losses) = Default::default();
         Self {
             name,
             number,
-            feed,
+            input,
             offsets,
             changed,
             marked,
@@ -67,9 +57,9 @@ impl Progress {
 
     /// The record to write, if the group has moved since the last.
     pub fn next_mark(&mut self) -> Option<(String, Option<String>)> {
-        let (_, text) = checkpoint::write(&self.offsets, self.feed.id)?;
+        let (_, text) = checkpoint::write(&self.offsets, self.input.id)?;
         let is_new = self.marked.replace(text.clone()).as_ref() != Some(&text);
-        is_new.then(|| (records::mark(self.feed.is_source, self.number), Some(text)))
+        is_new.then(|| (records::mark(self.input.is_source, self.number), Some(text)))
     }
 
     pub fn is_unmarked(&self) -> bool {
@@ -84,7 +74,7 @@ impl Progress {
 
     /// Called when a record is not the next one. Transactions and compaction leave harmless holes,
     /// but whatever lies before the start of the log was deleted unread.
-    pub fn jump_to(&mut self, consumer: &BaseConsumer<Group>, offset: u64) {
+    pub fn jump_to(&mut self, consumer: &BaseConsumer<impl ConsumerContext>, offset: u64) {
         if let Some(start) = native::log_start(consumer.client(), &self.name, self.number) {
             self.lose_up_to(start.min(offset));
         }
@@ -95,7 +85,7 @@ impl Progress {
     }
 
     /// Called when it gives no record, to move past what has none.
-    pub fn review(&mut self, consumer: &BaseConsumer<Group>) {
+    pub fn review(&mut self, consumer: &BaseConsumer<impl ConsumerContext>) {
         self.reviewed = Instant::now();
         let (client, next) = (consumer.client(), self.offsets.next_offset());
         let start = native::log_start(client, &self.name, self.number);

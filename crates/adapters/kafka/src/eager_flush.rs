@@ -16,13 +16,13 @@ const FEW: i32 = 256;
 const FLUSH_MS: i32 = 2;
 
 /// Its thread ends when it is dropped.
-pub(crate) struct Hurry(SyncSender<Client>);
+pub(crate) struct EagerFlush(SyncSender<Client>);
 
-impl Hurry {
+impl EagerFlush {
     pub fn new() -> Result<Self> {
         let (requests, clients) = sync_channel(1);
         std::thread::Builder::new()
-            .name("ferrybus-hurry".into())
+            .name("ferrybus-flush".into())
             .spawn(move || clients.into_iter().for_each(flush))
             .map_err(|cause| {
                 Error::new(ErrorKind::Other, format!("no thread: {cause}")).with_source(cause)
