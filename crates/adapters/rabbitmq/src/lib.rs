@@ -3,126 +3,35 @@
 //! It uses quorum queues and publisher confirms, and needs no plugin. `docs/brokers.md` lists the
 //! options, and the exchanges and queues.
 
+mod client;
 mod connection;
 mod dead_letters;
+mod errors;
 mod link;
 mod properties;
 mod records;
 mod routing;
+mod sender;
 mod spill;
 mod subscription;
 mod topology;
 mod wire;
 
-use std::fmt;
-use std::num::NonZeroU16;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Names,
-    Provision, Resource, Sender, Subscribe, Subscription, async_trait, errors, ladder,
+    Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Provision, Resource,
+    Sender, Subscribe, Subscription, async_trait, ladder,
 };
-use ferrybus_core::{Message, Result, Topic};
-use lapin::types::ShortString;
+use ferrybus_core::{Result, Topic};
 
-use crate::link::{Link, Publication};
-use crate::routing::Routing;
-use crate::topology::Layout;
+pub use crate::client::{RabbitMq, RabbitMqBuilder};
+use crate::sender::TopicSender;
 
 /// For the fuzzer. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::dead_letters::restore_foreign;
-}
-
-const ORDERED_PREFETCH: NonZeroU16 = NonZeroU16::new(1024).unwrap();
-
-/// The RabbitMQ adapter. Clones share its connections.
-#[derive(Clone)]
-pub struct RabbitMq {
-    link: Arc<Link>,
-    broker_name: Arc<str>,
-    names: Names,
-    routing: Arc<Routing>,
-    provision: Provision,
-    max_message_bytes: usize,
-    consumer_timeout: Duration,
-    /// The broker puts returned messages behind those returned before. An instance that took only some
-    /// of them and then left would reorder a key. So every instance takes this many, whatever its prefetch.
-    ordered_prefetch: NonZeroU16,
-}
-
-/// Describes a connection to RabbitMQ.
-#[derive(Clone)]
-#[must_use]
-pub struct RabbitMqBuilder {
-    url: String,
-    client_properties: Vec<(String, String)>,
-}
-
-impl RabbitMq {
-    /// Starts to describe a connection, for settings that a URL cannot hold.
-    pub fn builder(url: &str) -> RabbitMqBuilder {
-        RabbitMqBuilder { url: url.to_owned(), client_properties: Vec::new() }
-    }
-
-    /// Connects, and fails within a few seconds if the broker does not answer.
-    pub async fn connect(url: &str) -> Result<Self> {
-        Self::builder(url).connect().await
-    }
-}
-
-impl RabbitMqBuilder {
-    /// Sets a property that the broker shows with each connection, such as `connection_name`.
-    pub fn client_property(mut self, name: &str, value: &str) -> Self {
-        self.client_properties.push((name.to_owned(), value.to_owned()));
-        self
-    }
-
-    /// Connects, and fails within a few seconds if the broker does not answer.
-    pub async fn connect(self) -> Result<RabbitMq> {
-        let mut url = BrokerUrl::parse_for(&["amqp", "amqps"], &self.url)?;
-        let seconds = Duration::from_secs;
-        let heartbeat =
-            url.take_duration("heartbeat", seconds(1)..=seconds(3600))?.unwrap_or(seconds(5));
-        let consumer_timeout =
-            url.take_duration("consumer_timeout", seconds(2)..=seconds(365 * 24 * 3600))?;
-        let max_message_bytes = url.take("max_message_bytes")?.unwrap_or(16 << 20);
-        if !(1024..=512 << 20).contains(&max_message_bytes) {
-            return Err(errors::bad_url(
-                "option `max_message_bytes` must be from 1024 to 536870912",
-            ));
-        }
-        let ordered_prefetch = url.take("ordered_prefetch")?.unwrap_or(ORDERED_PREFETCH);
-        let routing = Routing::take(&mut url)?.into();
-        let tls = ferrybus_adapter_kit::TlsFiles::take(&mut url, "amqps")?;
-        url.finish()?;
-        let rabbit = RabbitMq {
-            link: Arc::new(Link::new(&url, heartbeat, tls, self.client_properties)?),
-            broker_name: url.broker_name().into(),
-            names: url.names(),
-            routing,
-            provision: url.provision(),
-            max_message_bytes,
-            ordered_prefetch,
-            consumer_timeout: consumer_timeout.unwrap_or(seconds(30 * 60)),
-        };
-        rabbit.ping().await?;
-        Ok(rabbit)
-    }
-}
-
-impl fmt::Debug for RabbitMq {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RabbitMq").field("server", &self.link.server()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for RabbitMqBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RabbitMqBuilder").finish_non_exhaustive()
-    }
 }
 
 #[async_trait]
@@ -178,7 +87,7 @@ impl Adapter for RabbitMq {
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
-        Ok(Box::new(subscription::Instance::join(self, request).await?))
+        Ok(Box::new(subscription::RabbitMqSubscription::join(self, request).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -212,43 +121,5 @@ impl Adapter for RabbitMq {
 
     async fn close(&self) {
         self.link.close().await;
-    }
-}
-
-struct TopicSender {
-    link: Arc<Link>,
-    topic: Topic,
-    exchange: ShortString,
-    pattern: Option<String>,
-    layout: Layout,
-}
-
-#[async_trait]
-impl Sender for TopicSender {
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let publications = batch.iter().map(|message| {
-            let routing_key = match &self.pattern {
-                Some(pattern) => routing::fill(pattern, message),
-                None => Ok(self.layout.routing_key(message).into()),
-            };
-            let (routing_key, properties) = match routing_key {
-                Ok(key) => (key, wire::write(message, Vec::new(), self.layout.overtaking())),
-                Err(error) => (ShortString::default(), Err(error)),
-            };
-            Publication {
-                exchange: self.exchange.clone(),
-                routing_key,
-                body: message.body(),
-                properties,
-            }
-        });
-        let unroutable = |_: &str| {
-            if self.topic.allows_no_group() {
-                Ok(())
-            } else {
-                Err(errors::no_group(self.topic.name()))
-            }
-        };
-        self.link.publish(publications.collect(), unroutable).await
     }
 }

@@ -18,7 +18,8 @@ use lapin::uri::AMQPUri;
 use lapin::{Confirmation, ConnectionProperties};
 use parking_lot::Mutex;
 
-use crate::connection::{Channel, Connection, failed, wrap};
+use crate::connection::{Channel, Connection, wrap};
+use crate::errors::failed;
 use crate::properties::Properties;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::connection::{failed, lost};
+use crate::errors::{failed, lost};
 use crate::link::{Link, Publication};
 use crate::properties::Properties;
 

@@ -14,7 +14,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::refused;
+use crate::errors::{lost, refused};
 use crate::properties::{Properties, take_short, unsigned};
 use crate::wire::Route;
 
@@ -321,7 +321,7 @@ impl Frames {
 impl Drop for Frames {
     fn drop(&mut self) {
         let sinks = std::mem::take(&mut *self.taps.sinks.lock());
-        sinks.into_values().for_each(|sink| sink(Err(super::lost())));
+        sinks.into_values().for_each(|sink| sink(Err(lost())));
         self.taps.blocked.send_replace(None);
     }
 }

@@ -6,7 +6,7 @@ mod transport;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ferrybus_adapter_kit::{found, is_certificate_error};
+use ferrybus_adapter_kit::found;
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::StreamExt;
 use lapin::options::QueueDeclareOptions;
@@ -17,34 +17,7 @@ use lapin::{ConnectionProperties, Consumer, Event};
 
 use self::frames::Taps;
 pub(crate) use self::frames::{Content, Envelope, Layout, wrap};
-
-pub(crate) fn failed(cause: lapin::Error) -> Error {
-    let kind = match cause.kind() {
-        lapin::ErrorKind::ProtocolError(refusal) => {
-            return refused(refusal.get_id(), refusal.get_message().as_str()).with_source(cause);
-        }
-        _ if is_certificate_error(&cause) => ErrorKind::Denied,
-        _ => ErrorKind::Unavailable,
-    };
-    Error::new(kind, format!("RabbitMQ: {cause}")).with_source(cause)
-}
-
-fn refused(code: u16, text: &str) -> Error {
-    let kind = match code {
-        530 if text.contains("limit") && text.contains("reached") => ErrorKind::Unavailable,
-        403 | 530 => ErrorKind::Denied,
-        // A queue whose node is down gives this code too.
-        404 if text.contains("no queue") || text.contains("no exchange") => ErrorKind::NotFound,
-        406 if text.contains("message size") => ErrorKind::TooLarge,
-        406 if text.contains("inequivalent") => ErrorKind::Config,
-        _ => ErrorKind::Unavailable,
-    };
-    Error::new(kind, format!("RabbitMQ: {text}"))
-}
-
-pub(crate) fn lost() -> Error {
-    Error::new(ErrorKind::Unavailable, "the connection to RabbitMQ was lost")
-}
+use crate::errors::{failed, lost};
 
 pub(crate) struct Connection {
     inner: lapin::Connection,
@@ -108,7 +81,7 @@ impl Connection {
                     Error::new(ErrorKind::Format, format!("a frame cannot be read: {cause}"))
                         .with_source(cause)
                 }
-                // It may be about one channel, whose feed hears of it.
+                // It may be about one channel, whose receiver hears of it.
                 lapin::ErrorKind::ProtocolError(_) => continue,
                 _ => failed(cause),
             };

@@ -10,8 +10,8 @@ use lapin::options::{QueueDeclareOptions, QueueDeleteOptions};
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::scan::Scan;
-use super::{Owner, Store, publication};
-use crate::RabbitMq;
+use super::store::{Owner, Store, publication};
+use crate::client::RabbitMq;
 use crate::topology::Layout;
 
 fn name(rabbit: &RabbitMq) -> String {

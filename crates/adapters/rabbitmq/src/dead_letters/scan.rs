@@ -16,8 +16,9 @@ use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Store, no_queue};
-use crate::connection::{Channel, failed};
+use super::store::{Store, no_queue};
+use crate::connection::Channel;
+use crate::errors::failed;
 use crate::spill::{Kept, Spill};
 use crate::wire;
 

@@ -16,10 +16,12 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Shared;
-use super::feed::{Entry, Feed, Role, Source, Spec, acknowledge};
+use super::receiver::{QueueReceiver, acknowledge};
 use super::renewal::{self, delivery_count};
-use crate::connection::{Channel, failed, lost};
+use super::shared::Shared;
+use super::source::{Entry, Role, Source, Spec};
+use crate::connection::Channel;
+use crate::errors::{failed, lost};
 use crate::link::Publication;
 use crate::properties::{Field, Properties};
 
@@ -42,7 +44,7 @@ pub(super) fn is_token(entry: &Entry) -> bool {
 
 /// The consumer of the held messages. It tells the next instance that some are still here.
 struct Reader {
-    feed: Feed,
+    receiver: QueueReceiver,
     acknowledging: AbortOnDropHandle<Result<()>>,
     ending: CancellationToken,
 }
@@ -58,7 +60,10 @@ pub(super) struct HeldQueue {
 }
 
 impl HeldQueue {
-    pub fn new(Feed { shared, source, channel, .. }: &Feed, shard: usize) -> Self {
+    pub fn new(
+        QueueReceiver { shared, source, channel, .. }: &QueueReceiver,
+        shard: usize,
+    ) -> Self {
         Self {
             name: shared.queues[source.spec.topic].held[shard].clone(),
             shared: shared.clone(),
@@ -71,7 +76,7 @@ impl HeldQueue {
 
     /// A figure of the messages that have been taken from it.
     pub fn measure(&self, figure: impl Fn(&Source) -> usize) -> usize {
-        self.reader.as_ref().map_or(0, |reader| figure(&reader.feed.source))
+        self.reader.as_ref().map_or(0, |reader| figure(&reader.receiver.source))
     }
 
     pub fn untaken(&self) -> usize {
@@ -91,7 +96,7 @@ impl HeldQueue {
 
     /// As `count`, for when it may well have some. A quorum queue that is busy or has no leader
     /// says that it is empty, so that is believed only once a token has shown up in its count.
-    pub async fn count_surely(&mut self) -> Result<usize> {
+    pub async fn confirmed_count(&mut self) -> Result<usize> {
         let mut count = self.count().await?;
         if count > 0 || !self.send_token(&self.name).await {
             return Ok(count);
@@ -130,16 +135,16 @@ impl HeldQueue {
         if !self.send_token(&self.name).await {
             return Ok(true);
         }
-        let feed = self.listen().await?;
+        let receiver = self.listen().await?;
         for left in (0..=returns).rev() {
-            let Ok(probe) = timeout(PROBE_WAIT, feed.next()).await else { return Ok(false) };
+            let Ok(probe) = timeout(PROBE_WAIT, receiver.next()).await else { return Ok(false) };
             let tag = probe?.envelope.tag;
             let settled = match left {
-                0 => feed.channel.basic_ack(tag, Default::default()).await,
-                _ => feed.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await,
+                0 => receiver.channel.basic_ack(tag, Default::default()).await,
+                _ => receiver.channel.basic_reject(tag, BasicRejectOptions { requeue: true }).await,
             };
             settled.map_err(failed)?;
-            feed.source.acks.lock().forget(tag);
+            receiver.source.acks.lock().forget(tag);
         }
         Ok(true)
     }
@@ -152,7 +157,7 @@ impl HeldQueue {
     /// Takes the held messages. The ordered queue stays with this instance until they have
     /// finished, since its delivery `anchor` is not acknowledged before.
     pub async fn read(&mut self, anchor: u64) -> Result<Vec<Entry>> {
-        let count = self.count_surely().await?;
+        let count = self.confirmed_count().await?;
         let entries = self.receive(count, true).await?;
         let Some(returns) = entries.iter().map(delivery_count).max() else { return Ok(entries) };
         self.source.acks.lock().pin(anchor);
@@ -165,12 +170,12 @@ impl HeldQueue {
         {
             return Ok(entries);
         }
-        let feed = self.listen().await?;
+        let receiver = self.listen().await?;
         // If only some of these take effect, those that come back must be the earliest.
         let tags = entries.iter().rev().map(|entry| entry.envelope.tag);
-        let acks = tags.clone().map(|tag| feed.channel.basic_ack(tag, Default::default()));
+        let acks = tags.clone().map(|tag| receiver.channel.basic_ack(tag, Default::default()));
         try_join_all(acks).await.map_err(failed)?;
-        tags.for_each(|tag| feed.source.acks.lock().forget(tag));
+        tags.for_each(|tag| receiver.source.acks.lock().forget(tag));
         self.receive(entries.len(), false).await
     }
 
@@ -180,43 +185,45 @@ impl HeldQueue {
         let Some(last) = entries.last() else { return Ok(Vec::new()) };
         let was_pinned = self.source.acks.lock().pin(last.envelope.tag);
         let has_wakeup = was_pinned && self.last_wakeup.elapsed() < TOKEN_LIFE;
-        let has_one_consumer = self.reader.as_ref().is_none_or(|it| it.feed.consumers.len() == 1);
+        let has_one_consumer =
+            self.reader.as_ref().is_none_or(|it| it.receiver.consumers.len() == 1);
         let is_safe = has_one_consumer && (has_wakeup || self.send_wakeup().await);
         let stored = if is_safe { self.store(entries).await } else { 0 };
         entries.drain(..stored).for_each(|entry| entry.finish());
         self.receive(stored, false).await
     }
 
-    async fn listen(&mut self) -> Result<&mut Feed> {
+    async fn listen(&mut self) -> Result<&mut QueueReceiver> {
         let reader = match self.reader.take() {
             Some(reader) => reader,
             None => {
                 let (queue, topic) = (self.name.clone(), self.source.spec.topic);
                 let spec = Spec { queue, topic, role: Role::Held, prefetch: TAKEN_AT_ONCE };
                 let lease = self.source.lease.clone();
-                let feed = Feed::open_with(self.shared.clone(), spec, lease).await?;
+                let receiver = QueueReceiver::open_with(self.shared.clone(), spec, lease).await?;
                 let ending = CancellationToken::new();
                 let (channel, source, ended) =
-                    (feed.channel.clone(), feed.source.clone(), ending.clone());
+                    (receiver.channel.clone(), receiver.source.clone(), ending.clone());
                 let task =
                     tokio::spawn(async move { acknowledge(&channel, &source, &ended).await });
-                Reader { feed, acknowledging: AbortOnDropHandle::new(task), ending }
+                Reader { receiver, acknowledging: AbortOnDropHandle::new(task), ending }
             }
         };
-        Ok(&mut self.reader.insert(reader).feed)
+        Ok(&mut self.reader.insert(reader).receiver)
     }
 
     /// Takes the next so many. The broker's own count includes any probe that a dead instance has left.
     async fn receive(&mut self, count: usize, counts_probes: bool) -> Result<Vec<Entry>> {
         let (mut entries, mut taken) = (Vec::with_capacity(count), 0);
         while taken < count {
-            let feed = self.listen().await?;
-            let name = &feed.source.clone().spec.queue;
+            let receiver = self.listen().await?;
+            let name = &receiver.source.clone().spec.queue;
             // So many are left only by a renewal that was cut short.
-            if taken >= TAKEN_AT_ONCE * feed.consumers.len() {
-                feed.consume(name, TAKEN_AT_ONCE, Default::default()).await?;
+            if taken >= TAKEN_AT_ONCE * receiver.consumers.len() {
+                receiver.consume(name, TAKEN_AT_ONCE, Default::default()).await?;
             }
-            let entry = timeout(PATIENCE, feed.next()).await.map_err(|_| miscounted(name))??;
+            let entry =
+                timeout(PATIENCE, receiver.next()).await.map_err(|_| miscounted(name))??;
             if is_token(&entry) {
                 entry.finish();
                 taken += usize::from(counts_probes);
@@ -230,8 +237,8 @@ impl HeldQueue {
 
     /// Frees the ordered queue, if every held message has finished.
     pub async fn let_go(&mut self) -> Result<()> {
-        if let Some(Reader { feed, .. }) = &mut self.reader {
-            while let Ok(entry) = feed.arrivals.try_recv() {
+        if let Some(Reader { receiver, .. }) = &mut self.reader {
+            while let Ok(entry) = receiver.arrivals.try_recv() {
                 let entry = entry?;
                 // Only a probe may come unasked, when it is late.
                 is_token(&entry).then(|| entry.finish()).ok_or_else(|| miscounted(&self.name))?;
@@ -248,13 +255,13 @@ impl HeldQueue {
 
     /// Acknowledges the held messages that have finished, and gives the others back.
     pub async fn close(&mut self) -> Result<()> {
-        let Some(Reader { feed, acknowledging, ending }) = self.reader.take() else {
+        let Some(Reader { receiver, acknowledging, ending }) = self.reader.take() else {
             return Ok(());
         };
         ending.cancel();
-        self.shared.sources.lock().remove(&feed.source.number);
+        self.shared.sources.lock().remove(&receiver.source.number);
         acknowledging.await.map_err(|_| lost())??;
-        feed.channel.close(200, "stopped".into()).await.map_err(failed)
+        receiver.channel.close(200, "stopped".into()).await.map_err(failed)
     }
 }
 

@@ -1,14 +1,16 @@
 //! A consumer has a connection of its own, with a channel for each queue.
 
 mod acks;
-mod feed;
 mod held;
+mod lifecycle;
 mod ordered;
+mod receiver;
 mod renewal;
+mod shared;
+mod source;
 mod unordered;
 mod window;
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +21,7 @@ use ferrybus_core::adapter::{
     BlockedKey, Burial, Delivery, Demand, LeaseState, Receipt, Retry, Signal, Subscribe,
     Subscription, async_trait, errors, ladder,
 };
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Message, Result};
+use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -27,47 +29,25 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::feed::{Entry, Feed, Role, Source, Spec};
+use self::receiver::QueueReceiver;
+use self::shared::Shared;
+use self::source::{Entry, Role, Spec, read};
 use self::window::Window;
-use crate::connection::{Connection, Content, lost};
-use crate::link::{Link, Publication};
-use crate::properties::{Field, Properties};
+use crate::client::RabbitMq;
+use crate::dead_letters;
+use crate::errors::lost;
+use crate::link::Publication;
+use crate::properties::Field;
 use crate::spill::Spill;
-use crate::topology::bindings::Watch;
-use crate::topology::{self, GroupQueues};
+use crate::topology::{self, GroupQueues, Watch};
 use crate::wire::{self, FAILURE, Overtaking, WAIT_UNTIL};
-use crate::{RabbitMq, dead_letters};
 
 /// Few retries are due at once, and the rest may as well wait in the broker.
 const RUNG_PREFETCH: usize = 128;
-/// How long the feeds may take to end. The runtime waits a little longer.
+/// How long the receivers may take to end. The runtime waits a little longer.
 const WIND_DOWN: Duration = Duration::from_secs(3);
 
-struct Shared {
-    link: Arc<Link>,
-    connection: Connection,
-    request: Subscribe,
-    /// For each topic.
-    queues: Vec<GroupQueues>,
-    spill: Arc<Spill>,
-    inbox: mpsc::UnboundedSender<Entry>,
-    sources: Mutex<BTreeMap<u64, Arc<Source>>>,
-    sources_made: AtomicU64,
-    blocked: Mutex<Vec<BlockedKey>>,
-    closing: CancellationToken,
-}
-
-impl Shared {
-    /// Subscribing again would only have the message delivered again, until a limit dropped it.
-    fn halt(&self, what: &str, cause: &Error) {
-        let advice = "remove that message, and restart the consumer";
-        let text = format!("it has stopped reading {what}: {cause}; {advice}");
-        let error = Error::new(ErrorKind::Format, text).with_source(cause.clone());
-        self.request.monitor.signal(Signal::Outage(error));
-    }
-}
-
-pub(crate) struct Instance {
+pub(crate) struct RabbitMqSubscription {
     shared: Arc<Shared>,
     inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<Entry>>,
     closed: CancellationToken,
@@ -104,7 +84,7 @@ fn specs(rabbit: &RabbitMq, request: &Subscribe, queues: &[GroupQueues]) -> Vec<
     specs
 }
 
-impl Instance {
+impl RabbitMqSubscription {
     pub async fn join(rabbit: &RabbitMq, request: Subscribe) -> Result<Self> {
         let mut queues = Vec::new();
         for topic in &request.topics {
@@ -128,9 +108,9 @@ impl Instance {
         });
         let open = async |spec: Spec| {
             let deleted = errors::group_deleted(shared.request.topics[spec.topic].name());
-            found(Feed::open(shared.clone(), spec).await)?.ok_or(deleted)
+            found(QueueReceiver::open(shared.clone(), spec).await)?.ok_or(deleted)
         };
-        let feeds = try_join_all(specs.into_iter().map(open)).await?;
+        let receivers = try_join_all(specs.into_iter().map(open)).await?;
         shared.request.monitor.signal(Signal::Ready);
         let mut watches = JoinSet::new();
         for (place, (topic, queues)) in shared.request.topics.iter().zip(&shared.queues).enumerate()
@@ -142,7 +122,7 @@ impl Instance {
         let closed = CancellationToken::new();
         let (serving, mark_closed) = (shared.clone(), closed.clone().drop_guard());
         tokio::spawn(async move {
-            serve(&serving, feeds, watches).await;
+            serve(&serving, receivers, watches).await;
             drop(mark_closed);
         });
         let _close_on_drop = shared.closing.clone().drop_guard();
@@ -157,7 +137,7 @@ impl Instance {
             if are_finished {
                 source.acks.lock().finish(receipt.position());
             }
-            source.lent.fetch_sub(1, Ordering::SeqCst);
+            source.in_flight.fetch_sub(1, Ordering::SeqCst);
         }
         for source in sources.values().filter(|source| source.acks.lock().untold() > 0) {
             source.finished.notify_one();
@@ -180,19 +160,13 @@ impl Instance {
     /// Lets each main queue's window follow the demand.
     fn want(&self, demand: Demand) {
         for source in self.shared.sources.lock().values().filter(|it| it.spec.role == Role::Main) {
-            let wanted = source.lent.load(Ordering::Relaxed) + demand.messages;
+            let wanted = source.in_flight.load(Ordering::Relaxed) + demand.messages;
             source.wanted.fetch_max(wanted, Ordering::Relaxed);
             if wanted > source.prefetch.load(Ordering::Relaxed) {
                 source.changed.notify_one();
             }
         }
     }
-}
-
-fn read(source: &Source, content: &Content, properties: &Properties) -> Message {
-    // An ordered topic's routing key is only the number of its queue.
-    let route = content.route().filter(|_| !source.is_ordered());
-    wire::read(properties, route, content.body())
 }
 
 /// `None` if its channel has closed, or cannot be read.
@@ -221,13 +195,13 @@ fn deliver(Entry { source, envelope, kept, received_at, .. }: Entry) -> Result<O
     delivery.failure = failure.and_then(|json| FailureRecord::decode(json).ok()).map(Box::new);
     let average = source.average_bytes.load(Ordering::Relaxed);
     source.average_bytes.store((average * 3 + kept.size()) / 4, Ordering::Relaxed);
-    source.lent.fetch_add(1, Ordering::SeqCst);
+    source.in_flight.fetch_add(1, Ordering::SeqCst);
     Ok(Some(delivery))
 }
 
-/// Owns the connection, and the tasks of its feeds.
-async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
-    let mut tasks = JoinSet::from_iter(feeds.into_iter().map(Feed::run));
+/// Owns the connection, and the tasks of its receivers.
+async fn serve(shared: &Shared, receivers: Vec<QueueReceiver>, watches: JoinSet<()>) {
+    let mut tasks = JoinSet::from_iter(receivers.into_iter().map(QueueReceiver::run));
     let mut failure = pin!(shared.connection.failure());
     let error = loop {
         tokio::select! {
@@ -236,7 +210,7 @@ async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
             error = &mut failure => break Some(error),
             Some(ended) = tasks.join_next() => {
                 let died = |cause| {
-                    let text = format!("a feed died: {cause}");
+                    let text = format!("a receiver died: {cause}");
                     Err(Error::new(ErrorKind::Unavailable, text).with_source(cause))
                 };
                 if let Err(error) = ended.unwrap_or_else(died) {
@@ -265,7 +239,7 @@ async fn serve(shared: &Shared, feeds: Vec<Feed>, watches: JoinSet<()>) {
 }
 
 #[async_trait]
-impl Subscription for Instance {
+impl Subscription for RabbitMqSubscription {
     async fn receive(&self, mut demand: Demand) -> Result<Vec<Delivery>> {
         self.want(demand);
         let (mut inbox, mut deliveries) = (self.inbox.lock().await, Vec::new());

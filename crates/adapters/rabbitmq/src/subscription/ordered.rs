@@ -17,10 +17,11 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::BlockedKey;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
-use super::feed::{Ending, Entry, Feed};
 use super::held::{HeldQueue, MARGIN, is_token};
+use super::receiver::{Ending, QueueReceiver};
 use super::renewal::delivery_count;
-use crate::connection::lost;
+use super::source::Entry;
+use crate::errors::lost;
 use crate::topology::{has_queue, shard_of};
 use crate::wire;
 
@@ -41,7 +42,7 @@ const SAMPLE_EVERY: usize = 128;
 
 struct Shard<'a> {
     number: usize,
-    feed: &'a mut Feed,
+    receiver: &'a mut QueueReceiver,
     held: &'a mut HeldQueue,
     /// Deliveries that have not been passed on or moved yet.
     backlog: VecDeque<Entry>,
@@ -67,11 +68,15 @@ fn key_of(entry: &Entry) -> Option<Bytes> {
     wire::key(&entry.kept.load().ok()?.properties().ok()?)
 }
 
-pub(super) async fn read(feed: &mut Feed, held: &mut HeldQueue, number: usize) -> Result<Ending> {
-    let (shared, source) = (feed.shared.clone(), feed.source.clone());
+pub(super) async fn read(
+    receiver: &mut QueueReceiver,
+    held: &mut HeldQueue,
+    number: usize,
+) -> Result<Ending> {
+    let (shared, source) = (receiver.shared.clone(), receiver.source.clone());
     let mut shard = Shard {
         number,
-        feed,
+        receiver,
         held,
         backlog: VecDeque::new(),
         can_hold: false,
@@ -95,18 +100,18 @@ pub(super) async fn read(feed: &mut Feed, held: &mut HeldQueue, number: usize) -
             () = source.changed.notified() => source.check_readable()?,
             _ = looks.tick() => {
                 shard.tidy_up().await?;
-                let was_quiet = std::mem::replace(&mut is_quiet, true) && shard.feed.arrivals.is_empty();
+                let was_quiet = std::mem::replace(&mut is_quiet, true) && shard.receiver.arrivals.is_empty();
                 let is_starved = was_quiet && shard.is_starved().await?;
                 if is_starved && was_starved {
                     return Ok(Ending::StepDown);
                 } else if was_quiet && shard.is_clogged().await? {
                     // What the runtime has must go through the held queue first, so it all goes back.
-                    shard.feed.overflowing = shard.blocked_keys();
+                    shard.receiver.overflowing = shard.blocked_keys();
                     return Ok(Ending::StepDown);
                 }
                 was_starved = is_starved;
             }
-            entry = shard.feed.next() => {
+            entry = shard.receiver.next() => {
                 shard.backlog.push_back(entry?);
                 shard.gather()?;
                 is_quiet = false;
@@ -115,7 +120,7 @@ pub(super) async fn read(feed: &mut Feed, held: &mut HeldQueue, number: usize) -
         }
     }
     // What is near a limit must not go back to be counted again.
-    shard.feed.catch_up().await?;
+    shard.receiver.catch_up().await?;
     shard.gather()?;
     shard.work_off_backlog().await?;
     Ok(Ending::Closing)
@@ -123,7 +128,7 @@ pub(super) async fn read(feed: &mut Feed, held: &mut HeldQueue, number: usize) -
 
 impl Shard<'_> {
     fn gather(&mut self) -> Result<()> {
-        while let Ok(entry) = self.feed.arrivals.try_recv() {
+        while let Ok(entry) = self.receiver.arrivals.try_recv() {
             self.backlog.push_back(entry?);
         }
         Ok(())
@@ -137,21 +142,21 @@ impl Shard<'_> {
     }
 
     async fn has_waiting_messages(&self) -> Result<bool> {
-        let Feed { channel, source, .. } = &*self.feed;
+        let QueueReceiver { channel, source, .. } = &*self.receiver;
         Ok(channel.look(&source.spec.queue).await?.ok_or_else(lost)?.message_count() > 0)
     }
 
     /// Once an instance with a higher priority waits, the broker sends nothing more until all that
     /// this one holds has finished. One waiting retry would then stall every key of the queue.
     async fn is_starved(&self) -> Result<bool> {
-        let source = &self.feed.source;
+        let source = &self.receiver.source;
         let unfinished = source.acks.lock().unfinished();
         Ok((1..source.spec.prefetch).contains(&unfinished) && self.has_waiting_messages().await?)
     }
 
     /// Whether the prefetch is full of messages that wait behind a blocked key.
     async fn is_clogged(&self) -> Result<bool> {
-        let source = &self.feed.source;
+        let source = &self.receiver.source;
         let is_full = source.acks.lock().unfinished() >= source.spec.prefetch;
         Ok(is_full
             && self.can_hold
@@ -163,7 +168,7 @@ impl Shard<'_> {
     }
 
     fn blocked_keys(&self) -> BTreeSet<Bytes> {
-        let Feed { shared, source, .. } = &*self.feed;
+        let QueueReceiver { shared, source, .. } = &*self.receiver;
         let shards = shared.queues[source.spec.topic].shards.len();
         let is_ours = |BlockedKey { topic, key }: &&BlockedKey| {
             *topic == source.spec.topic && shard_of(key, shards) == self.number
@@ -181,7 +186,7 @@ impl Shard<'_> {
                 continue;
             }
             self.is_moving = false;
-            let is_closing = self.feed.shared.closing.is_cancelled();
+            let is_closing = self.receiver.shared.closing.is_cancelled();
             if std::mem::take(&mut self.has_held) {
                 if is_closing {
                     // The held ones would only be counted again, and nothing may pass them.
@@ -207,14 +212,14 @@ impl Shard<'_> {
             entry.source.acks.lock().finish_token(entry.envelope.tag);
             entry.source.finished.notify_one();
         } else {
-            self.feed.pass_on(entry);
+            self.receiver.pass_on(entry);
         }
     }
 
     /// Called for the first delivery after a time in which another instance may have been active.
     async fn take_over(&mut self, first: &Entry) -> Result<()> {
         self.held.let_go().await?;
-        let Feed { shared, source, .. } = &*self.feed;
+        let QueueReceiver { shared, source, .. } = &*self.receiver;
         self.can_hold =
             self.can_hold || has_queue(&shared.link, &self.held.name).await? == Some(true);
         if !self.can_hold {
@@ -222,7 +227,7 @@ impl Shard<'_> {
         }
         // An instance that leaves held messages also gives back a delivery that waited for them.
         let held = match first.envelope.is_redelivered || is_token(first) {
-            true => self.held.count_surely().await?,
+            true => self.held.confirmed_count().await?,
             false => self.held.count().await?,
         };
         let (count, prefetch) = (delivery_count(first), source.spec.prefetch);
@@ -232,7 +237,7 @@ impl Shard<'_> {
         self.is_moving =
             count > 0 && !is_full && (self.has_held || !self.held.survives(count + MARGIN).await?);
         self.held.close().await?;
-        self.relayed = std::mem::take(&mut self.feed.overflowing);
+        self.relayed = std::mem::take(&mut self.receiver.overflowing);
         if self.is_moving || self.has_held || !self.relayed.is_empty() {
             sleep(2 * SHORTEST_TENURE).await;
         }
@@ -243,11 +248,11 @@ impl Shard<'_> {
 
     async fn read_held(&mut self, anchor: u64) -> Result<()> {
         let entries = self.held.read(anchor).await?;
-        if entries.len() > self.feed.source.spec.prefetch {
+        if entries.len() > self.receiver.source.spec.prefetch {
             self.relayed.extend(entries.iter().step_by(SAMPLE_EVERY).filter_map(key_of));
             self.relay_until = Instant::now() + RELAY_AT_LEAST;
         }
-        entries.into_iter().for_each(|entry| self.feed.pass_on(entry));
+        entries.into_iter().for_each(|entry| self.receiver.pass_on(entry));
         if let Some(count) = self.untested_count.take() {
             self.is_near_limit = !self.held.survives(count + MARGIN).await?;
         }
@@ -307,7 +312,7 @@ impl Shard<'_> {
             (self.relayed, self.is_near_limit) = (BTreeSet::new(), false);
             self.no_relay_before = Instant::now() + AFTER_A_FAILED_RELAY;
         }
-        copies.into_iter().chain(entries).for_each(|entry| self.feed.pass_on(entry));
+        copies.into_iter().chain(entries).for_each(|entry| self.receiver.pass_on(entry));
         Ok(self.backlog.is_empty())
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use ferrybus_core::Result;
 use tokio::time::timeout;
 
-use super::feed::Entry;
-use super::{Shared, read};
+use super::shared::Shared;
+use super::source::{Entry, read};
 use crate::link::Publication;
 use crate::properties::Field;
 use crate::wire::{self, DELIVERIES, FAILURE, Overtaking, WAIT_UNTIL};

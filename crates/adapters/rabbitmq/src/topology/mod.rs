@@ -1,24 +1,29 @@
 //! The exchanges and queues behind a topic and its groups.
 
-pub(crate) mod bindings;
+mod bindings;
+mod discovery;
 mod layout;
 mod queues;
+mod watch;
 
 use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{Counts, GroupRecords, Provision, Resource, errors};
-use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
+use ferrybus_core::{Error, ErrorKind, Result, Topic};
 use futures_util::future::try_join_all;
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
-pub(crate) use self::layout::{Layout, find_layout, layout, shard_of};
-use self::layout::{MAX_SHARDS, check_order};
+use self::discovery::{check_order, find_layout};
+pub(crate) use self::discovery::{layout, queues_of};
+use self::layout::MAX_SHARDS;
+pub(crate) use self::layout::{Layout, shard_of};
 use self::queues::absent;
 pub(crate) use self::queues::{GroupQueues, has_queue};
-use crate::RabbitMq;
-use crate::connection::failed;
+pub(crate) use self::watch::Watch;
+use crate::client::RabbitMq;
 use crate::dead_letters::catalogue;
+use crate::errors::failed;
 
 /// A topic's exchanges, each with whether it is internal. The marker comes first, so that the topic
 /// is never seen without it.
@@ -146,17 +151,6 @@ pub(crate) async fn missing(
     missing.extend(absent.iter().map(|queue| queues.resource(queue)));
     missing.extend(bindings::missing(rabbit, topic, group, &queues, &absent).await?);
     Ok(missing)
-}
-
-/// The queues of a group, whatever its topic's ordering is.
-pub(crate) async fn queues_of(
-    rabbit: &RabbitMq,
-    topic: &str,
-    group: &str,
-) -> Result<(Layout, GroupQueues)> {
-    let layout = find_layout(rabbit, &Topic::new(topic, Order::PerKey), Some(group)).await?;
-    let layout = layout.ok_or_else(|| errors::missing_group(topic, group))?;
-    Ok((layout, GroupQueues::new(&rabbit.names, topic, group, layout)))
 }
 
 /// AMQP counts only the messages that no consumer holds.

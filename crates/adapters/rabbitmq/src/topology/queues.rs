@@ -7,7 +7,7 @@ use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::Layout;
-use crate::RabbitMq;
+use crate::client::RabbitMq;
 use crate::link::Link;
 use crate::records::Records;
 

@@ -1,0 +1,49 @@
+//! Publishing to one topic.
+
+use std::sync::Arc;
+
+use ferrybus_core::adapter::{Sender, async_trait, errors};
+use ferrybus_core::{Message, Result, Topic};
+use lapin::types::ShortString;
+
+use crate::link::{Link, Publication};
+use crate::topology::Layout;
+use crate::{routing, wire};
+
+pub(crate) struct TopicSender {
+    pub link: Arc<Link>,
+    pub topic: Topic,
+    pub exchange: ShortString,
+    pub pattern: Option<String>,
+    pub layout: Layout,
+}
+
+#[async_trait]
+impl Sender for TopicSender {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let publications = batch.iter().map(|message| {
+            let routing_key = match &self.pattern {
+                Some(pattern) => routing::fill(pattern, message),
+                None => Ok(self.layout.routing_key(message).into()),
+            };
+            let (routing_key, properties) = match routing_key {
+                Ok(key) => (key, wire::write(message, Vec::new(), self.layout.overtaking())),
+                Err(error) => (ShortString::default(), Err(error)),
+            };
+            Publication {
+                exchange: self.exchange.clone(),
+                routing_key,
+                body: message.body(),
+                properties,
+            }
+        });
+        let unroutable = |_: &str| {
+            if self.topic.allows_no_group() {
+                Ok(())
+            } else {
+                Err(errors::no_group(self.topic.name()))
+            }
+        };
+        self.link.publish(publications.collect(), unroutable).await
+    }
+}
