@@ -8,7 +8,12 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{Capabilities, Resource, async_trait};
 
 use crate::connection::Peer;
-use crate::feed::Feed;
+
+/// The role in the name of a group's queue of dead letters.
+pub(crate) const DEAD: &str = "dead";
+
+/// The property with a record's name, by which Artemis drops the record's earlier messages.
+pub(crate) const RECORD_NAME: &str = "record_name";
 
 #[derive(Clone, Debug)]
 pub(crate) enum Entity {
@@ -26,9 +31,17 @@ pub(crate) struct Facts {
     pub is_ordered: Option<bool>,
     pub messages: u64,
     /// A topic's subscriptions, or another entity's consumers.
-    pub takers: u64,
-    /// How long it lends a message, if not for the life of the link.
+    pub subscribers: u64,
+    /// How long it locks a message, if not for the life of the link.
     pub lock: Option<Duration>,
+}
+
+/// How a broker keeps each key of an ordered topic with one instance at a time.
+pub(crate) enum KeyAffinity {
+    /// Keys are spread over several exclusive queues.
+    Shards,
+    /// Each key is a session, which one link locks.
+    Sessions,
 }
 
 #[async_trait]
@@ -39,7 +52,7 @@ pub(crate) trait Admin: Send + Sync {
     fn address(&self, entity: &Entity) -> String;
 
     /// The addresses over which an ordered subscription spreads its keys.
-    fn lanes(&self, entity: &Entity) -> Vec<String> {
+    fn shards(&self, entity: &Entity) -> Vec<String> {
         vec![self.address(entity)]
     }
 
@@ -64,6 +77,5 @@ pub(crate) trait Admin: Send + Sync {
     /// The names of all queues, as `Names` gave them.
     async fn queues(&self) -> Result<Vec<String>>;
 
-    /// Gives the feed of an ordered topic its links, so that a key is with one instance at a time.
-    async fn keep_keys_together(&self, feed: &Arc<Feed>) -> Result<()>;
+    fn key_affinity(&self) -> KeyAffinity;
 }

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fe2o3_amqp::connection::ConnectionHandle;
 use fe2o3_amqp::link::receiver::CreditMode;
 use fe2o3_amqp::sasl_profile::SaslProfile;
 use fe2o3_amqp::session::SessionHandle;
 use fe2o3_amqp::types::definitions::{Fields, ReceiverSettleMode, SenderSettleMode};
 use fe2o3_amqp::types::messaging::Source;
-use fe2o3_amqp::{Receiver, Sender, Session};
+use fe2o3_amqp::{Receiver, Sender};
 use ferrybus_adapter_kit::{TlsClient, is_certificate_error};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rustls::pki_types::ServerName;
@@ -20,6 +19,7 @@ use tokio_util::either::Either;
 
 use crate::errors::{Cause, broken, in_time};
 use crate::servicebus::{Credentials, Tokens};
+use crate::transport::{Transport, sender_on, to_the_end, unique_name};
 
 /// Each link has a session of its own, and Service Bus allows this many.
 const MOST_SESSIONS: u16 = 4999;
@@ -40,9 +40,10 @@ pub(crate) struct Peer {
     current: Mutex<Option<Arc<Connection>>>,
 }
 
+/// A transport, and the tokens that are renewed for as long as it is in use.
 pub(crate) struct Connection {
-    handle: Mutex<ConnectionHandle<()>>,
-    pub tokens: Option<Tokens>,
+    pub transport: Arc<Transport>,
+    tokens: Option<Arc<Tokens>>,
 }
 
 /// A link, and what must live as long as it does.
@@ -50,18 +51,6 @@ pub(crate) struct Attached<L> {
     pub link: L,
     pub session: SessionHandle<()>,
     pub connection: Arc<Connection>,
-}
-
-/// Goes on if the caller is dropped. Artemis stops answering a connection on which a session ends
-/// halfway through an attach.
-pub(crate) async fn to_the_end<T: Send + 'static>(
-    attaching: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    tokio::spawn(in_time(attaching)).await.map_err(broken)?
-}
-
-pub(crate) fn unique_name() -> String {
-    format!("ferrybus-{}", uuid::Uuid::now_v7().simple())
 }
 
 impl Peer {
@@ -83,7 +72,7 @@ impl Peer {
         let finding = async {
             let mut current = self.current.lock().await;
             if let Some(connection) = &*current
-                && !connection.handle.lock().await.is_closed()
+                && !connection.transport.handle.lock().await.is_closed()
             {
                 return Ok(connection.clone());
             }
@@ -119,11 +108,9 @@ impl Peer {
                 })?)
             }
         };
-        let (profile, tokens) = match &self.login {
+        let (profile, credentials) = match &self.login {
             Login::Sasl(profile) => (profile.clone(), None),
-            Login::Tokens(credentials) => {
-                (SaslProfile::Anonymous, Some(Tokens::new(credentials.clone())))
-            }
+            Login::Tokens(credentials) => (SaslProfile::Anonymous, Some(credentials.clone())),
         };
         let opening = fe2o3_amqp::Connection::builder()
             .container_id(unique_name())
@@ -133,20 +120,23 @@ impl Peer {
             .sasl_profile(profile)
             .open_with_stream(stream);
         let handle = Mutex::new(opening.await.map_err(Cause::into_error)?);
-        let connection = Arc::new(Connection { handle, tokens });
-        Tokens::begin(&connection).await?;
-        Ok(connection)
+        let transport = Arc::new(Transport { handle, is_service_bus: self.is_service_bus() });
+        let tokens = match credentials {
+            Some(credentials) => Some(Tokens::begin(transport.clone(), credentials).await?),
+            None => None,
+        };
+        Ok(Arc::new(Connection { transport, tokens }))
     }
 
     pub async fn ping(&self) -> Result<()> {
         let connection = self.connection().await?;
-        in_time(connection.session()).await.map(drop)
+        in_time(connection.transport.session()).await.map(drop)
     }
 
     pub async fn close(&self) {
         let closing = async {
             let Some(connection) = self.current.lock().await.take() else { return Ok(()) };
-            connection.handle.lock().await.close().await.map_err(broken)
+            connection.transport.handle.lock().await.close().await.map_err(broken)
         };
         if let Err(error) = in_time(closing).await {
             tracing::debug!(%error, "the connection did not close cleanly");
@@ -156,14 +146,16 @@ impl Peer {
     /// A connection that may use this address.
     pub async fn connection_to(&self, address: &str) -> Result<Arc<Connection>> {
         let connection = self.connection().await?;
-        Tokens::authorize(&connection, address).await?;
+        if let Some(tokens) = &connection.tokens {
+            tokens.authorize(address).await?;
+        }
         Ok(connection)
     }
 
     pub async fn sender(&self, address: &str) -> Result<Attached<Sender>> {
         let (connection, target) = (self.connection_to(address).await?, address.to_owned());
         let attaching = async move {
-            let mut session = connection.session().await?;
+            let mut session = connection.transport.session().await?;
             let link = sender_on(&mut session, &target).await?;
             Ok(Attached { link, session, connection })
         };
@@ -183,7 +175,7 @@ impl Peer {
             ReceiverSettleMode::First
         };
         let attaching = async move {
-            let mut session = connection.session().await?;
+            let mut session = connection.transport.session().await?;
             let builder = Receiver::builder()
                 .name(unique_name())
                 .source(source)
@@ -200,19 +192,4 @@ impl Peer {
             .await
             .map_err(|error| error.context(format_args!("cannot receive from `{address}`")))
     }
-}
-
-impl Connection {
-    pub async fn session(self: &Arc<Self>) -> Result<SessionHandle<()>> {
-        // It runs to its end, since the client fails the connection over an answer that nobody awaits.
-        let connection = self.clone();
-        let begin = async move { Session::begin(&mut *connection.handle.lock().await).await };
-        tokio::spawn(begin).await.map_err(broken)?.map_err(broken)
-    }
-}
-
-pub(crate) async fn sender_on(session: &mut SessionHandle<()>, address: &str) -> Result<Sender> {
-    let builder = Sender::builder().name(unique_name()).target(address);
-    let builder = builder.sender_settle_mode(SenderSettleMode::Unsettled);
-    builder.attach(session).await.map_err(Cause::into_error)
 }

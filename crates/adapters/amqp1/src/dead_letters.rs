@@ -7,32 +7,33 @@ use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_t
 use ferrybus_core::{DeadLetter, Result};
 
 use crate::admin::Entity;
-use crate::{Amqp1, topology};
+use crate::client::Amqp1;
+use crate::topology;
 
-pub(crate) struct Letters {
+pub(crate) struct Store {
     amqp: Amqp1,
     queue: Entity,
     store: QueueDeadLetters,
 }
 
-impl Letters {
+impl Store {
     pub async fn open(amqp: &Amqp1, topic: &str, group: &str) -> Result<Self> {
         let declared = topology::as_created(amqp, topic, group).await?;
         let (entities, is_ordered) = (amqp.entities(&declared, group), declared.is_ordered());
         let replays: Result<Arc<dyn QueueSender>> = match &entities.retries {
-            Some(retries) => Ok(Arc::new(amqp.outlet(retries, false))),
+            Some(retries) => Ok(Arc::new(amqp.link_sender(retries, false))),
             None if amqp.admin.reaches_subscriptions() => {
-                Ok(amqp.subscription_outlet(&entities.main, is_ordered))
+                Ok(amqp.group_sender(&entities.main, is_ordered))
             }
             None => {
-                let outlet = amqp.outlet(&Entity::Topic(topic.to_owned()), is_ordered);
-                TargetedSender::through(&amqp.names, topic, group, outlet)
+                let sender = amqp.link_sender(&Entity::Topic(topic.to_owned()), is_ordered);
+                TargetedSender::through(&amqp.names, topic, group, sender)
             }
         };
         let store = QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
-            dead: Arc::new(amqp.feed(&entities.dead, false)),
+            dead: Arc::new(amqp.queue(&entities.dead, false)),
             retention: None,
             settings: amqp.settings,
             replays,
@@ -43,10 +44,10 @@ impl Letters {
 }
 
 #[async_trait]
-impl DeadLetterStore for Letters {
+impl DeadLetterStore for Store {
     /// Each scan has a link of its own, which holds what it has read.
     async fn scan(&self, wanted: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
-        let mut dead = self.amqp.feed(&self.queue, false);
+        let mut dead = self.amqp.queue(&self.queue, false);
         dead.confirms = true;
         dead.attach().await?;
         QueueDeadLetters { dead: Arc::new(dead), ..self.store.clone() }.scan(wanted).await

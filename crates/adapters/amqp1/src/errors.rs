@@ -41,14 +41,17 @@ pub(crate) fn refused(cause: &definitions::Error) -> Error {
         ErrorCondition::Custom(name) if name.as_str() == "com.microsoft:timeout" => {
             ErrorKind::Timeout
         }
-        // Artemis rejects a message for a deleted queue with this code, and no telling condition.
-        _ if cause.description.as_ref().is_some_and(|it| it.starts_with("AMQ119002")) => {
-            ErrorKind::NotFound
-        }
+        _ if says_queue_deleted(cause) => ErrorKind::NotFound,
         _ => ErrorKind::Unavailable,
     };
     let text = cause.description.clone().unwrap_or_else(|| format!("{:?}", cause.condition));
     Error::new(kind, format!("the broker says: {text}")).with_source(cause.clone())
+}
+
+/// Artemis rejects a message for a deleted queue with no telling condition. Its own code is only in
+/// the description.
+fn says_queue_deleted(cause: &definitions::Error) -> bool {
+    cause.description.as_ref().is_some_and(|text| text.starts_with("AMQ119002"))
 }
 
 /// An error of the client, which may carry one of the broker.

@@ -8,13 +8,11 @@ use ferrybus_core::adapter::{
 };
 use ferrybus_core::{Message, Result};
 
-use crate::Amqp1;
-use crate::admin::Entity;
+use crate::admin::{Entity, RECORD_NAME};
+use crate::client::Amqp1;
 
 /// Holds `NAME=VALUE`, or `NAME=` to remove a record.
 const PROPERTY: &str = "record";
-/// Holds the name alone, by which Artemis drops the earlier messages.
-pub(crate) const NAME: &str = "record_name";
 
 pub(crate) struct Records {
     pub amqp: Amqp1,
@@ -37,10 +35,11 @@ impl GroupRecords for Records {
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
         let envelopes = Vec::from_iter(changes.iter().map(|(name, value)| {
             let change = format!("{name}={}", value.as_deref().unwrap_or_default());
-            let message = Message::new("-").with_header(PROPERTY, change).with_header(NAME, name);
+            let message =
+                Message::new("-").with_header(PROPERTY, change).with_header(RECORD_NAME, name);
             let life = name.starts_with(CRASH_RECORD_PREFIX).then_some(CRASH_RECORD_LIFE);
             Envelope { life, ..message.into() }
         }));
-        self.amqp.outlet(&self.queue, false).put(&envelopes).await.into_iter().collect()
+        self.amqp.link_sender(&self.queue, false).put(&envelopes).await.into_iter().collect()
     }
 }

@@ -12,16 +12,15 @@ use ferrybus_core::Result;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::connection::{Connection, sender_on, to_the_end, unique_name};
 use crate::errors::{Cause, broken, in_time};
-use crate::outlet::{outcome, write};
+use crate::transport::{Transport, outcome, sender_on, to_the_end, unique_name, write};
 
 /// A pair of links that has one request at a time, so that an answer needs no matching.
 struct Line {
     sender: Sender,
     receiver: Receiver,
     reply_to: String,
-    connection: Weak<Connection>,
+    transport: Weak<Transport>,
     _session: SessionHandle<()>,
 }
 
@@ -47,11 +46,11 @@ impl Rpc {
         Self { address: address.into(), idle: Mutex::default(), turns: Semaphore::new(most_lines) }
     }
 
-    async fn open(address: String, connection: Arc<Connection>) -> Result<Line> {
-        let (mut session, name) = (connection.session().await?, unique_name());
+    async fn open(address: String, transport: Arc<Transport>) -> Result<Line> {
+        let (mut session, name) = (transport.session().await?, unique_name());
         let sender = sender_on(&mut session, &address).await?;
         // Service Bus answers from the node itself, and Artemis through a temporary queue.
-        let is_direct = connection.tokens.is_some();
+        let is_direct = transport.is_service_bus;
         let source = match is_direct {
             true => Source::builder().address(&address),
             false => Source::builder().dynamic(true),
@@ -65,14 +64,14 @@ impl Rpc {
             sender,
             receiver,
             reply_to,
-            connection: Arc::downgrade(&connection),
+            transport: Arc::downgrade(&transport),
             _session: session,
         })
     }
 
     pub async fn call(
         &self,
-        connection: &Arc<Connection>,
+        transport: &Arc<Transport>,
         properties: &[(&str, &str)],
         body: Value,
     ) -> Result<Reply> {
@@ -80,13 +79,13 @@ impl Rpc {
             let _turn = self.turns.acquire().await.map_err(broken)?;
             let kept = {
                 let mut idle = self.idle.lock();
-                idle.retain(|line| line.connection.as_ptr() == Arc::as_ptr(connection));
+                idle.retain(|line| line.transport.as_ptr() == Arc::as_ptr(transport));
                 idle.pop()
             };
             // A line that fails, or whose call is dropped, is not kept.
             let mut line = match kept {
                 Some(line) => line,
-                None => to_the_end(Self::open(self.address.clone(), connection.clone())).await?,
+                None => to_the_end(Self::open(self.address.clone(), transport.clone())).await?,
             };
             let properties =
                 properties.iter().map(|(name, text)| ((*name).to_owned(), (*text).into()));

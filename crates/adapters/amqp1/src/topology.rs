@@ -4,10 +4,8 @@ use ferrybus_adapter_kit::{found, permitted};
 use ferrybus_core::adapter::{Counts, Provision, Resource, errors};
 use ferrybus_core::{Error, ErrorKind, Order, Result, Topic};
 
-use crate::Amqp1;
-use crate::admin::{Entity, Facts};
-
-pub(crate) const DEAD: &str = "dead";
+use crate::admin::{DEAD, Entity, Facts};
+use crate::client::Amqp1;
 
 pub(crate) struct Entities {
     pub main: Entity,

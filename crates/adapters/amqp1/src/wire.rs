@@ -13,11 +13,14 @@ use fe2o3_amqp::types::primitives::{SimpleValue, Timestamp, Value};
 use ferrybus_adapter_kit::{
     AttributeRules, EncodedMessage, Envelope, ReceivedMessage, decode_attributes, native_key,
 };
-use ferrybus_core::adapter::unix_millis;
+use ferrybus_core::adapter::{stable_hash, unix_millis};
 use ferrybus_core::envelope::CONTENT_TYPE;
 
-use crate::artemis::lanes::{BUCKET, bucket};
-use crate::connection::unique_name;
+use crate::transport::unique_name;
+
+/// The property that the shards filter on.
+pub(crate) const BUCKET: &str = "ferrybus_bucket";
+pub(crate) const BUCKETS: usize = 1024;
 
 const PREFIX: &str = "cloudEvents_";
 /// The binding allows this too.
@@ -173,6 +176,10 @@ pub(crate) fn decode(message: Message<Body<Value>>, handle: String) -> ReceivedM
         handle,
         id,
     }
+}
+
+pub(crate) fn bucket(message: &ferrybus_core::Message) -> u16 {
+    (stable_hash(message.key().into_iter().flatten()) % BUCKETS as u64) as u16
 }
 
 #[cfg(test)]

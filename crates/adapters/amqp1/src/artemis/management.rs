@@ -8,10 +8,9 @@ use ferrybus_core::adapter::{Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use super::lanes::{LANES, filter};
-use crate::admin::{Admin, Entity, Facts};
+use super::shards::{SHARDS, filter};
+use crate::admin::{Admin, Entity, Facts, KeyAffinity, RECORD_NAME};
 use crate::connection::Peer;
-use crate::feed::Feed;
 use crate::rpc::Rpc;
 
 /// More than any listing here has.
@@ -23,7 +22,9 @@ pub(super) struct Artemis {
     rpc: Rpc,
 }
 
-fn failed(text: &str) -> Error {
+/// A management reply has no field for a code. Artemis's codes are part of the text, and a broker
+/// that is starting or stopping gives none.
+fn failure_from_text(text: &str) -> Error {
     let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
     let kind = if says(&["AMQ229018", "AMQ229019", "AMQ229204"]) {
         ErrorKind::Conflict
@@ -51,7 +52,7 @@ fn number(row: &Value, name: &str) -> u64 {
 fn totals(queues: &[Value]) -> Facts {
     Facts {
         messages: queues.iter().map(|row| number(row, "messageCount")).sum(),
-        takers: queues.iter().map(|row| number(row, "consumerCount")).min().unwrap_or(0),
+        subscribers: queues.iter().map(|row| number(row, "consumerCount")).min().unwrap_or(0),
         ..Facts::default()
     }
 }
@@ -68,13 +69,14 @@ impl Artemis {
     async fn order_of(&self, resource: &str, operation: &str, arguments: Value) -> Result<Value> {
         let properties = [("_AMQ_ResourceName", resource), ("_AMQ_OperationName", operation)];
         let connection = self.peer.connection().await?;
-        let reply = self.rpc.call(&connection, &properties, arguments.to_string().into()).await?;
+        let reply =
+            self.rpc.call(&connection.transport, &properties, arguments.to_string().into()).await?;
         let text = if let Amqp::String(text) = &reply.body { text } else { "" };
         let mut results: Vec<Value> = serde_json::from_str(text).unwrap_or_default();
         let result = results.pop().unwrap_or_default();
         match reply.property("_AMQ_OperationSucceeded") {
             Some(SimpleValue::Bool(true)) => Ok(result),
-            _ => Err(failed(result.as_str().unwrap_or(text))),
+            _ => Err(failure_from_text(result.as_str().unwrap_or(text))),
         }
     }
 
@@ -97,36 +99,36 @@ impl Artemis {
     }
 
     /// The queues that a group has if its topic is ordered. Someone else's queue stands alone.
-    fn lane_names(&self, main: &str) -> Vec<String> {
-        let count = if self.names.is_alias(main) { 1 } else { LANES };
-        let others = (1..count).map(|lane| format!("{main}-{lane}"));
+    fn shard_names(&self, main: &str) -> Vec<String> {
+        let count = if self.names.is_alias(main) { 1 } else { SHARDS };
+        let others = (1..count).map(|shard| format!("{main}-{shard}"));
         [main.to_owned()].into_iter().chain(others).collect()
     }
 
     /// Those that exist, in order.
-    async fn lane_rows(&self, main: &str) -> Result<Vec<Value>> {
+    async fn shard_rows(&self, main: &str) -> Result<Vec<Value>> {
         let rows = self.list("listQueues", ["name", "CONTAINS", main]).await?;
         let row = |name: &String| rows.iter().find(|row| row["name"] == **name).cloned();
-        Ok(self.lane_names(main).iter().filter_map(row).collect())
+        Ok(self.shard_names(main).iter().filter_map(row).collect())
     }
 
     async fn describe_topic(&self, topic: &str, address: &str) -> Result<Option<Facts>> {
         if self.find("listAddresses", address).await?.is_none() {
             return Ok(None);
         }
-        // A group counts once it has its first lane, which is made last.
-        let later_lanes = Vec::from_iter((1..LANES).map(filter));
+        // A group counts once it has its first shard, which is made last.
+        let later_shards = Vec::from_iter((1..SHARDS).map(filter));
         let queues = self.list("listQueues", ["address", "EQUALS", address]).await?;
-        let is_group = |row: &&Value| !later_lanes.iter().any(|lane| row["filter"] == **lane);
-        let takers = queues.iter().filter(is_group).count() as u64;
-        Ok(Some(Facts { is_ordered: self.ordering(topic).await?, takers, ..Facts::default() }))
+        let is_group = |row: &&Value| !later_shards.iter().any(|shard| row["filter"] == **shard);
+        let subscribers = queues.iter().filter(is_group).count() as u64;
+        Ok(Some(Facts { is_ordered: self.ordering(topic).await?, subscribers, ..Facts::default() }))
     }
 
     async fn describe_group(&self, main: &str) -> Result<Option<Facts>> {
-        let rows = self.lane_rows(main).await?;
+        let rows = self.shard_rows(main).await?;
         let Some(first) = rows.first().filter(|row| row["name"] == main) else { return Ok(None) };
         let is_ordered = (!self.names.is_alias(main)).then(|| first["exclusive"] == "true");
-        let is_whole = is_ordered != Some(true) || rows.len() == LANES;
+        let is_whole = is_ordered != Some(true) || rows.len() == SHARDS;
         Ok(is_whole.then(|| Facts { is_ordered, ..totals(&rows) }))
     }
 
@@ -196,9 +198,9 @@ impl Admin for Artemis {
         }
     }
 
-    fn lanes(&self, entity: &Entity) -> Vec<String> {
+    fn shards(&self, entity: &Entity) -> Vec<String> {
         let (address, main) = self.place(entity);
-        let names = main.iter().flat_map(|main| self.lane_names(main));
+        let names = main.iter().flat_map(|main| self.shard_names(main));
         names.map(|queue| format!("{address}::{queue}")).collect()
     }
 
@@ -234,8 +236,8 @@ impl Admin for Artemis {
             self.create_address(&address, routing).await?;
         }
         let Some(name) = queue else { return Ok(()) };
-        let names = if is_ordered { self.lane_names(&name) } else { vec![name] };
-        for (lane, name) in names.iter().enumerate().rev() {
+        let names = if is_ordered { self.shard_names(&name) } else { vec![name] };
+        for (shard, name) in names.iter().enumerate().rev() {
             let mut settings = json!({
                 "name": name,
                 "address": address,
@@ -250,9 +252,9 @@ impl Admin for Artemis {
             if self.names.group_of(name, "records").is_some() {
                 // Only each record's latest message is kept.
                 settings["last-value"] = true.into();
-                settings["last-value-key"] = crate::records::NAME.into();
+                settings["last-value-key"] = RECORD_NAME.into();
             } else if names.len() > 1 {
-                settings["filter-string"] = filter(lane).into();
+                settings["filter-string"] = filter(shard).into();
             }
             let created = self.order("createQueue", json!([settings.to_string(), true])).await;
             unless(ErrorKind::Conflict, created)?;
@@ -266,7 +268,7 @@ impl Admin for Artemis {
             if self.names.is_alias(&main) {
                 return Ok(());
             }
-            for row in self.lane_rows(&main).await? {
+            for row in self.shard_rows(&main).await? {
                 found(self.order("destroyQueue", json!([row["name"], true, false])).await)?;
             }
             return Ok(());
@@ -311,7 +313,7 @@ impl Admin for Artemis {
         serde_json::from_value(names).map_err(unreadable)
     }
 
-    async fn keep_keys_together(&self, feed: &Arc<Feed>) -> Result<()> {
-        super::rebalance::begin(feed).await
+    fn key_affinity(&self) -> KeyAffinity {
+        KeyAffinity::Shards
     }
 }

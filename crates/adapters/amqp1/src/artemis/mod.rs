@@ -1,8 +1,8 @@
 //! Apache Artemis. A topic is a multicast address, and a group is a queue on it, or several if it is ordered.
 
-pub(crate) mod lanes;
 mod management;
-mod rebalance;
+pub(crate) mod rebalance;
+pub(crate) mod shards;
 
 use std::sync::Arc;
 

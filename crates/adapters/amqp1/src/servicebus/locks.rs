@@ -5,8 +5,9 @@ use std::sync::Arc;
 use fe2o3_amqp::types::primitives::{Array, Value};
 use ferrybus_core::{ErrorKind, Result};
 
+use super::status::check;
 use crate::connection::Peer;
-use crate::inlet::Inlet;
+use crate::link_receiver::LinkReceiver;
 use crate::rpc::Rpc;
 
 const TOKENS_A_REQUEST: usize = 1000;
@@ -30,22 +31,27 @@ impl Locks {
         Self { peer, rpc: Rpc::new(&node, 8), node }
     }
 
-    async fn call(&self, operation: &str, inlet: &Inlet, fields: Vec<(&str, Value)>) -> Result<()> {
-        let properties = [("operation", operation), ("associated-link-name", &inlet.name)];
+    async fn call(
+        &self,
+        operation: &str,
+        link: &LinkReceiver,
+        fields: Vec<(&str, Value)>,
+    ) -> Result<()> {
+        let properties = [("operation", operation), ("associated-link-name", &link.name)];
         let body =
             Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect());
         let connection = self.peer.connection_to(&self.node).await?;
-        super::check(&self.rpc.call(&connection, &properties, body).await?)
+        check(&self.rpc.call(&connection.transport, &properties, body).await?)
     }
 
-    pub async fn renew_messages(&self, inlet: &Inlet, messages: &[u64]) -> Result<()> {
+    pub async fn renew_messages(&self, link: &LinkReceiver, messages: &[u64]) -> Result<()> {
         for chunk in messages.chunks(TOKENS_A_REQUEST) {
-            while let tags @ [_, ..] = &inlet.tags(chunk)[..] {
-                match self.call("com.microsoft:renew-lock", inlet, vec![tokens(tags)]).await {
+            while let tags @ [_, ..] = &link.tags(chunk)[..] {
+                match self.call("com.microsoft:renew-lock", link, vec![tokens(tags)]).await {
                     // One message that has just been accepted fails the whole request.
                     Err(error)
                         if error.kind() == ErrorKind::Conflict
-                            && inlet.tags(chunk).len() < tags.len() => {}
+                            && link.tags(chunk).len() < tags.len() => {}
                     Err(error) => return Err(error),
                     Ok(()) => break,
                 }
@@ -55,16 +61,16 @@ impl Locks {
     }
 
     /// The client does not tell whether a settlement on the link succeeded. This request does.
-    pub async fn complete(&self, inlet: &Inlet, messages: &[u64]) -> Result<()> {
-        for tags in inlet.tags(messages).chunks(TOKENS_A_REQUEST) {
+    pub async fn complete(&self, link: &LinkReceiver, messages: &[u64]) -> Result<()> {
+        for tags in link.tags(messages).chunks(TOKENS_A_REQUEST) {
             let fields = vec![("disposition-status", "completed".into()), tokens(tags)];
-            self.call("com.microsoft:update-disposition", inlet, fields).await?;
+            self.call("com.microsoft:update-disposition", link, fields).await?;
         }
         Ok(())
     }
 
-    pub async fn renew_session(&self, inlet: &Inlet, session: &str) -> Result<()> {
-        self.call("com.microsoft:renew-session-lock", inlet, vec![("session-id", session.into())])
+    pub async fn renew_session(&self, link: &LinkReceiver, session: &str) -> Result<()> {
+        self.call("com.microsoft:renew-session-lock", link, vec![("session-id", session.into())])
             .await
     }
 }

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_adapter_kit::{QueueSettings, found, hashed_name, unless};
-use ferrybus_core::adapter::{Capabilities, Names, Resource, async_trait, errors::bad_url};
+use ferrybus_core::adapter::errors::bad_url;
+use ferrybus_core::adapter::{Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{Error, ErrorKind, Result};
 use reqwest::{Client, Method};
 use roxmltree::{Document, Node};
 
-use super::{Credentials, peek, sessions, status, tokens};
-use crate::admin::{Admin, Entity, Facts};
+use super::status::status;
+use super::{Credentials, peek, tokens};
+use crate::admin::{Admin, DEAD, Entity, Facts, KeyAffinity};
 use crate::connection::Peer;
-use crate::feed::Feed;
 
 const VERSION: &str = "api-version=2021-05";
 const NAME_BYTES: usize = 260;
@@ -37,7 +38,7 @@ fn field<'a>(node: Node<'a, '_>, name: &str) -> Option<&'a str> {
     node.children().find(|child| child.has_tag_name(name))?.text()
 }
 
-/// What `read` makes of each description in an entry or a feed.
+/// What `read` makes of each description in an entry or an Atom feed.
 fn descriptions<T>(xml: &str, read: impl Fn(Node, &str) -> T) -> Result<Vec<T>> {
     let document = Document::parse(xml.trim_start_matches('\u{feff}')).map_err(|cause| {
         Error::new(ErrorKind::Other, format!("the management API did not answer in XML: {cause}"))
@@ -66,7 +67,7 @@ fn facts(description: Node, _: &str) -> Facts {
         is_ordered,
         messages: number("MessageCount").unwrap_or(0),
         // If it does not say, publishing goes on.
-        takers: number("SubscriptionCount").unwrap_or(1),
+        subscribers: number("SubscriptionCount").unwrap_or(1),
         lock: lock.map(|lock| lock.unsigned_abs()),
     }
 }
@@ -138,15 +139,16 @@ impl ServiceBus {
 
     /// Service Bus reads the elements in this order alone. The values need no escaping.
     fn description(&self, entity: &Entity, is_ordered: bool) -> String {
-        // A scan borrows dead letters for three leases.
-        let is_dead = matches!(entity, Entity::Queue(name) if self.names.group_of(name, crate::topology::DEAD).is_some());
+        // A scan locks dead letters for three leases.
+        let is_dead =
+            matches!(entity, Entity::Queue(name) if self.names.group_of(name, DEAD).is_some());
         let seconds = self.settings.visibility_timeout.as_secs() * if is_dead { 3 } else { 1 };
-        let lending = format!(
+        let locking = format!(
             "<LockDuration>PT{seconds}S</LockDuration><RequiresSession>{is_ordered}</RequiresSession>"
         );
         // By default it takes a message away after ten deliveries, which is the emulator's most.
         let deliveries = if self.credentials.is_emulator { 10 } else { i32::MAX };
-        let lending = format!("{lending}<MaxDeliveryCount>{deliveries}</MaxDeliveryCount>");
+        let locking = format!("{locking}<MaxDeliveryCount>{deliveries}</MaxDeliveryCount>");
         let (kind, fields) = match entity {
             Entity::Topic(_) => {
                 let mark = MARKS[usize::from(is_ordered)];
@@ -157,10 +159,10 @@ impl ServiceBus {
                     ),
                 )
             }
-            Entity::Subscription { .. } => ("Subscription", lending),
-            Entity::Queue(name) if self.names.is_alias(name) => ("Queue", lending),
+            Entity::Subscription { .. } => ("Subscription", locking),
+            Entity::Queue(name) if self.names.is_alias(name) => ("Queue", locking),
             Entity::Queue(name) => {
-                ("Queue", format!("{lending}<UserMetadata>{name}</UserMetadata>"))
+                ("Queue", format!("{locking}<UserMetadata>{name}</UserMetadata>"))
             }
         };
         format!(
@@ -207,7 +209,7 @@ impl Admin for ServiceBus {
         false
     }
 
-    /// A missing topic or queue gives an empty feed, and a missing subscription gives 404.
+    /// A missing topic or queue gives an empty Atom feed, and a missing subscription gives 404.
     async fn describe(&self, entity: &Entity) -> Result<Option<Facts>> {
         let answer =
             self.request(Method::GET, &self.address(entity), "&enrich=true", String::new()).await;
@@ -287,8 +289,7 @@ impl Admin for ServiceBus {
         }
     }
 
-    async fn keep_keys_together(&self, feed: &Arc<Feed>) -> Result<()> {
-        sessions::begin(feed);
-        Ok(())
+    fn key_affinity(&self) -> KeyAffinity {
+        KeyAffinity::Sessions
     }
 }

@@ -4,16 +4,17 @@ mod credentials;
 mod locks;
 mod management;
 mod peek;
-mod sessions;
+pub(crate) mod sessions;
+mod status;
 mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use fe2o3_amqp::types::primitives::SimpleValue;
 use ferrybus_adapter_kit::{QueueSettings, TlsClient, TlsFiles, is_endpoint};
-use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
-use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_core::Result;
+use ferrybus_core::adapter::BrokerUrl;
+use ferrybus_core::adapter::errors::bad_url;
 use http::Uri;
 
 pub(crate) use self::credentials::Credentials;
@@ -22,9 +23,8 @@ use self::management::ServiceBus;
 pub(crate) use self::tokens::Tokens;
 use crate::admin::Admin;
 use crate::connection::{Login, Peer};
-use crate::rpc::Reply;
 
-/// A scan borrows for three leases, and a lock lasts five minutes at most.
+/// A scan holds messages for three leases, and a lock lasts five minutes at most.
 const LONGEST_LEASE: Duration = Duration::from_secs(100);
 /// With its properties and a failure record, this fits the standard tier's 256 KiB.
 const DEFAULT_MESSAGE_BYTES: usize = 200 << 10;
@@ -61,29 +61,4 @@ pub(crate) fn open(
     // Locks, and not the connection, hold the messages. Microsoft's clients allow this much silence.
     let peer = Peer::new(host, port, tls, Login::Tokens(credentials), Duration::from_secs(60));
     Ok((peer, Arc::new(admin)))
-}
-
-/// Both its management API and its AMQP nodes answer with HTTP's codes.
-fn status(code: u16, text: &str) -> Result<()> {
-    let kind = match code {
-        200..300 => return Ok(()),
-        401 => ErrorKind::Denied,
-        404 => ErrorKind::NotFound,
-        409 | 410 => ErrorKind::Conflict,
-        408 | 429 | 500.. => ErrorKind::Unavailable,
-        _ => ErrorKind::Other,
-    };
-    Err(Error::new(kind, format!("Service Bus says {code}: {text}")))
-}
-
-/// The node for tokens and those of entities spell these differently.
-fn check(reply: &Reply) -> Result<()> {
-    let code = match reply.property("status-code").or(reply.property("statusCode")) {
-        Some(SimpleValue::Int(code)) => u16::try_from(*code).unwrap_or(0),
-        _ => 0,
-    };
-    match reply.property("status-description").or(reply.property("statusDescription")) {
-        Some(SimpleValue::String(text)) => status(code, text),
-        _ => status(code, ""),
-    }
 }

@@ -9,6 +9,7 @@ use ferrybus_adapter_kit::ReceivedMessage;
 use ferrybus_core::Result;
 use serde_amqp::read::SliceReader;
 
+use super::status::check;
 use crate::connection::Peer;
 use crate::errors::{broken, unavailable};
 use crate::rpc::Rpc;
@@ -29,9 +30,10 @@ pub(super) async fn all(peer: &Arc<Peer>, address: &str) -> Result<Vec<ReceivedM
         let fields = [("from-sequence-number", Value::Long(next)), ("message-count", PAGE.into())];
         let body =
             Value::Map(fields.map(|(name, value)| (name.into(), value)).into_iter().collect());
-        let reply =
-            rpc.call(&connection, &[("operation", "com.microsoft:peek-message")], body).await?;
-        super::check(&reply)?;
+        let reply = rpc
+            .call(&connection.transport, &[("operation", "com.microsoft:peek-message")], body)
+            .await?;
+        check(&reply)?;
         // Only an empty page is the end: one may be short for its size.
         let page = match entry(&reply.body, "messages") {
             Some(Value::List(page)) if !page.is_empty() => page,

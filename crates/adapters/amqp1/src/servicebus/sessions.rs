@@ -12,8 +12,8 @@ use tokio::time::{sleep, timeout_at};
 
 use crate::connection::{Attached, Peer};
 use crate::errors::{broken, unavailable};
-use crate::feed::Feed;
-use crate::inlet::Inlet;
+use crate::link_receiver::LinkReceiver;
+use crate::queue::AmqpQueue;
 
 const FILTER: &str = "com.microsoft:session-filter";
 const MOST_SESSIONS: usize = 256;
@@ -27,9 +27,9 @@ const LINGER: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(50);
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) fn begin(feed: &Arc<Feed>) {
+pub(crate) fn begin(queue: &Arc<AmqpQueue>) {
     for _ in 0..SEEKERS {
-        tokio::spawn(feed.closing.clone().run_until_cancelled_owned(seek(Arc::downgrade(feed))));
+        tokio::spawn(queue.closing.clone().run_until_cancelled_owned(seek(Arc::downgrade(queue))));
     }
 }
 
@@ -49,20 +49,20 @@ async fn next_session(peer: &Peer, address: &str) -> Result<(String, Attached<Re
     Ok((session.clone(), receiver))
 }
 
-async fn seek(weak: Weak<Feed>) -> Option<()> {
+async fn seek(weak: Weak<AmqpQueue>) -> Option<()> {
     let (peer, address) =
-        weak.upgrade().map(|feed| (feed.outlet.peer.clone(), feed.outlet.address.clone()))?;
+        weak.upgrade().map(|queue| (queue.sender.peer.clone(), queue.sender.address.clone()))?;
     loop {
-        if !weak.upgrade().map(|feed| feed.wants_more() && feed.inlets().len() < MOST_SESSIONS)? {
+        if !weak.upgrade().map(|queue| queue.wants_more() && queue.links().len() < MOST_SESSIONS)? {
             sleep(TICK).await;
             continue;
         }
         match next_session(&peer, &address).await {
             Ok((session, receiver)) => {
-                let feed = weak.upgrade()?;
-                feed.set_trouble(None);
-                let keeping = keep(weak.clone(), feed.add(receiver, None), session);
-                tokio::spawn(feed.closing.clone().run_until_cancelled_owned(keeping));
+                let queue = weak.upgrade()?;
+                queue.set_trouble(None);
+                let keeping = keep(weak.clone(), queue.add(receiver, None), session);
+                tokio::spawn(queue.closing.clone().run_until_cancelled_owned(keeping));
             }
             // No session has messages.
             Err(error) if error.kind() == ErrorKind::Timeout => weak.upgrade()?.set_trouble(None),
@@ -74,26 +74,26 @@ async fn seek(weak: Weak<Feed>) -> Option<()> {
     }
 }
 
-async fn keep(weak: Weak<Feed>, inlet: Arc<Inlet>, session: String) -> Option<()> {
+async fn keep(weak: Weak<AmqpQueue>, link: Arc<LinkReceiver>, session: String) -> Option<()> {
     let (taken, mut renewed) = (Instant::now(), Instant::now());
     loop {
         sleep(TICK).await;
-        let feed = weak.upgrade()?;
-        if inlet.pause_if_idle(|idle| {
+        let queue = weak.upgrade()?;
+        if link.pause_if_idle(|idle| {
             idle.map_or(taken.elapsed() > FIRST_MESSAGE, |idle| idle > LINGER)
         }) {
-            feed.remove(&inlet).await;
+            queue.remove(&link).await;
             return None;
-        } else if renewed.elapsed() > feed.settings.visibility_timeout / 5 {
-            let (asked, limit) = (Instant::now(), renewed + feed.settings.visibility_timeout / 2);
+        } else if renewed.elapsed() > queue.settings.visibility_timeout / 5 {
+            let (asked, limit) = (Instant::now(), renewed + queue.settings.visibility_timeout / 2);
             let renewal =
-                timeout_at(limit.into(), feed.locks.as_ref()?.renew_session(&inlet, &session));
+                timeout_at(limit.into(), queue.locks.as_ref()?.renew_session(&link, &session));
             match renewal.await.unwrap_or_else(|late| Err(broken(late))) {
                 Ok(()) => renewed = asked,
                 Err(error) if error.is_temporary() && Instant::now() < limit => sleep(LINGER).await,
                 Err(error) => {
-                    inlet.fail(error.context("cannot renew the lock of a session"));
-                    feed.wake();
+                    link.fail(error.context("cannot renew the lock of a session"));
+                    queue.wake();
                     return None;
                 }
             }

@@ -10,14 +10,16 @@ use ferrybus_core::adapter::unix_millis;
 use parking_lot::Mutex;
 
 use super::Credentials;
-use crate::connection::Connection;
+use super::status::check;
 use crate::rpc::Rpc;
+use crate::transport::Transport;
 
 const LIFE: Duration = Duration::from_secs(3600);
 const RENEW_AFTER: Duration = Duration::from_secs(900);
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) struct Tokens {
+    transport: Arc<Transport>,
     credentials: Credentials,
     rpc: Rpc,
     put_at: Mutex<HashMap<String, Instant>>,
@@ -28,49 +30,42 @@ pub(super) fn expiry() -> u64 {
 }
 
 impl Tokens {
-    pub fn new(credentials: Credentials) -> Self {
+    /// Shows that the key is good, and starts the renewals, which end when the result is dropped.
+    pub async fn begin(transport: Arc<Transport>, credentials: Credentials) -> Result<Arc<Self>> {
         // A connection may have one link to this node.
-        Self { credentials, rpc: Rpc::new("$cbs", 1), put_at: Mutex::default() }
-    }
-
-    /// Shows that the key is good, and starts the renewals. A connection that takes no tokens needs neither.
-    pub async fn begin(connection: &Arc<Connection>) -> Result<()> {
-        if connection.tokens.is_none() {
-            return Ok(());
-        }
-        found(Self::authorize(connection, "ferrybus-absent").await)?;
-        let weak = Arc::downgrade(connection);
+        let rpc = Rpc::new("$cbs", 1);
+        let tokens = Arc::new(Self { transport, credentials, rpc, put_at: Mutex::default() });
+        found(tokens.authorize("ferrybus-absent").await)?;
+        let weak = Arc::downgrade(&tokens);
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(LOOK_EVERY).await;
-                let Some(connection) = weak.upgrade() else { return };
-                let put_at =
-                    connection.tokens.iter().flat_map(|tokens| tokens.put_at.lock().clone());
-                for (address, _) in Vec::from_iter(put_at) {
-                    if let Err(error) = found(Self::authorize(&connection, &address).await) {
+                let Some(tokens) = weak.upgrade() else { return };
+                let addresses = Vec::from_iter(tokens.put_at.lock().keys().cloned());
+                for address in addresses {
+                    if let Err(error) = found(tokens.authorize(&address).await) {
                         tracing::warn!(%address, %error, "cannot renew a token");
                     }
                 }
             }
         });
-        Ok(())
+        Ok(tokens)
     }
 
-    pub async fn authorize(connection: &Arc<Connection>, address: &str) -> Result<()> {
-        let Some(Self { credentials, rpc, put_at }) = &connection.tokens else { return Ok(()) };
+    pub async fn authorize(&self, address: &str) -> Result<()> {
+        let Self { transport, credentials, rpc, put_at } = self;
         if put_at.lock().get(address).is_some_and(|at| at.elapsed() < RENEW_AFTER) {
             return Ok(());
         }
-        let (subscriber_check, expiry) =
-            (format!("amqps://{}/{address}", credentials.host), expiry());
+        let (audience, expiry) = (format!("amqps://{}/{address}", credentials.host), expiry());
         let properties = [
             ("operation", "put-token"),
             ("type", "servicebus.windows.net:sastoken"),
-            ("name", &subscriber_check),
+            ("name", &audience),
             ("expiration", &expiry.to_string()),
         ];
-        let token = credentials.sign(&subscriber_check.to_lowercase(), expiry);
-        super::check(&rpc.call(connection, &properties, token.into()).await?)?;
+        let token = credentials.sign(&audience.to_lowercase(), expiry);
+        check(&rpc.call(transport, &properties, token.into()).await?)?;
         put_at.lock().insert(address.to_owned(), Instant::now());
         Ok(())
     }

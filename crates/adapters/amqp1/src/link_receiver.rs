@@ -48,7 +48,7 @@ struct State {
 }
 
 /// Dropping it closes the link.
-pub(crate) struct Inlet {
+pub(crate) struct LinkReceiver {
     pub number: u64,
     pub name: String,
     state: Arc<Mutex<State>>,
@@ -56,13 +56,13 @@ pub(crate) struct Inlet {
     closed: CancellationToken,
 }
 
-/// The inlet's number and the message's.
+/// The link's number and the message's.
 pub(crate) fn parse_handle(handle: &str) -> (u64, u64) {
-    let (inlet, message) = handle.split_once(':').unwrap_or_default();
-    (inlet.parse().unwrap_or(0), message.parse().unwrap_or(0))
+    let (link, message) = handle.split_once(':').unwrap_or_default();
+    (link.parse().unwrap_or(0), message.parse().unwrap_or(0))
 }
 
-impl Inlet {
+impl LinkReceiver {
     /// `arrived` is told of each message, and of a failure. With `settling`, the first message comes
     /// alone, and the next no sooner than that.
     pub fn start(
@@ -74,7 +74,7 @@ impl Inlet {
         let (waiting, unsettled) = Default::default();
         let state = State { waiting, unsettled, is_paused: false, active_at: None, failure: None };
         let (commands, inbox) = mpsc::unbounded_channel();
-        let inlet = Self {
+        let link = Self {
             number: NEXT.fetch_add(1, Ordering::Relaxed),
             name: receiver.link.name().to_owned(),
             state: Arc::new(state.into()),
@@ -82,14 +82,20 @@ impl Inlet {
             commands,
         };
         let (pump, done) = (
-            Pump { receiver, inlet: inlet.number, state: inlet.state.clone(), arrived, settling },
-            inlet.closed.clone().drop_guard(),
+            Pump {
+                receiver,
+                link_number: link.number,
+                state: link.state.clone(),
+                arrived,
+                settling,
+            },
+            link.closed.clone().drop_guard(),
         );
         tokio::spawn(async move {
             pump.run(inbox).await;
             drop(done);
         });
-        inlet
+        link
     }
 
     fn command(&self, command: Command) {
@@ -102,7 +108,7 @@ impl Inlet {
         self.state.lock().failure.clone().map_or(Ok(()), Err)
     }
 
-    /// The link stays open, and so keeps what it has lent until the handlers have been cancelled.
+    /// The link stays open, and so keeps its messages in flight until the handlers have been cancelled.
     pub fn fail(&self, error: Error) {
         self.state.lock().failure.get_or_insert(error);
     }
@@ -155,7 +161,7 @@ impl Inlet {
     }
 
     /// How many have been taken and not accepted.
-    pub fn lent(&self) -> usize {
+    pub fn in_flight(&self) -> usize {
         let state = self.state.lock();
         state.unsettled.len().saturating_sub(state.waiting.len())
     }
@@ -187,7 +193,7 @@ impl Inlet {
 
 struct Pump {
     receiver: Attached<Receiver>,
-    inlet: u64,
+    link_number: u64,
     state: Arc<Mutex<State>>,
     arrived: Arc<Notify>,
     settling: Option<Duration>,
@@ -237,7 +243,7 @@ impl Pump {
                     }
                     let (delivery, message) = delivery.map_err(unreadable)?.into_parts();
                     (count, credit) = (count + 1, credit.saturating_sub(1));
-                    let fetched = wire::decode(message, format!("{}:{count}", self.inlet));
+                    let fetched = wire::decode(message, format!("{}:{count}", self.link_number));
                     let (mut state, now) = (self.state.lock(), Instant::now());
                     state.unsettled.insert(count, delivery);
                     state.waiting.push_back((count, now, fetched));
@@ -253,7 +259,7 @@ impl Pump {
         let Attached { mut link, session: _session, connection } = self.receiver;
         // Artemis takes everything back, in order, when the link closes. It may answer a drain after
         // the session has gone, over which the client closes the whole connection.
-        if connection.tokens.is_some() {
+        if connection.transport.is_service_bus {
             let mut unsettled =
                 Vec::from_iter(std::mem::take(&mut self.state.lock().unsettled).into_values());
             // With no credit left, what is released does not come straight back.

@@ -1,26 +1,20 @@
 //! Sending to one address.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use fe2o3_amqp::Sender;
 use fe2o3_amqp::link::SendError;
-use fe2o3_amqp::link::delivery::DeliveryFut;
-use fe2o3_amqp::types::messaging::{Message, Outcome, Rejected, SerializableBody};
-use fe2o3_amqp::{Sendable, Sender};
 use ferrybus_adapter_kit::{Envelope, QueueSender};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
 use tokio::sync::Mutex;
-use tokio::task::unconstrained;
-use tokio::time::timeout;
 
 use crate::connection::{Attached, Peer};
-use crate::errors::{Cause, in_time, refused, unavailable};
+use crate::errors::{Cause, in_time};
+use crate::transport::{outcome, write};
 use crate::wire;
 
-const LOOK_FOR_CREDIT: Duration = Duration::from_millis(100);
-
-pub(crate) struct Out {
+pub(crate) struct LinkSender {
     pub peer: Arc<Peer>,
     pub address: String,
     pub is_ordered: bool,
@@ -29,33 +23,7 @@ pub(crate) struct Out {
     link: Mutex<Option<Attached<Sender>>>,
 }
 
-pub(crate) fn outcome(answer: Result<Outcome, SendError>) -> Result<()> {
-    match answer.map_err(Cause::into_error)? {
-        Outcome::Accepted(_) => Ok(()),
-        Outcome::Rejected(Rejected { error: Some(cause) }) => Err(refused(&cause)),
-        _ => Err(unavailable("the broker did not take the message")),
-    }
-}
-
-/// Writes a message once the link has credit, and gives its outcome to come.
-///
-/// The client can miss credit that comes just as it begins to wait, so the wait is begun again now
-/// and then. Unconstrained, that wait is the only point at which the write can be dropped.
-pub(crate) async fn write<T: SerializableBody + Sync>(
-    link: &mut Sender,
-    message: Message<T>,
-) -> Result<DeliveryFut<Result<Outcome, SendError>>, SendError> {
-    let message = Sendable::builder().message(message).build();
-    loop {
-        if let Ok(written) =
-            timeout(LOOK_FOR_CREDIT, unconstrained(link.send_batchable_ref(&message))).await
-        {
-            return written;
-        }
-    }
-}
-
-impl Out {
+impl LinkSender {
     pub fn new(peer: Arc<Peer>, address: String, is_ordered: bool) -> Self {
         Self { peer, address, is_ordered, link: Mutex::default() }
     }
@@ -91,7 +59,7 @@ impl Out {
 }
 
 #[async_trait]
-impl QueueSender for Out {
+impl QueueSender for LinkSender {
     async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
         let mut results = Vec::with_capacity(envelopes.len());
         if let Err(error) = self.send(envelopes, &mut results).await {

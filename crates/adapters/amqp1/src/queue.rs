@@ -1,4 +1,4 @@
-//! One queue or subscription, as a [`Queue`]. It has one link, or one for each lane or session.
+//! One queue or subscription, as a [`Queue`]. It has one link, or one for each shard or session.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::admin::{Admin, Entity};
 use crate::connection::Attached;
-use crate::inlet::{Inlet, parse_handle};
-use crate::outlet::Out;
+use crate::link_receiver::{LinkReceiver, parse_handle};
+use crate::link_sender::LinkSender;
 use crate::servicebus::Locks;
 
 const MOST_CREDIT: usize = 1024;
@@ -27,8 +27,8 @@ const SESSION_CREDIT: usize = 32;
 /// A longer wait only keeps a stop waiting, since messages are pushed.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Feed {
-    pub outlet: Out,
+pub(crate) struct AmqpQueue {
+    pub sender: LinkSender,
     pub admin: Arc<dyn Admin>,
     pub entity: Entity,
     pub settings: QueueSettings,
@@ -36,7 +36,7 @@ pub(crate) struct Feed {
     /// Whether a deletion waits for Service Bus to confirm it, at the cost of a request.
     pub confirms: bool,
     pub closing: CancellationToken,
-    inlets: Mutex<BTreeMap<u64, Arc<Inlet>>>,
+    links: Mutex<BTreeMap<u64, Arc<LinkReceiver>>>,
     /// What went wrong in a task that gives it links.
     trouble: Mutex<Option<Error>>,
     /// When a fetch last wanted more than there was.
@@ -45,7 +45,7 @@ pub(crate) struct Feed {
     _close_on_drop: DropGuard,
 }
 
-/// Whatever a link had lent is back in the broker.
+/// Whatever a link had in flight is back in the broker.
 pub(crate) fn lost(cause: Error) -> Error {
     match cause.kind() {
         ErrorKind::Format => cause,
@@ -53,26 +53,26 @@ pub(crate) fn lost(cause: Error) -> Error {
     }
 }
 
-impl Feed {
+impl AmqpQueue {
     pub fn new(
-        outlet: Out,
+        sender: LinkSender,
         admin: Arc<dyn Admin>,
         entity: Entity,
         settings: QueueSettings,
     ) -> Self {
         let closing = CancellationToken::new();
         Self {
-            locks: outlet
+            locks: sender
                 .peer
                 .is_service_bus()
-                .then(|| Locks::new(outlet.peer.clone(), &outlet.address)),
+                .then(|| Locks::new(sender.peer.clone(), &sender.address)),
             _close_on_drop: closing.clone().drop_guard(),
-            inlets: Mutex::default(),
+            links: Mutex::default(),
             trouble: Mutex::default(),
             hungry_at: Mutex::default(),
             confirms: false,
             arrived: Arc::default(),
-            outlet,
+            sender,
             admin,
             entity,
             settings,
@@ -81,7 +81,7 @@ impl Feed {
     }
 
     fn has_sessions(&self) -> bool {
-        self.locks.is_some() && self.outlet.is_ordered
+        self.locks.is_some() && self.sender.is_ordered
     }
 
     /// Locks on single messages, which only a renewal keeps.
@@ -89,27 +89,31 @@ impl Feed {
         self.locks.as_ref().filter(|_| !self.has_sessions())
     }
 
-    pub async fn attach(&self) -> Result<Arc<Inlet>> {
-        let source = Source::builder().address(&self.outlet.address).build();
-        Ok(self.add(self.outlet.peer.receiver(source, Default::default()).await?, None))
+    pub async fn attach(&self) -> Result<Arc<LinkReceiver>> {
+        let source = Source::builder().address(&self.sender.address).build();
+        Ok(self.add(self.sender.peer.receiver(source, Default::default()).await?, None))
     }
 
     /// With `settling`, the link takes nothing for that long after its first message.
-    pub fn add(&self, receiver: Attached<Receiver>, settling: Option<Duration>) -> Arc<Inlet> {
-        let inlet = Arc::new(Inlet::start(receiver, self.arrived.clone(), settling));
-        self.inlets.lock().insert(inlet.number, inlet.clone());
+    pub fn add(
+        &self,
+        receiver: Attached<Receiver>,
+        settling: Option<Duration>,
+    ) -> Arc<LinkReceiver> {
+        let link = Arc::new(LinkReceiver::start(receiver, self.arrived.clone(), settling));
+        self.links.lock().insert(link.number, link.clone());
         self.wake();
-        inlet
+        link
     }
 
-    /// For a link that has lent nothing.
-    pub async fn remove(&self, inlet: &Inlet) {
-        self.inlets.lock().remove(&inlet.number);
-        inlet.close().await;
+    /// For a link that has nothing in flight.
+    pub async fn remove(&self, link: &LinkReceiver) {
+        self.links.lock().remove(&link.number);
+        link.close().await;
     }
 
-    pub fn inlets(&self) -> Vec<Arc<Inlet>> {
-        self.inlets.lock().values().cloned().collect()
+    pub fn links(&self) -> Vec<Arc<LinkReceiver>> {
+        self.links.lock().values().cloned().collect()
     }
 
     pub fn wants_more(&self) -> bool {
@@ -127,24 +131,24 @@ impl Feed {
     }
 
     fn take(&self, max: usize) -> Result<Vec<ReceivedMessage>> {
-        let (mut inlets, mut taken) = (Vec::new(), Vec::new());
+        let (mut links, mut taken) = (Vec::new(), Vec::new());
         // Under the lock, so that one which is being removed is not taken for broken.
-        for inlet in self.inlets.lock().values() {
-            inlet.check().map_err(lost)?;
-            inlets.push((inlet.lent(), inlet.waiting_since(), inlet.clone()));
+        for link in self.links.lock().values() {
+            link.check().map_err(lost)?;
+            links.push((link.in_flight(), link.waiting_since(), link.clone()));
         }
         // The link that has least under way goes first, so that keys run side by side.
-        inlets.sort_by_key(|(lent, waiting_since, _)| {
-            (waiting_since.is_some(), *lent, *waiting_since)
+        links.sort_by_key(|(in_flight, waiting_since, _)| {
+            (waiting_since.is_some(), *in_flight, *waiting_since)
         });
         let fresh_for = self.message_locks().map(|_| self.settings.visibility_timeout / 10);
-        for (place, (lent, _, inlet)) in inlets.iter().enumerate() {
+        for (place, (in_flight, _, link)) in links.iter().enumerate() {
             let window = match self.has_sessions() {
-                true => SESSION_CREDIT.saturating_sub(*lent),
-                false => max.min(MOST_CREDIT / inlets.len()),
+                true => SESSION_CREDIT.saturating_sub(*in_flight),
+                false => max.min(MOST_CREDIT / links.len()),
             };
-            let share = (max - taken.len()).div_ceil(inlets.len() - place);
-            taken.extend(inlet.take(share.min(window), window, fresh_for));
+            let share = (max - taken.len()).div_ceil(links.len() - place);
+            taken.extend(link.take(share.min(window), window, fresh_for));
         }
         *self.hungry_at.lock() = (taken.len() < max).then(Instant::now);
         match self.trouble.lock().clone() {
@@ -154,10 +158,10 @@ impl Feed {
     }
 
     /// Calls `act` for each link's messages, and gives its result for each of their handles.
-    async fn by_inlet<F>(
+    async fn by_link<F>(
         &self,
         handles: &[String],
-        act: impl Fn(Arc<Inlet>, Vec<u64>) -> F,
+        act: impl Fn(Arc<LinkReceiver>, Vec<u64>) -> F,
     ) -> Vec<Result<()>>
     where
         F: Future<Output = Result<()>>,
@@ -166,30 +170,30 @@ impl Feed {
         let handles = Vec::from_iter(handles.iter().map(|handle| parse_handle(handle)));
         handles
             .iter()
-            .for_each(|(inlet, message)| messages.entry(*inlet).or_default().push(*message));
+            .for_each(|(link, message)| messages.entry(*link).or_default().push(*message));
         for (number, messages) in messages {
-            let inlet = self.inlets.lock().get(&number).cloned();
-            let inlet = inlet.ok_or_else(|| Error::new(ErrorKind::Conflict, "the link is closed"));
+            let link = self.links.lock().get(&number).cloned();
+            let link = link.ok_or_else(|| Error::new(ErrorKind::Conflict, "the link is closed"));
             let acting = async {
-                let inlet = inlet?;
-                inlet.check().map_err(lost)?;
-                act(inlet, messages).await
+                let link = link?;
+                link.check().map_err(lost)?;
+                act(link, messages).await
             };
             results.insert(number, acting.await);
         }
-        handles.iter().map(|(inlet, _)| results[inlet].clone()).collect()
+        handles.iter().map(|(link, _)| results[link].clone()).collect()
     }
 }
 
 #[async_trait]
-impl QueueSender for Feed {
+impl QueueSender for AmqpQueue {
     async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>> {
-        self.outlet.put(envelopes).await
+        self.sender.put(envelopes).await
     }
 }
 
 #[async_trait]
-impl Queue for Feed {
+impl Queue for AmqpQueue {
     fn most_fetches(&self) -> usize {
         1
     }
@@ -224,26 +228,26 @@ impl Queue for Feed {
         }
     }
 
-    /// Loans are only ever ended all together, which `close` does.
+    /// Messages in flight only ever go back all together, which `close` does.
     async fn set_visibility(&self, handles: &[String], lease: Duration) -> Vec<Result<()>> {
-        let renew = |inlet: Arc<Inlet>, messages: Vec<u64>| async move {
+        let renew = |link: Arc<LinkReceiver>, messages: Vec<u64>| async move {
             match self.message_locks().filter(|_| !lease.is_zero()) {
-                Some(locks) => locks.renew_messages(&inlet, &messages).await,
+                Some(locks) => locks.renew_messages(&link, &messages).await,
                 None => Ok(()),
             }
         };
-        self.by_inlet(handles, renew).await
+        self.by_link(handles, renew).await
     }
 
     async fn delete(&self, handles: &[String]) -> Vec<Result<()>> {
-        let accept = |inlet: Arc<Inlet>, messages: Vec<u64>| async move {
+        let accept = |link: Arc<LinkReceiver>, messages: Vec<u64>| async move {
             if let Some(locks) = self.message_locks().filter(|_| self.confirms) {
-                locks.complete(&inlet, &messages).await?;
+                locks.complete(&link, &messages).await?;
             }
-            inlet.accept(&messages);
+            link.accept(&messages);
             Ok(())
         };
-        let results = self.by_inlet(handles, accept).await;
+        let results = self.by_link(handles, accept).await;
         if self.has_sessions() {
             self.wake();
         }
@@ -252,6 +256,6 @@ impl Queue for Feed {
 
     async fn close(&self) {
         self.closing.cancel();
-        join_all(self.inlets().iter().map(|inlet| inlet.close())).await;
+        join_all(self.links().iter().map(|link| link.close())).await;
     }
 }
