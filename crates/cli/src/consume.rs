@@ -9,8 +9,9 @@ use clap::Args;
 use ferrybus::{Bus, Context, HandlerResult, Message, RetryPolicy, Unhandled};
 use tokio::sync::mpsc;
 
+use crate::exec;
+use crate::options::TopicOptions;
 use crate::terminal::{printable, termination};
-use crate::{TopicOptions, exec};
 
 #[derive(Args)]
 pub struct Options {

@@ -5,7 +5,7 @@ use clap::Args;
 use ferrybus::database::Schema;
 use ferrybus::sqlx::AnyPool;
 
-use crate::desk::is_missing_file;
+use crate::session::is_missing_file;
 
 #[derive(Args)]
 pub struct DatabaseUrl {

@@ -3,12 +3,12 @@
 mod console;
 mod consume;
 mod database;
-mod desk;
 mod details;
 mod dlq;
 mod exec;
 mod lines;
 mod migrate;
+mod options;
 mod outbox;
 mod payload;
 mod provision;
@@ -16,6 +16,7 @@ mod publish;
 mod query;
 mod retire;
 mod saga;
+mod session;
 mod status;
 mod stream;
 mod terminal;
@@ -24,11 +25,11 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use ferrybus::{Bus, Error, Order, Topic};
+use clap::{CommandFactory, Parser, Subcommand};
+use ferrybus::{Bus, Error};
 use tracing_subscriber::EnvFilter;
 
-const DEFAULT_BROKER: &str = "sqlite://ferrybus.db";
+use crate::options::DEFAULT_BROKER;
 
 /// Publish, consume, and manage dead letters, on any broker.
 #[derive(Parser)]
@@ -70,21 +71,6 @@ enum Command {
     Migrate(migrate::Options),
     /// Print the script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Args)]
-struct TopicOptions {
-    /// The topic's name
-    topic: String,
-    /// The topic keeps order per key
-    #[arg(long)]
-    ordered: bool,
-}
-
-impl TopicOptions {
-    fn topic(&self) -> Topic {
-        Topic::new(&self.topic, if self.ordered { Order::PerKey } else { Order::None })
-    }
 }
 
 async fn with_bus(url: &str, work: impl AsyncFnOnce(&Bus) -> Result<()>) -> Result<()> {

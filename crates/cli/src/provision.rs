@@ -7,7 +7,7 @@ use clap::Args;
 use ferrybus::adapter::{BrokerUrl, Resource};
 use ferrybus::{Bus, ErrorKind, Topic};
 
-use crate::TopicOptions;
+use crate::options::TopicOptions;
 
 #[derive(Args)]
 pub struct Options {

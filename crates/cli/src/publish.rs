@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 
-use crate::TopicOptions;
 use crate::lines::{BYTE_ORDER_MARK, Lines};
+use crate::options::TopicOptions;
 use crate::terminal::counted;
 
 /// How much may be on its way to the broker.

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::database::DatabaseUrl;
-use crate::desk::login;
 use crate::details::time;
+use crate::session::login;
 use crate::terminal::{confirm, json_line, json_line_with, printable, printable_lines};
 
 #[derive(Args)]

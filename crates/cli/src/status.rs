@@ -8,7 +8,7 @@ use ferrybus::{Bus, Counts, Filter};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use crate::desk::QUEUES_AT_ONCE;
+use crate::session::QUEUES_AT_ONCE;
 use crate::terminal::{counted, json_line, printable};
 
 #[derive(Args)]

@@ -7,19 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use ferrybus::{DeadLetters, Filter};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::task::block_in_place;
 
-use super::Console;
 use super::search::Search;
 use super::snapshot::Snapshot;
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Action {
-    Replay,
-    Discard,
-}
+use super::state::{Action, Console, Job};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,16 +29,6 @@ pub struct Order {
     target: Target,
     rate: Option<NonZeroU32>,
     visitor: Option<String>,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Job {
-    action: Action,
-    total: usize,
-    done: usize,
-    pub is_running: bool,
-    is_stopping: bool,
-    error: Option<String>,
 }
 
 impl Target {
@@ -75,7 +58,7 @@ impl Target {
 impl Console {
     /// A visitor's name is their own word, so the console's operator stands beside it.
     pub fn operator(&self, visitor: Option<&str>) -> String {
-        let own = format!("the console of {}", self.desk.operator);
+        let own = format!("the console of {}", self.session.operator);
         let visitor = visitor.map(|name| &name[..name.floor_char_boundary(100)]);
         visitor.map_or(own.clone(), |name| format!("{name}, at {own}"))
     }

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::from_fn_with_state;
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::Html;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use ferrybus::FailureKind;
@@ -15,10 +14,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
+use super::answer::{Answer, Shared, may_change};
 use super::guard::{self, Guard};
 use super::job::Order;
+use super::sagas;
 use super::search::Search;
-use super::{Console, sagas};
+use super::state::Console;
 use crate::details::Details;
 use crate::payload;
 
@@ -39,23 +40,6 @@ const FILES: [(&str, &str, &str); 12] = [
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
 ];
-
-pub(super) type Shared = State<Arc<Console>>;
-pub(super) type Answer = Result<Json<Value>, Refusal>;
-
-pub(super) struct Refusal(StatusCode, anyhow::Error);
-
-impl<E: Into<anyhow::Error>> From<E> for Refusal {
-    fn from(error: E) -> Self {
-        Self(StatusCode::UNPROCESSABLE_ENTITY, error.into())
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, ferrybus::Error::describe(&*self.1)).into_response()
-    }
-}
 
 pub fn all(console: Arc<Console>, guard: Guard) -> Router {
     let html =
@@ -84,16 +68,12 @@ pub fn all(console: Arc<Console>, guard: Guard) -> Router {
         .with_state(console)
 }
 
-pub(super) fn may_change(console: &Console) -> Result<(), Refusal> {
-    match console.read_only {
-        true => Err(Refusal(StatusCode::FORBIDDEN, anyhow!("the console is read-only"))),
-        false => Ok(()),
-    }
-}
-
 async fn status(State(console): Shared) -> Json<Value> {
-    let broker =
-        console.desk.archive.as_ref().map_or(console.desk.bus.capabilities().system, |_| "archive");
+    let broker = console
+        .session
+        .archive
+        .as_ref()
+        .map_or(console.session.bus.capabilities().system, |_| "archive");
     Json(json!({
         "broker": broker, "read_only": console.read_only, "kinds": FailureKind::ALL,
         "job": *console.job.borrow(), "has_sagas": console.sagas.is_some(),

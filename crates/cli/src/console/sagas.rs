@@ -8,8 +8,8 @@ use ferrybus::sqlx::Any;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Console;
-use super::routes::{Answer, Shared, may_change};
+use super::answer::{Answer, Shared, may_change};
+use super::state::Console;
 use crate::details::time;
 use crate::saga::{Verdict, fields, fields_with_history};
 

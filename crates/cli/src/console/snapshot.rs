@@ -8,11 +8,6 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use ferrybus::{DeadLetter, DeadLetters, Filter};
-use futures_util::future::join_all;
-use tokio::sync::Semaphore;
-
-use super::Console;
-use crate::desk::QUEUES_AT_ONCE;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -41,7 +36,7 @@ pub struct Content {
 }
 
 impl Content {
-    async fn read(queue: &DeadLetters, may_replay: bool) -> Result<Self> {
+    pub async fn read(queue: &DeadLetters, may_replay: bool) -> Result<Self> {
         let (mut file, mut places, mut length) =
             (BufWriter::new(tempfile::tempfile()?), HashMap::new(), 0);
         let mut oldest = None;
@@ -106,41 +101,5 @@ impl Snapshot {
             format!("no dead letter has the id {id:?}; someone may have replayed or discarded it")
         })?;
         content.at(place)
-    }
-}
-
-impl Console {
-    pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.snapshot.borrow().clone()
-    }
-
-    /// Discovers the queues, and reads them all. The caller has the turn.
-    pub async fn read_all(&self) -> Result<()> {
-        self.publish(self.copy(self.desk.queues(&self.scope).await?).await);
-        Ok(())
-    }
-
-    /// Reads queues that have changed. The caller has the turn.
-    pub async fn read_again(&self, queues: Vec<DeadLetters>) {
-        let fresh = self.copy(queues).await;
-        let newest = |old: &Arc<QueueCopy>| {
-            fresh.iter().find(|new| new.label == old.label).unwrap_or(old).clone()
-        };
-        self.publish(self.snapshot().queues.iter().map(newest).collect());
-    }
-
-    async fn copy(&self, queues: Vec<DeadLetters>) -> Vec<Arc<QueueCopy>> {
-        let places = &Semaphore::new(QUEUES_AT_ONCE);
-        let copy = |queue: DeadLetters| async move {
-            let (_place, taken_at) = (places.acquire().await, SystemTime::now());
-            let content = Content::read(&queue, !self.read_only).await;
-            Arc::new(QueueCopy { label: queue.to_string(), queue, taken_at, content })
-        };
-        join_all(queues.into_iter().map(copy)).await
-    }
-
-    fn publish(&self, queues: Vec<Arc<QueueCopy>>) {
-        self.snapshot
-            .send_modify(|old| *old = Arc::new(Snapshot { version: old.version + 1, queues }));
     }
 }

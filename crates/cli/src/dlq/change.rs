@@ -12,7 +12,7 @@ use ferrybus::DeadLetters;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::edit;
-use super::look::{NO_MATCH, warn_if_partial, write_causes};
+use super::look::{NO_MATCH, warn_if_all_get_it, warn_if_partial, write_causes};
 use crate::query::Query;
 use crate::terminal::{confirm, counted, termination};
 
@@ -37,15 +37,6 @@ pub struct Choice {
     yes: bool,
     #[command(flatten)]
     query: Query,
-}
-
-pub async fn warn_if_all_get_it(queue: &DeadLetters) -> Result<()> {
-    if queue.replays_to_all().await? {
-        eprintln!(
-            "note: this replay goes to a topic, so each of its subscribers gets the messages"
-        );
-    }
-    Ok(())
 }
 
 /// Shows progress, lets Ctrl-C end the work after the current batch, and reports how many were `done`.

@@ -9,10 +9,10 @@ use clap::Args;
 use ferrybus::{DeadLetter, DeadLetters, Message};
 use tempfile::TempPath;
 
-use super::change::warn_if_all_get_it;
-use crate::desk::Desk;
+use super::look::warn_if_all_get_it;
 use crate::lines::Lines;
 use crate::payload::{self, Form};
+use crate::session::OperatorSession;
 use crate::terminal::{confirm, printable};
 
 #[derive(Args)]
@@ -35,8 +35,8 @@ pub struct Options {
     pub yes: bool,
 }
 
-fn read(desk: &Desk, path: &Path) -> Result<Vec<u8>> {
-    let limit = desk.bus.capabilities().max_message_bytes;
+fn read(session: &OperatorSession, path: &Path) -> Result<Vec<u8>> {
+    let limit = session.bus.capabilities().max_message_bytes;
     let reading = || Lines::new(BufReader::new(File::open(path)?), limit).whole();
     reading().with_context(|| format!("cannot read {}", path.display()))
 }
@@ -113,18 +113,18 @@ async fn send(
     Ok(writeln!(io::stdout(), "replayed 1 dead letter")?)
 }
 
-pub async fn run(desk: &Desk, queue: DeadLetters, options: Options) -> Result<()> {
+pub async fn run(session: &OperatorSession, queue: DeadLetters, options: Options) -> Result<()> {
     let letter = queue.get(&options.id).await?;
     let original = letter.message().clone();
     if let Some(path) = &options.payload {
-        let edited = original.with_payload(payload::from_file(&read(desk, path)?).to_vec());
+        let edited = original.with_payload(payload::from_file(&read(session, path)?).to_vec());
         return send(&queue, &letter, edited, &options).await;
     } else if !options.headers.is_empty() {
         return send(&queue, &letter, original, &options).await;
     }
     let draft = run_editor(original.body()).await?;
     let finishing = async {
-        let saved = String::from_utf8(read(desk, &draft)?).context("the edit is not UTF-8")?;
+        let saved = String::from_utf8(read(session, &draft)?).context("the edit is not UTF-8")?;
         let payload = payload::from_editor(original.body(), &saved);
         if payload == original.body() {
             return Ok(false);

@@ -8,8 +8,8 @@ use ferrybus::{DeadLetter, DeadLetters, Filter, Summary};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use crate::desk::QUEUES_AT_ONCE;
 use crate::query::Query;
+use crate::session::QUEUES_AT_ONCE;
 use crate::terminal::{counted, excerpt, json_line, printable, roughly};
 
 pub const NO_MATCH: &str = "no dead letter matches the filters";
@@ -156,6 +156,15 @@ pub async fn list(queue: &DeadLetters, query: &Query, json: bool) -> Result<()> 
         eprintln!(
             "the broker keeps each for {} at most; `ferrybus dlq archive` keeps them for good",
             roughly(kept)
+        );
+    }
+    Ok(())
+}
+
+pub async fn warn_if_all_get_it(queue: &DeadLetters) -> Result<()> {
+    if queue.replays_to_all().await? {
+        eprintln!(
+            "note: this replay goes to a topic, so each of its subscribers gets the messages"
         );
     }
     Ok(())

@@ -14,15 +14,15 @@ use clap::{Args, Subcommand};
 use ferrybus::DeadLetters;
 
 use self::change::{Choice, Verb};
-use crate::desk::{self, Desk, Intent, Scope};
 use crate::query::Query;
+use crate::session::{self, Intent, OperatorSession, Scope};
 
 #[derive(Args)]
 pub struct Options {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    desk: desk::Options,
+    session: session::Options,
 }
 
 #[derive(Subcommand)]
@@ -148,8 +148,8 @@ fn rate(text: &str) -> Result<NonZeroU32, &'static str> {
 }
 
 impl Queue {
-    fn open(&self, desk: &Desk) -> DeadLetters {
-        desk.queue(&self.topic, self.group.as_deref())
+    fn open(&self, session: &OperatorSession) -> DeadLetters {
+        session.queue(&self.topic, self.group.as_deref())
     }
 }
 
@@ -159,46 +159,46 @@ impl Destination {
     }
 }
 
-async fn dispatch(desk: &Desk, command: Command) -> Result<()> {
+async fn dispatch(session: &OperatorSession, command: Command) -> Result<()> {
     match command {
-        Command::Groups { json, scope } => look::groups(desk.queues(&scope).await?, json).await,
+        Command::Groups { json, scope } => look::groups(session.queues(&scope).await?, json).await,
         Command::Causes(Listing { queue, json, query }) => {
-            look::causes(&queue.open(desk), &query, json).await
+            look::causes(&queue.open(session), &query, json).await
         }
         Command::List(Listing { queue, json, query }) => {
-            look::list(&queue.open(desk), &query, json).await
+            look::list(&queue.open(session), &query, json).await
         }
-        Command::Show { queue, id, raw } => show::run(&queue.open(desk).get(&id).await?, raw),
+        Command::Show { queue, id, raw } => show::run(&queue.open(session).get(&id).await?, raw),
         Command::Replay { queue, payload: Some(file), destination, choice, .. } => {
-            edit::run(desk, destination.of(queue.open(desk)), choice.into_edit(file)?).await
+            edit::run(session, destination.of(queue.open(session)), choice.into_edit(file)?).await
         }
         Command::Replay { queue, payload: None, rate, destination, choice } => {
             let queue =
-                rate.into_iter().fold(destination.of(queue.open(desk)), DeadLetters::with_rate);
+                rate.into_iter().fold(destination.of(queue.open(session)), DeadLetters::with_rate);
             choice.run(queue, Verb::Replay).await
         }
         Command::Edit { queue, destination, edit } => {
-            edit::run(desk, destination.of(queue.open(desk)), edit).await
+            edit::run(session, destination.of(queue.open(session)), edit).await
         }
-        Command::Discard { queue, choice } => choice.run(queue.open(desk), Verb::Discard).await,
+        Command::Discard { queue, choice } => choice.run(queue.open(session), Verb::Discard).await,
         Command::Export { queue, output, query } => {
-            transfer::export(&queue.open(desk), &query, output).await
+            transfer::export(&queue.open(session), &query, output).await
         }
-        Command::Import { queue, file } => transfer::import(queue.open(desk), file).await,
+        Command::Import { queue, file } => transfer::import(queue.open(session), file).await,
         Command::Archive { queue, to, query } => {
-            transfer::archive(queue.open(desk), &query, &to).await
+            transfer::archive(queue.open(session), &query, &to).await
         }
     }
 }
 
-pub async fn run(broker: Option<&str>, Options { command, desk }: Options) -> Result<()> {
+pub async fn run(broker: Option<&str>, Options { command, session }: Options) -> Result<()> {
     let intent = match command {
         Command::Replay { .. } | Command::Edit { .. } => Intent::Replay,
         Command::Import { .. } => Intent::Import,
         _ => Intent::Other,
     };
-    let desk = Desk::open(broker, desk, intent).await?;
-    let result = dispatch(&desk, command).await;
-    desk.close().await;
+    let session = OperatorSession::open(broker, session, intent).await?;
+    let result = dispatch(&session, command).await;
+    session.close().await;
     result
 }

@@ -9,11 +9,13 @@ use ferrybus::adapter::BrokerUrl;
 use ferrybus::{AuditFile, Bus, DeadLetters};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
+use crate::options::DEFAULT_BROKER;
+
 /// How many queues are read at a time.
 pub const QUEUES_AT_ONCE: usize = 4;
 
 #[derive(Args)]
-#[group(id = "desk")]
+#[group(id = "session")]
 #[command(next_help_heading = "Dead letters")]
 pub struct Options {
     /// Work on those that `dlq archive` moved to this sqlite:// or postgres:// database
@@ -62,14 +64,14 @@ pub fn login() -> String {
     format!("{}@{}", whoami::username().unwrap_or_default(), whoami::hostname().unwrap_or_default())
 }
 
-pub struct Desk {
+pub struct OperatorSession {
     pub bus: Bus,
     pub archive: Option<Bus>,
     pub operator: String,
     audit: Arc<AuditFile>,
 }
 
-impl Desk {
+impl OperatorSession {
     /// An archive can be read while its broker is down.
     pub async fn open(broker: Option<&str>, options: Options, intent: Intent) -> Result<Self> {
         let archive = match &options.archive {
@@ -81,7 +83,7 @@ impl Desk {
         };
         let url = match broker {
             _ if archive.is_none() || intent == Intent::Replay => {
-                broker.unwrap_or(crate::DEFAULT_BROKER).to_owned()
+                broker.unwrap_or(DEFAULT_BROKER).to_owned()
             }
             // The broker's name picks its dead letters out of the archive.
             Some(url) => {
@@ -103,14 +105,14 @@ impl Desk {
 
     /// `name` is a topic if there is a group, and else a foreign queue.
     pub fn queue(&self, name: &str, group: Option<&str>) -> DeadLetters {
-        let queue = self.staff(match group {
+        let queue = self.attributed(match group {
             Some(group) => self.bus.dead_letters(name, group),
             None => self.bus.foreign_dead_letters(name),
         });
         self.archive.iter().fold(queue, DeadLetters::in_archive)
     }
 
-    fn staff(&self, queue: DeadLetters) -> DeadLetters {
+    fn attributed(&self, queue: DeadLetters) -> DeadLetters {
         queue.with_operator(&self.operator).with_audit(self.audit.clone())
     }
 
@@ -126,7 +128,7 @@ impl Desk {
             None => self.bus.all_dead_letters().await,
         };
         let found = found.context("cannot discover the groups; name them with --queue")?;
-        Ok(found.into_iter().map(|queue| self.staff(queue)).collect())
+        Ok(found.into_iter().map(|queue| self.attributed(queue)).collect())
     }
 
     pub async fn close(&self) {
