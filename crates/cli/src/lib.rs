@@ -13,12 +13,12 @@
 mod console;
 mod consume;
 mod database;
-mod desk;
 mod details;
 mod dlq;
 mod exec;
 mod lines;
 mod migrate;
+mod options;
 mod outbox;
 mod payload;
 mod provision;
@@ -26,6 +26,7 @@ mod publish;
 mod query;
 mod retire;
 mod saga;
+mod session;
 mod status;
 mod stream;
 mod terminal;
@@ -34,11 +35,11 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use ferrybus::{Bus, Error, ErrorKind, Order, Topic};
+use clap::{CommandFactory, Parser, Subcommand};
+use ferrybus::{Bus, Error, ErrorKind};
 use tracing_subscriber::EnvFilter;
 
-const DEFAULT_BROKER: &str = "sqlite://ferrybus.db";
+use crate::options::DEFAULT_BROKER;
 
 /// Publish, consume, and manage dead letters, on any broker.
 #[derive(Parser)]
@@ -80,21 +81,6 @@ enum Command {
     Migrate(migrate::Options),
     /// Print the script that completes this command in a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Args)]
-struct TopicOptions {
-    /// The topic's name
-    topic: String,
-    /// The topic keeps order per key
-    #[arg(long)]
-    ordered: bool,
-}
-
-impl TopicOptions {
-    fn topic(&self) -> Topic {
-        Topic::new(&self.topic, if self.ordered { Order::PerKey } else { Order::None })
-    }
 }
 
 async fn with_bus(url: &str, work: impl AsyncFnOnce(&Bus) -> Result<()>) -> Result<()> {
