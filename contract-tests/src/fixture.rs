@@ -35,9 +35,9 @@ pub(crate) fn numbered(keys: usize, each: usize) -> Vec<Message> {
         .collect()
 }
 
-/// Why a case does not apply. A case returns it as its error.
+/// Why a case does not apply. A case returns it as its error, and is reported as unsupported.
 #[derive(Debug)]
-pub(crate) struct Unsupported(pub &'static str);
+pub struct Unsupported(pub &'static str);
 
 impl std::fmt::Display for Unsupported {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -13,7 +13,7 @@ mod report;
 mod runner;
 mod target;
 
-pub use fixture::{Fixture, JOBS, ORDERS};
+pub use fixture::{Fixture, JOBS, ORDERS, Unsupported};
 #[doc(hidden)]
 pub use mutants::mutant_trials;
 pub use probe::{Probe, Sighting};
