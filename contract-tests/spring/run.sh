@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs Failing.java until its standard input ends. With no arguments, it only installs and compiles.
 #   run.sh [SERVERS PLAIN_TOPIC RETRIED_TOPIC]
+# Outside CI, it exits with 69 if a tool is missing, so that callers can report a skip.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -9,9 +10,18 @@ source "$here/../../scripts/common.sh"
 version=4.2.0
 jars=$cache/spring-kafka-$version
 
-need javac openjdk=17
+install_or_skip() {
+  if [[ -z ${CI:-} && ! -e $cache/conda/${1/=/-}/.complete ]] && ! command -v micromamba >/dev/null; then
+    echo "Spring is skipped: it needs $1, or micromamba to install that" >&2
+    exit 69
+  fi
+  use_conda_package "$1"
+}
+
+# macOS has a javac command even when it has no JDK, and Spring needs 17 or later.
+javac --release 17 -version >/dev/null 2>&1 || install_or_skip openjdk=17
 if [[ ! -e $jars/.complete ]]; then
-  need mvn maven=3.9
+  command -v mvn >/dev/null || install_or_skip maven=3.9
   mvn --quiet --batch-mode -f "$here/pom.xml" -Dspring.kafka.version=$version \
     dependency:copy-dependencies -DoutputDirectory="$jars" >&2
   touch "$jars/.complete"

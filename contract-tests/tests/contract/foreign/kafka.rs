@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use ferrybus::{FailureKind, Filter};
-use ferrybus_contract_tests::Fixture;
+use ferrybus_contract_tests::{Fixture, Unsupported};
 use rdkafka::Message as _;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{Consumer, StreamConsumer};
@@ -17,8 +17,16 @@ use crate::kafka::client;
 crate::native_cases!(what_spring_dead_lettered_is_read_and_replayed,);
 
 const SPRING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/spring/run.sh");
+/// The script exits with this status if a tool is missing, unless `CI` is set.
+const MISSING_TOOL: i32 = 69;
 
 async fn what_spring_dead_lettered_is_read_and_replayed(t: Fixture) -> Result<()> {
+    let installed = Command::new(SPRING).status().await?;
+    ensure!(
+        installed.code() != Some(MISSING_TOOL),
+        Unsupported("Spring needs JDK 17 or later and Maven, or micromamba to install them")
+    );
+    ensure!(installed.success(), "Spring could not be installed");
     let names = ["plain", "retried", "plain-dlt", "retried-dlt", "retried-retry"]
         .map(|name| format!("{}-{name}", t.namespace()));
     let [plain, retried, plain_dlt, retried_dlt, _] = &names;
@@ -43,7 +51,6 @@ async fn what_spring_dead_lettered_is_read_and_replayed(t: Fixture) -> Result<()
             FutureRecord::to(topic).partition(partition).key("k").payload(payload).headers(headers);
         producer.send(record, Duration::from_secs(30)).await.map_err(|(error, _)| error)?;
     }
-    ensure!(Command::new(SPRING).status().await?.success(), "Spring could not be installed");
     let servers = config.get("bootstrap.servers").context("no servers")?;
     let mut spring = Command::new(SPRING)
         .args([servers, plain, retried])
