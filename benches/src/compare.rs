@@ -158,6 +158,10 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
         options.broker,
         names.join(", ")
     );
+    if options.broker == "all" {
+        // This may restart the program, so it comes before the first measurement.
+        ferrybus_test_servers::find_engine();
+    }
     for backend in
         backends.iter().filter(|backend| ["all", backend.name()].contains(&&*options.broker))
     {

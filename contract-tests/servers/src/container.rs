@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, bail, ensure};
-use testcontainers::bollard::models::{HostConfig, PortBinding};
+use anyhow::{Context as _, Result, anyhow, bail};
+use testcontainers::bollard::models::{HostConfig, NetworkCreateRequest, PortBinding};
 use testcontainers::core::client::docker_client_instance;
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, ContainerRequest, GenericImage, ImageExt};
 
-use super::{Control, TestBroker, free_ports, setting};
+use super::{Control, TestBroker, block_on, engine, free_ports, interrupt, setting};
 
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Every container and network has this label, so that what a killed run leaves can be found.
+const LABEL: (&str, &str) = ("ferrybus.test", "true");
 
 #[derive(Default)]
 struct Recipe {
@@ -25,8 +27,13 @@ struct Recipe {
     files: &'static [(&'static str, &'static str)],
     /// What its log says each time that it is ready.
     ready: &'static str,
-    /// The image of a database that it needs, which gets the same environment.
-    database: Option<&'static str>,
+    database: Option<Database>,
+}
+
+/// A database that must be ready before the broker starts. It gets the broker's environment.
+struct Database {
+    image: &'static str,
+    ready: &'static str,
 }
 
 fn recipe(name: &str, [port, proxy, upstream]: [u16; 3]) -> Result<Recipe> {
@@ -82,7 +89,8 @@ fn recipe(name: &str, [port, proxy, upstream]: [u16; 3]) -> Result<Recipe> {
             ..Recipe::default()
         },
         "pubsub" => Recipe {
-            image: "google/cloud-sdk:583.0.0-emulators",
+            // Google deletes each tag a year after it was published.
+            image: "gcr.io/google.com/cloudsdktool/google-cloud-cli:583.0.0-emulators",
             url: format!("pubsub://ferrybus-test?endpoint=http://127.0.0.1:{port}"),
             ports: vec![(port, 8085)],
             command: "gcloud beta emulators pubsub start --host-port=0.0.0.0:8085",
@@ -94,12 +102,22 @@ fn recipe(name: &str, [port, proxy, upstream]: [u16; 3]) -> Result<Recipe> {
             url: format!("amqp1://artemis:artemis@127.0.0.1:{port}"),
             ports: vec![(port, 5672)],
             environment: "JAVA_ARGS_APPEND=-Dbroker.properties=/tmp/ferrybus.properties".to_owned(),
+            // By default it blocks publishers once the engine's disk is 90% full.
             files: &[(
                 "/tmp/ferrybus.properties",
-                "acceptorConfigurations.amqp.params.amqpIdleTimeout=20000\n\
+                "maxDiskUsage=-1\n\
+                 acceptorConfigurations.amqp.params.amqpIdleTimeout=20000\n\
                  acceptorConfigurations.amqp.params.directDeliver=false\n",
             )],
             ready: "AMQ221007",
+            ..Recipe::default()
+        },
+        "nats" => Recipe {
+            image: "nats:2.15.3",
+            url: format!("nats://nats:nats@127.0.0.1:{port}"),
+            ports: vec![(port, 4222)],
+            command: "--jetstream --store_dir /data --user nats --pass nats",
+            ready: "Server is ready",
             ..Recipe::default()
         },
         "servicebus" => Recipe {
@@ -116,86 +134,154 @@ fn recipe(name: &str, [port, proxy, upstream]: [u16; 3]) -> Result<Recipe> {
                 )?
             ),
             ready: "Emulator Service is Successfully Up",
-            database: Some("mcr.microsoft.com/mssql/server:2022-latest"),
+            database: Some(Database {
+                image: "mcr.microsoft.com/mssql/server:2022-latest",
+                ready: "SQL Server is now ready for client connections",
+            }),
             ..Recipe::default()
         },
         _ => bail!("there is no image for `{name}`"),
     })
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+/// A network for a broker and its database. `testcontainers` cannot label one that it creates.
+struct Network(String);
+
+impl Network {
+    fn create(name: String) -> Result<Self> {
+        let labels = Some(HashMap::from([(LABEL.0.to_owned(), LABEL.1.to_owned())]));
+        let request = NetworkCreateRequest { name: name.clone(), labels, ..Default::default() };
+        block_on(async { Ok(docker_client_instance().await?.create_network(request).await?) })
+            .with_context(|| format!("creating the network {name}"))?;
+        Ok(Self(name))
+    }
 }
 
-pub(super) fn has_engine() -> bool {
-    block_on(async { Ok(docker_client_instance().await?.ping().await?) }).is_ok()
+impl Drop for Network {
+    fn drop(&mut self) {
+        let remove = async { Ok(docker_client_instance().await?.remove_network(&self.0).await?) };
+        if let Err(error) = block_on(remove) {
+            eprintln!("the network {} could not be removed: {error:#}", self.0);
+        }
+    }
 }
 
-struct Running {
+/// A container, with the way to tell that it is ready.
+struct Server {
     container: Container<GenericImage>,
-    url: String,
     ready: &'static str,
-    _database: Option<Container<GenericImage>>,
+    /// A broker must also accept a connection to this URL.
+    url: Option<String>,
 }
 
-impl Running {
+impl Server {
+    fn start(
+        request: ContainerRequest<GenericImage>,
+        ready: &'static str,
+        url: Option<String>,
+    ) -> Result<Self> {
+        let image = request.descriptor();
+        interrupt::yield_to_watchdog();
+        let container = request.start().context(image.clone())?;
+        let server = Self { container, ready, url };
+        interrupt::listen()?;
+        server.wait(0).context(image)?;
+        Ok(server)
+    }
+
     fn log(&self) -> Result<String> {
         let log = [self.container.stdout_to_vec()?, self.container.stderr_to_vec()?].concat();
         Ok(String::from_utf8_lossy(&log).into_owned())
+    }
+
+    fn connect(&self, deadline: Instant) -> Result<()> {
+        let Some(url) = &self.url else { return Ok(()) };
+        // The last attempt needs time to fail with an error of its own.
+        let limit = deadline.saturating_duration_since(Instant::now()) + PATIENCE / 4;
+        block_on(async {
+            tokio::time::timeout(limit, ferrybus::connect(url)).await.context("it timed out")??;
+            Ok(())
+        })
     }
 
     /// `before` is how often the log had said that it is ready.
     fn wait(&self, before: usize) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         loop {
+            // This is asked first, so that the log of a container that has exited is complete.
+            let is_running = self.container.is_running()?;
             let log = self.log()?;
-            let connect = async { Ok(ferrybus::connect(&self.url).await?) };
-            if log.matches(self.ready).count() > before && block_on(connect).is_ok() {
-                return Ok(());
+            let obstacle = if log.matches(self.ready).count() > before {
+                match self.connect(deadline) {
+                    Ok(()) => return Ok(()),
+                    Err(error) => error.context("the last attempt to connect failed"),
+                }
+            } else {
+                anyhow!("its log has not said {:?}", self.ready)
+            };
+            if !is_running || Instant::now() >= deadline {
+                bail!(not_ready(is_running, &obstacle, &log));
             }
-            let tail = &log[log.floor_char_boundary(log.len().saturating_sub(3000))..];
-            ensure!(
-                Instant::now() < deadline && self.container.is_running()?,
-                "it is not ready:\n{tail}"
-            );
             std::thread::sleep(Duration::from_millis(500));
         }
     }
 }
 
+impl Drop for Server {
+    fn drop(&mut self) {
+        interrupt::yield_to_watchdog();
+    }
+}
+
+fn not_ready(is_running: bool, obstacle: &anyhow::Error, log: &str) -> String {
+    let state =
+        if is_running { format!("is not ready after {PATIENCE:?}") } else { "exited".to_owned() };
+    let tail = &log[log.floor_char_boundary(log.len().saturating_sub(3000))..];
+    format!("the container {state}, and {obstacle:#}\nThe end of its log:\n{tail}")
+}
+
+/// The fields are dropped in this order, and a network can be removed only when it is empty.
+struct Running {
+    broker: Server,
+    _database: Option<Server>,
+    _network: Option<Network>,
+}
+
 impl Control for Running {
     fn kill(&self) -> Result<()> {
-        Ok(self.container.stop_with_timeout(Some(0))?)
+        Ok(self.broker.container.stop_with_timeout(Some(0))?)
     }
 
     fn restart(&self) -> Result<()> {
-        let before = self.log()?.matches(self.ready).count();
-        self.container.start()?;
-        self.wait(before)
+        let before = self.broker.log()?.matches(self.broker.ready).count();
+        self.broker.container.start()?;
+        self.broker.wait(before)
     }
 }
 
 fn request_for(image: &str, environment: &str) -> Result<ContainerRequest<GenericImage>> {
     let (repository, tag) = image.rsplit_once(':').context("an image is written NAME:TAG")?;
     let variables = environment.split_whitespace().filter_map(|pair| pair.split_once('='));
-    let request = ContainerRequest::from(GenericImage::new(repository, tag));
+    let request = GenericImage::new(repository, tag).with_label(LABEL.0, LABEL.1);
     Ok(variables.fold(request, |request, (variable, value)| request.with_env_var(variable, value)))
 }
 
 pub(super) fn start(name: &str) -> Result<TestBroker> {
+    engine::require()?;
     // The ports are chosen here, so that a restart keeps them and Kafka can advertise them.
     let chosen = free_ports()?;
     let Recipe { image, url, ports, environment, command, files, ready, database } =
         recipe(name, chosen)?;
     let image = setting(&format!("{name}_image")).unwrap_or_else(|| image.to_owned());
     let mut request = request_for(&image, &environment)?.with_cmd(command.split_whitespace());
-    let mut _database = None;
-    if let Some(image) = database {
-        let network = format!("ferrybus-{}", chosen[0]);
+    let (mut _network, mut _database) = (None, None);
+    if let Some(Database { image, ready }) = database {
+        eprintln!("{name}: starting its database in a container, from {image}");
+        let network = &_network.insert(Network::create(format!("ferrybus-{}", chosen[0]))?).0;
         let unpublished = |host: &mut HostConfig| host.publish_all_ports = Some(false);
         let beside = request_for(image, &environment)?.with_host_config_modifier(unpublished);
         let beside = beside.with_container_name(format!("{network}-database"));
-        _database = Some(beside.with_network(&network).start().context(image)?);
+        _database = Some(Server::start(beside.with_network(network), ready, None)?);
         request = request.with_network(network);
     }
     for (path, text) in files {
@@ -211,17 +297,43 @@ pub(super) fn start(name: &str) -> Result<TestBroker> {
     let loopback_only = move |host: &mut HostConfig| {
         (host.port_bindings, host.publish_all_ports) = (Some(bindings.clone()), Some(false));
     };
-    let container =
-        request.with_host_config_modifier(loopback_only).start().context(image.clone())?;
-    let running = Running { container, url: url.clone(), ready, _database };
-    running.wait(0).context(image.clone())?;
+    eprintln!("{name}: starting a container, from {image}");
+    let request = request.with_host_config_modifier(loopback_only);
+    let broker = Server::start(request, ready, Some(url.clone()))?;
     let is_stand_in = matches!(name, "sqs" | "kinesis" | "pubsub" | "servicebus");
     Ok(TestBroker {
         name: name.to_owned(),
         server: image + if is_stand_in { " (stand-in)" } else { "" },
         launcher: "testcontainers",
         detour: (name == "kafka").then_some([chosen[1], chosen[2]]),
-        control: Some(Box::new(running)),
+        control: Some(Box::new(Running { broker, _database, _network })),
         url,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_shows_the_connection_error_and_the_end_of_the_log() {
+        let obstacle = anyhow!("connection refused").context("the last attempt to connect failed");
+        let said = not_ready(true, &obstacle, &format!("first{}last!", "é".repeat(2000)));
+        assert!(said.contains("after 120s") && said.contains("connection refused"), "{said}");
+        assert!(said.ends_with("last!") && !said.contains("first"), "{said}");
+    }
+
+    #[test]
+    fn an_exit_is_not_reported_as_a_timeout() {
+        let said = not_ready(false, &anyhow!("its log is empty"), "");
+        assert!(said.starts_with("the container exited"), "{said}");
+    }
+
+    #[test]
+    fn a_container_is_labelled() -> Result<()> {
+        let request = request_for("localhost:5000/kafka:4", "")?;
+        assert_eq!(request.descriptor(), "localhost:5000/kafka:4");
+        assert!(request.labels().contains_key("ferrybus.test"));
+        Ok(())
+    }
 }

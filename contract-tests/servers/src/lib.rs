@@ -4,6 +4,8 @@
 //! `FERRYBUS_LAUNCHER` set to `docker` or `native` chooses between the last two.
 
 mod container;
+mod engine;
+mod interrupt;
 mod native;
 
 use std::net::{SocketAddr, TcpListener};
@@ -51,20 +53,39 @@ fn free_ports<const N: usize>() -> Result<[u16; N]> {
     Vec::from_iter(free.take(N)).try_into().ok().context("no port is free")
 }
 
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// Looks for a container engine, unless `FERRYBUS_LAUNCHER` is `native`, and reports it on stderr.
+///
+/// `testcontainers` takes an engine's address only from `DOCKER_HOST`. So if the engine is on
+/// another socket than the default, this **restarts the program** with that variable set.
+/// [`TestBroker::start`] does the same, so call this first if the program has work before that
+/// which it must not repeat. Call it outside a tokio runtime.
+pub fn find_engine() {
+    if setting("launcher").as_deref() != Some("native") {
+        let _ = engine::require();
+    }
+}
+
 impl TestBroker {
-    /// Starts it if need be. Call this outside a tokio runtime.
+    /// Starts it if need be. Call this outside a tokio runtime, and see [`find_engine`].
     pub fn start(name: &str) -> Result<Self> {
         if let Some(url) = setting(&format!("{name}_url")) {
+            eprintln!("{name}: using the server in FERRYBUS_{}_URL", name.to_uppercase());
             let (name, server) = (name.to_owned(), "your own".to_owned());
             return Ok(Self { name, url, server, launcher: "url", detour: None, control: None });
         }
+        // A restart of the program must come before any server has been started.
+        find_engine();
         match setting("launcher").as_deref() {
             // Microsoft's emulator exists only as an image.
             _ if name == "servicebus" => container::start(name),
             // Its makers publish no image.
             _ if name == "pgbouncer" => native::start(name),
             Some("docker") => container::start(name),
-            None if container::has_engine() => container::start(name).or_else(|error| {
+            None if engine::require().is_ok() => container::start(name).or_else(|error| {
                 eprintln!("{name} runs natively, because its container did not start: {error:#}");
                 native::start(name)
             }),
