@@ -15,7 +15,7 @@ use crate::measure::{client, measure};
 use crate::pace::Numbers;
 use crate::report::name_of;
 use crate::tally::Measured;
-use crate::{dead_letters, peers, raw};
+use crate::{dead_letters, peers};
 
 type Open = dyn Fn(String) -> LocalBoxFuture<'static, ferrybus::Result<Bus>>;
 pub(crate) type Connect = fn(Job) -> LocalBoxFuture<'static, Result<Box<dyn Client>>>;
@@ -55,11 +55,17 @@ impl Backend {
         }
     }
 
+    /// As [`new`](Self::new), for a URL whose scheme is [registered](ferrybus::register_scheme).
+    pub fn at(name: &str, url: &str, messages: u64) -> Self {
+        Self::new(name, url, messages, async |url| ferrybus::connect(&url).await)
+    }
+
     /// Those of this repository.
+#[cfg(feature = "built-in")]
     pub fn all() -> Vec<Self> {
-        let ours = |name, messages| {
-            Self::new(name, "", messages, async |url| ferrybus::connect(&url).await)
-        };
+ use crate::raw;
+
+        let ours = |name, messages| Self::at(name, "", messages);
         let with_client = |name, messages, raw: Connect| Self {
             url: None,
             raw: Some(raw),
@@ -84,6 +90,7 @@ impl Backend {
             with_client("kinesis", [5_000, 200, 5_000], |job| Box::pin(raw::kinesis::connect(job))),
             with_client("pubsub", [5_000, 50, 500], |job| Box::pin(raw::pubsub::connect(job))),
             with_client("amqp1", [30_000, 300, 5_000], |job| Box::pin(raw::amqp1::connect(job))),
+            with_client("nats", [100_000, 5_000, 5_000], |job| Box::pin(raw::nats::connect(job))),
         ]
     }
 
@@ -106,7 +113,7 @@ impl Backend {
                 )
             }
             None => {
-                let broker = TestBroker::start(&self.name)?;
+                let broker = start_broker(&self.name)?;
                 (broker.url.clone(), broker.server.clone(), Box::new(broker))
             }
         };
@@ -121,6 +128,16 @@ impl Backend {
             _running,
         })
     }
+}
+
+#[cfg(feature = "built-in")]
+pub(crate) fn start_broker(name: &str) -> Result<TestBroker> {
+    TestBroker::start(name)
+}
+
+#[cfg(not(feature = "built-in"))]
+pub(crate) fn start_broker(name: &str) -> Result<TestBroker> {
+    anyhow::bail!("{name} needs the `built-in` feature")
 }
 
 /// If this process was started for one run, makes that run and gives `true`.

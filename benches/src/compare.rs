@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use clap::builder::ArgPredicate;
-use ferrybus_test_servers::TestBroker;
 
-use crate::backend::{Server, serve};
+use crate::backend::{Server, serve, start_broker};
 use crate::report::{self, Row, Runs, name_of};
 use crate::{Backend, Scenario, Subject, dead_letters, peers};
 
@@ -185,7 +184,7 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
             {
                 continue;
             } else if scenario.uses_outbox() && server.database.is_none() {
-                server.database = Some(TestBroker::start("postgres")?);
+                server.database = Some(start_broker("postgres")?);
             }
             rows.extend(
                 interleave(&server, scenario, payload_bytes, options.runs)

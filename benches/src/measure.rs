@@ -22,7 +22,9 @@ pub async fn client(backend: &Backend, job: &Job) -> Result<Box<dyn Client>> {
 pub async fn measure(backend: &Backend, job: &Job) -> Result<Measured> {
     if job.subject == Subject::Ideal {
         return ideal(job).await;
-    } else if job.scenario.uses_event_store() {
+    }
+#[cfg(feature = "built-in")]
+    if job.scenario.uses_event_store() {
         return crate::eventstore::measure(job).await;
     } else if job.scenario.uses_outbox() {
         return crate::outbox::measure((backend.open)(job.bus_url()).await?, job).await;

@@ -3,8 +3,9 @@ version=2.15.3
 server="NATS $version"
 case $variant in
   tls) port=14223 url=natss://nats:nats@127.0.0.1:$port ;;
-  # Tests that kill it, or run beside the suite, have this one.
+  # The suite kills the usual one, so what runs beside it has this one.
   spare) port=14224 url=nats://nats:nats@127.0.0.1:$port ;;
+  [123]) port=$((14224 + variant)) url=nats://nats:nats@127.0.0.1:$port ;;
   *) port=14222 url=nats://nats:nats@127.0.0.1:$port ;;
 esac
 programs=$cache/nats-$version
@@ -18,13 +19,31 @@ install_server() {
 }
 
 start_server() {
-  local secure=()
-  [[ $variant != tls ]] ||
-    secure=(--tlsverify --tlscacert "$tls/ca.pem" --tlscert "$tls/server.pem" --tlskey "$tls/server.key")
+  local options=()
+  case $variant in
+    tls) options=(--tlsverify --tlscacert "$tls/ca.pem" --tlscert "$tls/server.pem" --tlskey "$tls/server.key") ;;
+    [123])
+      options=(--name "$name" --cluster_name ferrybus --cluster "nats://127.0.0.1:1423$variant"
+        --routes "nats://127.0.0.1:14231,nats://127.0.0.1:14232,nats://127.0.0.1:14233")
+      ;;
+  esac
   spawn server "$programs/nats-server" --addr 127.0.0.1 --port "$port" --user nats --pass nats \
-    --jetstream --store_dir "$run/data" "${secure[@]}"
+    --jetstream --store_dir "$run/data" "${options[@]}"
 }
 
 ready() {
-  grep -q 'Server is ready' "$run/server.log" && listening "$port"
+  grep -q 'Server is ready' "$run/server.log" && listening "$port" &&
+    { [[ $variant != [123] ]] || grep -q 'new .*metadata leader' "$run/server.log"; }
+}
+
+# Calls JetStream's API, and prints the answer: control STREAM.INFO.NAME [JSON]
+control() {
+  local body=${2:-} line LC_ALL=C
+  exec 3<>"/dev/tcp/127.0.0.1/$port"
+  # shellcheck disable=SC2016 # The dollar sign is a part of the subject.
+  printf 'CONNECT {"user":"nats","pass":"nats"}\r\nSUB answer 1\r\nPUB $JS.API.%s answer %d\r\n%s\r\n' \
+    "$1" "${#body}" "$body" >&3
+  while read -r -t 10 line <&3 && [[ $line != '{'* ]]; do :; done
+  echo "$line"
+  [[ $line == '{'* && $line != *'"err_code"'* ]]
 }

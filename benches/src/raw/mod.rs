@@ -5,6 +5,7 @@
 pub mod amqp1;
 pub mod kafka;
 pub mod kinesis;
+pub mod nats;
 pub mod postgres;
 pub mod pubsub;
 pub mod rabbitmq;

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use ferrybus::sqlx::{self, AssertSqlSafe};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -47,15 +46,16 @@ pub struct Scene<'a> {
 }
 
 impl Fault {
-    pub fn applies_to(self, broker: &str) -> bool {
+    pub fn applies_to(self, stage: &Stage) -> bool {
+        let broker = &*stage.name;
         match self {
             Self::KilledConsumer | Self::FrozenConsumer | Self::RollingRestart => true,
             Self::RollingUpgrade | Self::DependencyOutage | Self::CrashLoop => true,
-            Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => broker != "sqlite",
+            Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => stage.has_proxy(),
             // The stand-ins keep their data in memory, and have no setting that refuses a write.
-            Self::KilledBroker => matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1"),
-            Self::RefusedDeadLetters => !matches!(broker, "sqs" | "kinesis" | "pubsub"),
-            Self::LostNode => matches!(broker, "kafka" | "rabbitmq"),
+            Self::KilledBroker => matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1" | "nats"),
+            Self::RefusedDeadLetters => broker == "sqlite" || Self::KilledBroker.applies_to(stage),
+            Self::LostNode => matches!(broker, "kafka" | "rabbitmq" | "nats"),
         }
     }
 
@@ -232,6 +232,13 @@ impl Scene<'_> {
                     brokers(&["control", "amqp1", "addAddressSettings", &arguments])
                 });
             }
+            ("nats", _) => {
+                return destinations.try_for_each(|name| {
+                    let limit = if refuses { 1 } else { -1 };
+                    let config = json!({"name": name, "retention": "workqueue", "discard": "new", "max_msg_size": limit});
+                    brokers(&["control", "nats", &format!("STREAM.UPDATE.{name}"), &config.to_string()])
+                });
+            }
             ("postgres", true) => {
                 "ALTER TABLE ferrybus_dead_letters ADD CONSTRAINT chaos CHECK (false) NOT VALID"
             }
@@ -241,9 +248,19 @@ impl Scene<'_> {
             }
             (_, false) => "DROP TRIGGER chaos",
         };
-        tokio::runtime::Runtime::new()?.block_on(async {
-            let pool = ferrybus::database::connect(&self.stage.direct_url).await?;
-            Ok(sqlx::raw_sql(AssertSqlSafe(script)).execute(&pool).await.map(drop)?)
-        })
+        run_sql(&self.stage.direct_url, script)
     }
+}
+
+#[cfg(feature = "built-in")]
+fn run_sql(url: &str, script: &'static str) -> Result<()> {
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let pool = ferrybus::database::connect(url).await?;
+        Ok(ferrybus::sqlx::raw_sql(script).execute(&pool).await.map(drop)?)
+    })
+}
+
+#[cfg(not(feature = "built-in"))]
+fn run_sql(_: &str, _: &str) -> Result<()> {
+    anyhow::bail!("the SQL brokers need the `built-in` feature")
 }

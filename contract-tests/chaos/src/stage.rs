@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
+use ferrybus::adapter::BrokerUrl;
 use ferrybus_test_servers::TestBroker;
 
 /// Runs `scripts/brokers`.
@@ -46,13 +47,28 @@ impl Stage {
         })
     }
 
-    pub fn behind_proxy(name: &str) -> Result<Self> {
-        let (broker, proxy) = (TestBroker::native(name)?, TestBroker::native("toxiproxy")?);
+    /// A broker that someone else runs. Only one on 127.0.0.1 gets a proxy.
+    pub fn at(url: &str) -> Result<Self> {
+        let name = format!("{}-url", BrokerUrl::parse(url)?.scheme());
+        let broker = TestBroker::running(&name, url);
+        if broker.proxy().is_ok() {
+            return Self::behind_proxy(broker);
+        }
+        let (server, direct_url, url) = (broker.server, broker.url.clone(), broker.url);
+        Ok(Self { name, server, direct_url, url, nodes: Vec::new(), proxy: None, _folder: None })
+    }
+
+    pub fn has_proxy(&self) -> bool {
+        self.proxy.is_some()
+    }
+
+    pub fn behind_proxy(broker: TestBroker) -> Result<Self> {
+        let (name, proxy) = (broker.name.clone(), TestBroker::native("toxiproxy")?);
         let (listen, upstream, url) = broker.proxy()?;
         // A run that was killed may have left one.
         drop(toxiproxy(&format!("delete {name}")));
         toxiproxy(&format!("create --listen {listen} --upstream {upstream} {name}"))?;
-        let (name, server, direct_url) = (name.into(), broker.server.clone(), broker.url.clone());
+        let (server, direct_url) = (broker.server.clone(), broker.url.clone());
         Ok(Self {
             name,
             server,

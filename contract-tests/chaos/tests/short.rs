@@ -31,6 +31,7 @@ fn nothing_is_lost_or_reordered() {
         ("kafka:", "kafka killed_consumer"),
         ("amqp:", "rabbitmq cut_connections"),
         ("postgres:", "postgres refused_dead_letters"),
+        ("nats:", "nats cut_connections"),
         ("", "sqlite frozen_consumer"),
         ("", "sqlite rolling_upgrade"),
     ];

@@ -3,8 +3,11 @@
 //! A URL in `FERRYBUS_NAME_URL` comes first, then a Docker engine, then `scripts/brokers`.
 //! `FERRYBUS_LAUNCHER` set to `docker` or `native` chooses between the last two.
 
+#[cfg(feature = "containers")]
 mod container;
+#[cfg(feature = "containers")]
 mod engine;
+#[cfg(feature = "containers")]
 mod interrupt;
 mod native;
 
@@ -12,7 +15,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 
 /// A server that this process may kill. Dropping it stops what this process started.
 trait Control: Send + Sync {
@@ -35,6 +38,7 @@ pub struct TestBroker {
     control: Option<Box<dyn Control>>,
 }
 
+#[cfg(feature = "containers")]
 fn setting(name: &str) -> Option<String> {
     std::env::var(format!("FERRYBUS_{}", name.to_uppercase()))
         .ok()
@@ -53,6 +57,7 @@ fn free_ports<const N: usize>() -> Result<[u16; N]> {
     Vec::from_iter(free.take(N)).try_into().ok().context("no port is free")
 }
 
+#[cfg(feature = "containers")]
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
@@ -63,6 +68,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 /// another socket than the default, this **restarts the program** with that variable set.
 /// [`TestBroker::start`] does the same, so call this first if the program has work before that
 /// which it must not repeat. Call it outside a tokio runtime.
+#[cfg(feature = "containers")]
 pub fn find_engine() {
     if setting("launcher").as_deref() != Some("native") {
         let _ = engine::require();
@@ -71,11 +77,11 @@ pub fn find_engine() {
 
 impl TestBroker {
     /// Starts it if need be. Call this outside a tokio runtime, and see [`find_engine`].
-    pub fn start(name: &str) -> Result<Self> {
+    #[cfg(feature = "containers")]
+pub fn start(name: &str) -> Result<Self> {
         if let Some(url) = setting(&format!("{name}_url")) {
             eprintln!("{name}: using the server in FERRYBUS_{}_URL", name.to_uppercase());
-            let (name, server) = (name.to_owned(), "your own".to_owned());
-            return Ok(Self { name, url, server, launcher: "url", detour: None, control: None });
+            return Ok(Self::running(name, &url));
         }
         // A restart of the program must come before any server has been started.
         find_engine();
@@ -90,8 +96,14 @@ impl TestBroker {
                 native::start(name)
             }),
             None | Some("native") => native::start(name),
-            Some(other) => bail!("FERRYBUS_LAUNCHER must be `docker` or `native`, not {other:?}"),
+            Some(other) => anyhow::bail!("FERRYBUS_LAUNCHER must be `docker` or `native`, not {other:?}"),
         }
+    }
+
+    /// A server that someone else runs.
+    pub fn running(name: &str, url: &str) -> Self {
+        let (name, url, server) = (name.to_owned(), url.to_owned(), "your own".to_owned());
+        Self { name, url, server, launcher: "url", detour: None, control: None }
     }
 
     /// Starts any server of `scripts/brokers`, and never another.
@@ -107,7 +119,7 @@ impl TestBroker {
     /// Where a proxy must listen, where it must connect, and a URL that leads through it.
     pub fn proxy(&self) -> Result<(SocketAddr, SocketAddr, String)> {
         let after_host = self.url.split_once("127.0.0.1:").unwrap_or_default().1;
-        let direct: u16 = after_host.split(['/', ';']).next().unwrap_or_default().parse()?;
+        let direct: u16 = after_host.split(['/', ';', '?']).next().unwrap_or_default().parse()?;
         let [listen, upstream] =
             self.detour.unwrap_or([free_ports::<1>()?[0], direct]).map(loopback);
         Ok((listen, upstream, self.url.replace(&loopback(direct).to_string(), &listen.to_string())))

@@ -85,7 +85,7 @@ impl Member {
             let shards = self.shared.shards.lock();
             let mut kept =
                 Vec::from_iter(shards.of_topic(self.topic).filter(|it| !it.1.is_revoked()));
-            kept.sort_by_key(|shard| std::cmp::Reverse(shard.1.lent.len()));
+            kept.sort_by_key(|shard| std::cmp::Reverse(shard.1.in_flight.len()));
             kept.iter().skip(share).for_each(|shard| shard.1.lease.revoke());
             if kept.len() > share {
                 self.shared.nudges[self.topic].notify_one();
@@ -194,7 +194,7 @@ impl Member {
             cursor: Cursor::resume(saved.clone()),
             saved,
             waiting: Default::default(),
-            lent: Default::default(),
+            in_flight: Default::default(),
             is_flowing: false,
             is_read: false,
             emptied: emptied.clone(),

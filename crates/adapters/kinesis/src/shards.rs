@@ -32,7 +32,7 @@ pub(crate) struct Held {
     pub saved: Option<Checkpoint>,
     pub waiting: VecDeque<Waiting>,
     /// The offsets that the runtime has.
-    pub lent: HashSet<u64>,
+    pub in_flight: HashSet<u64>,
     /// Its reader has found a record, or the newest position.
     pub is_flowing: bool,
     /// It is closed, and has been read to its end.
@@ -51,7 +51,7 @@ impl Held {
     pub fn change(&self) -> Option<Change> {
         let checkpoint = self.cursor.checkpoint().filter(|now| self.saved.as_ref() != Some(now));
         let ends = self.is_read && self.cursor.is_all_finished();
-        let frees = ends || (self.is_revoked() && self.lent.is_empty());
+        let frees = ends || (self.is_revoked() && self.in_flight.is_empty());
         (frees || checkpoint.is_some()).then_some(Change { checkpoint, frees, ends })
     }
 }
@@ -97,7 +97,7 @@ impl Shards {
                 Some(stable_hash(shard.id.as_bytes().iter().chain(sequence.as_bytes())));
             delivery.received_at = Some(read_at);
             deliveries.push(delivery);
-            shard.lent.insert(offset);
+            shard.in_flight.insert(offset);
             self.turn = *source;
             match shard.waiting.is_empty() {
                 true => shard.emptied.notify_one(),
@@ -111,9 +111,9 @@ impl Shards {
     /// lets its shard go.
     pub fn settle(&mut self, receipt: Receipt, is_finished: bool) -> bool {
         let Some(shard) = self.held.get_mut(&receipt.source()) else { return false };
-        if shard.lent.remove(&receipt.position()) && is_finished {
+        if shard.in_flight.remove(&receipt.position()) && is_finished {
             shard.cursor.finish(receipt.position());
         }
-        shard.lent.is_empty() && (shard.is_read || shard.is_revoked())
+        shard.in_flight.is_empty() && (shard.is_read || shard.is_revoked())
     }
 }

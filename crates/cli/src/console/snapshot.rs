@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use ferrybus::{DeadLetter, DeadLetters, Filter};
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -71,7 +72,7 @@ impl Content {
         count: usize,
         mut visit: impl FnMut(u64, DeadLetter),
     ) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = self.file.lock();
         file.seek(SeekFrom::Start(place))?;
         for line in BufReader::new(&*file).split(b'\n').take(count) {
             let line = line?;
