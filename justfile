@@ -12,6 +12,10 @@ test:
 contract *brokers:
     scripts/test contract "$@"
 
+# Check that the suite catches each bug that is planted in an adapter: just mutants [RUNS]
+mutants runs="1":
+    FERRYBUS_MUTANT_RUNS="$1" cargo test --workspace --all-features --locked --test mutants
+
 # Run publishers and consumers under faults: just chaos [BROKER] [FAULT...]
 chaos *arguments:
     cargo run --locked --release -p ferrybus-chaos -- "$@"

@@ -61,9 +61,9 @@ impl Backend {
     }
 
     /// Those of this repository.
-#[cfg(feature = "built-in")]
+    #[cfg(feature = "built-in")]
     pub fn all() -> Vec<Self> {
- use crate::raw;
+        use crate::raw;
 
         let ours = |name, messages| Self::at(name, "", messages);
         let with_client = |name, messages, raw: Connect| Self {

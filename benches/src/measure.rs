@@ -23,7 +23,7 @@ pub async fn measure(backend: &Backend, job: &Job) -> Result<Measured> {
     if job.subject == Subject::Ideal {
         return ideal(job).await;
     }
-#[cfg(feature = "built-in")]
+    #[cfg(feature = "built-in")]
     if job.scenario.uses_event_store() {
         return crate::eventstore::measure(job).await;
     } else if job.scenario.uses_outbox() {

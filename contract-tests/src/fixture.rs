@@ -1,16 +1,20 @@
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use ferrybus::adapter::Adapter;
 use ferrybus::{
-    Bus, Consumer, DeadLetter, ErrorKind, Message, RetryPolicy, RunningConsumer, Topic,
+    Bus, Consumer, DeadLetter, ErrorKind, FailureKind, FailureRecord, Message, RetryPolicy,
+    RunningConsumer, Topic,
 };
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::intercept::{Intercepted, Interceptor, Passive};
+use crate::proxy::Proxy;
+use crate::skips::Needs;
 use crate::{Probe, Target};
 
 /// The ordered topic of most cases.
@@ -35,17 +39,12 @@ pub(crate) fn numbered(keys: usize, each: usize) -> Vec<Message> {
         .collect()
 }
 
-/// Why a case does not apply. A case returns it as its error, and is reported as unsupported.
-#[derive(Debug)]
-pub struct Unsupported(pub &'static str);
-
-impl std::fmt::Display for Unsupported {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.0)
-    }
+/// A dead letter as a consumer would bury it now.
+pub(crate) fn dead_letter(topic: &Topic, message: Message) -> DeadLetter {
+    let mut failure = FailureRecord::new(topic.name(), GROUP);
+    failure.push(FailureKind::Permanent, "as planned", Duration::ZERO);
+    DeadLetter::of_delivery(message, failure, Some(fastrand::u64(..)))
 }
-
-impl std::error::Error for Unsupported {}
 
 /// One case's namespace on the broker. What it provisions is deleted afterwards.
 #[derive(Clone)]
@@ -65,7 +64,8 @@ pub(crate) async fn connect(
     url: String,
     interceptor: Arc<dyn Interceptor>,
 ) -> Result<Bus> {
-    Ok(Bus::new(Intercepted((target.open)(url).await?, interceptor)))
+    let watched = Intercepted((target.open)(url).await?, Arc::new(target.defaults.clone()));
+    Ok(Bus::new(Intercepted(Arc::new(watched) as Arc<dyn Adapter>, interceptor)))
 }
 
 impl Fixture {
@@ -116,6 +116,39 @@ impl Fixture {
         Ok((self.target.open)(self.url("")).await?)
     }
 
+    /// An adapter for any URL, which can also be made a bus.
+    pub(crate) async fn open(&self, url: &str) -> Result<Intercepted<Arc<dyn Adapter>>> {
+        let adapter = (self.target.open)(url.to_owned()).await?;
+        Ok(Intercepted(adapter, Arc::new(self.target.defaults.clone())))
+    }
+
+    /// Starts the proxy, and returns a URL with these options that leads through it.
+    pub(crate) async fn proxy(&self, options: &str) -> Result<(Proxy, String)> {
+        self.target.has_server()?;
+        let needs = Needs("Target::proxy", "there is no connection that the suite can intercept");
+        let detour = self.target.detour.as_ref().ok_or(needs)?;
+        Ok((Proxy::start(detour).await?, self.url_through(&detour.url, options)))
+    }
+
+    /// A bus whose lease is short enough for a case to outlast.
+    pub(crate) async fn connect_with_short_lease(&self) -> Result<Bus> {
+        let bus = self.connect_hasty().await?;
+        let is_short = bus.capabilities().lease.is_none_or(|lease| lease <= Duration::from_secs(7));
+        anyhow::ensure!(
+            is_short,
+            Needs("Target::hasty_options", "the lease is too long to outlast")
+        );
+        Ok(bus)
+    }
+
+    /// Stores dead letters for the usual group.
+    pub(crate) async fn put(&self, topic: &Topic, letters: &[DeadLetter]) -> Result<()> {
+        let adapter = self.adapter().await?;
+        let results = adapter.dead_letters(topic.name(), GROUP).await?.put(letters).await;
+        adapter.close().await;
+        Ok(results.into_iter().collect::<ferrybus::Result<()>>()?)
+    }
+
     /// An empty probe.
     pub fn probe(&self) -> Probe {
         Probe::new(self.target.patience)
@@ -123,10 +156,7 @@ impl Fixture {
 
     /// Has a group deleted afterwards, although the fixture did not provision it.
     pub fn adopt(&self, topic: &Topic, group: &str) {
-        self.created
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert((topic.clone(), group.to_owned()));
+        self.created.lock().insert((topic.clone(), group.to_owned()));
     }
 
     /// Provisions a group, and begins a consumer for it that makes three quick attempts.
@@ -198,13 +228,16 @@ impl Fixture {
     }
 
     pub(crate) async fn clean_up(&self) -> Result<()> {
-        let created =
-            std::mem::take(&mut *self.created.lock().unwrap_or_else(PoisonError::into_inner));
+        let created = std::mem::take(&mut *self.created.lock());
+        // One case says that an adapter cannot delete, and not all of them.
+        let excuse = |error: ferrybus::Error| {
+            if error.kind() == ErrorKind::Unsupported { Ok(()) } else { Err(error) }
+        };
         for (topic, group) in &created {
-            self.bus.delete_group(topic, group).await?;
+            self.bus.delete_group(topic, group).await.or_else(excuse)?;
         }
         for topic in created.iter().map(|(topic, _)| topic).collect::<HashSet<_>>() {
-            self.bus.delete_topic(topic).await?;
+            self.bus.delete_topic(topic).await.or_else(excuse)?;
         }
         self.bus.close().await;
         Ok(())

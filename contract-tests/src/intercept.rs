@@ -1,4 +1,4 @@
-//! An adapter around another, to inject a fault, to watch, or to plant a bug.
+//! An adapter around another, to inject a fault or to watch.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use ferrybus::adapter::{
     GroupRecords, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
     async_trait,
 };
-use ferrybus::{Message, Result, Topic};
+use ferrybus::{Error, ErrorKind, Message, Result, Topic};
+use tokio::sync::watch;
 
 /// Each method passes the call on, unless it is overridden.
 #[async_trait]
@@ -48,6 +49,37 @@ pub(crate) trait Interceptor: Send + Sync + 'static {
 pub(crate) struct Passive;
 
 impl Interceptor for Passive {}
+
+/// Hears when the runtime meets a method that the adapter left out, since it would go on trying.
+#[derive(Clone, Default)]
+pub(crate) struct Defaults(watch::Sender<Option<Error>>);
+
+impl Defaults {
+    fn note(&self, results: Vec<Result<()>>) -> Vec<Result<()>> {
+        if let Some(Err(error)) = results.first()
+            && error.kind() == ErrorKind::Unsupported
+        {
+            self.0.send_replace(Some(error.clone()));
+        }
+        results
+    }
+
+    pub async fn met(&self) -> Error {
+        let error = self.0.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
+        error.ok().flatten().expect("this holds the sender")
+    }
+}
+
+#[async_trait]
+impl Interceptor for Defaults {
+    async fn retry(&self, inner: &dyn Subscription, batch: &[Retry]) -> Vec<Result<()>> {
+        self.note(inner.retry(batch).await)
+    }
+
+    async fn bury(&self, inner: &dyn Subscription, batch: &[Burial]) -> Vec<Result<()>> {
+        self.note(inner.bury(batch).await)
+    }
+}
 
 pub(crate) struct Intercepted<T>(pub T, pub Arc<dyn Interceptor>);
 

@@ -173,7 +173,7 @@ impl Probe {
             let (key, number) = text.split_once(':').context("not a numbered message")?;
             let (number, next) =
                 (number.parse::<usize>()?, next.entry(key.to_owned()).or_default());
-            ensure!(number <= *next, "{text} overtook {key}:{next}");
+            ensure!(number <= *next, "{text} was handled before {key}:{next}");
             *next = (*next).max(number + 1);
         }
         Ok(())

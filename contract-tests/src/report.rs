@@ -11,7 +11,10 @@ use crate::cases::Case;
 pub(crate) enum Verdict {
     Pass,
     Fail(String),
-    Unsupported(String),
+    /// It failed because the adapter left this method out.
+    Lacks(&'static str),
+    /// With the method that would let it run, if there is one.
+    Unsupported(String, Option<&'static str>),
 }
 
 #[derive(Serialize)]
@@ -22,7 +25,7 @@ pub(crate) struct Row {
     area: &'static str,
     case: &'static str,
     result: &'static str,
-    reason: String,
+    pub reason: String,
 }
 
 impl Row {
@@ -30,7 +33,10 @@ impl Row {
         let (result, reason) = match verdict {
             Verdict::Pass => ("pass", String::new()),
             Verdict::Fail(reason) => ("fail", reason.clone()),
-            Verdict::Unsupported(reason) => ("unsupported", reason.clone()),
+            Verdict::Lacks(method) => {
+                ("fail", format!("the adapter does not implement `{method}`"))
+            }
+            Verdict::Unsupported(reason, _) => ("unsupported", reason.clone()),
         };
         let (broker, server, launcher) =
             (target.name.clone(), target.server.clone(), target.launcher.clone());

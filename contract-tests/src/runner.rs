@@ -1,19 +1,32 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
+use ferrybus::ErrorKind;
 use libtest_mimic::{Arguments, Completion, Trial};
+use parking_lot::{Condvar, Mutex};
 
 use crate::cases::{self, Case, Company};
-use crate::fixture::Unsupported;
+use crate::intercept::Defaults;
 use crate::report::{self, Row, Verdict};
-use crate::{Fixture, Target, child};
+use crate::skips::{self, Gaps, Needs};
+use crate::{Fixture, Target, Unsupported, child, rules};
 
 /// Cases mostly wait, so more of them run at once than there are cores.
 const BUSY_CASES: usize = 10;
 /// The rest are for patient cases.
 const THREADS: usize = 40;
+/// The methods whose defaults fail.
+const OPTIONAL: [&str; 6] = [
+    "Adapter::dead_letters",
+    "Adapter::delete_group",
+    "Adapter::delete_topic",
+    "Adapter::groups",
+    "Subscription::bury",
+    "Subscription::retry",
+];
 
 /// Runs the whole suite on one target, as the `main` of a test with `harness = false`.
 pub fn run(target: Target) -> ExitCode {
@@ -25,7 +38,6 @@ pub fn run(target: Target) -> ExitCode {
 #[must_use]
 pub struct Suite {
     targets: Vec<Arc<Target>>,
-    trials: Vec<Trial>,
     report: Option<PathBuf>,
 }
 
@@ -47,11 +59,13 @@ impl Suite {
         self
     }
 
-    /// Adds other tests to the same run.
-    #[doc(hidden)]
-    pub fn trials(mut self, trials: impl IntoIterator<Item = Trial>) -> Self {
-        self.trials.extend(trials);
-        self
+    /// Whether the command line would run a case of this target, so that its broker is needed.
+    pub fn needs(target: &Target) -> bool {
+        let arguments = Arguments::from_args();
+        let is_run = |case: Case| {
+            !arguments.is_filtered_out(&Trial::test(name_of(target, &case), || Ok(())))
+        };
+        !arguments.list && cases_of(target).any(is_run)
     }
 
     /// Prints a case-by-broker table, and writes its rows to this JSON file.
@@ -85,47 +99,73 @@ impl Suite {
         })
     }
 
-    fn run_cases(mut self) -> Result<ExitCode> {
+    fn run_cases(self) -> Result<ExitCode> {
         let mut arguments = Arguments::from_args();
         arguments.test_threads.get_or_insert(THREADS);
-        let (gate, rows) = (Arc::new(Gate::default()), Arc::new(Mutex::new(Vec::new())));
+        let (gate, results) = (Arc::new(Gate::default()), Arc::new(Mutex::new(Results::default())));
         let mut plan = Vec::new();
         for target in &self.targets {
-            for (place, case) in
-                cases::all().into_iter().chain(target.own_cases.clone()).enumerate()
-            {
-                plan.push((place, case, target.clone()));
-            }
+            plan.extend(
+                cases_of(target).enumerate().map(|(place, case)| (place, case, target.clone())),
+            );
         }
         plan.sort_by_key(|(place, case, _)| (case.company, *place));
         spread_patient_cases(&mut plan, |(_, case, _)| case.company);
-        for (place, case, target) in plan {
-            let (gate, rows) = (gate.clone(), rows.clone());
-            self.trials.push(Trial::ignorable_test(
-                format!("{}::{}::{}", target.name, case.area, case.name),
-                move || {
-                    let verdict = gate.admit(case.company, &target.name, || judge(&target, &case));
-                    if case.area != "native" {
-                        rows.lock()
-                            .unwrap_or_else(PoisonError::into_inner)
-                            .push((place, Row::new(&target, &case, &verdict)));
-                    }
-                    match verdict {
-                        Verdict::Pass => Ok(Completion::Completed),
-                        Verdict::Unsupported(reason) => Ok(Completion::ignored_with(reason)),
-                        Verdict::Fail(reason) => Err(reason.into()),
-                    }
-                },
-            ));
-        }
-        let conclusion = libtest_mimic::run(&arguments, self.trials);
-        let mut rows = std::mem::take(&mut *rows.lock().unwrap_or_else(PoisonError::into_inner));
+        let trials = plan.into_iter().map(|(place, case, target)| {
+            let (gate, results) = (gate.clone(), results.clone());
+            Trial::ignorable_test(name_of(&target, &case), move || {
+                let verdict = gate.admit(case.company, &target, || judge(&target, &case));
+                let reason = results.lock().add(place, &target, &case, &verdict);
+                match verdict {
+                    Verdict::Pass => Ok(Completion::Completed),
+                    Verdict::Unsupported(..) => Ok(Completion::ignored_with(reason)),
+                    Verdict::Fail(_) | Verdict::Lacks(_) => Err(reason.into()),
+                }
+            })
+        });
+        let conclusion = libtest_mimic::run(&arguments, trials.collect());
+        let Results { mut rows, gaps } = std::mem::take(&mut *results.lock());
         let column = |row: &Row| self.targets.iter().position(|target| target.name == row.broker);
         rows.sort_by_key(|(place, row)| (*place, column(row)));
         if let Some(path) = self.report.filter(|_| !rows.is_empty()) {
             report::write(&path, &Vec::from_iter(rows.into_iter().map(|(_, row)| row)))?;
         }
+        if !gaps.is_empty() {
+            println!("{}", skips::summary(&gaps));
+        }
         Ok(conclusion.exit_code())
+    }
+}
+
+fn cases_of(target: &Target) -> impl Iterator<Item = Case> {
+    cases::all().into_iter().chain(target.own_cases.clone())
+}
+
+fn name_of(target: &Target, case: &Case) -> String {
+    format!("{}::{}::{}", target.name, case.area, case.name)
+}
+
+#[derive(Default)]
+struct Results {
+    /// Each with its case's place.
+    rows: Vec<(usize, Row)>,
+    gaps: BTreeMap<String, Gaps>,
+}
+
+impl Results {
+    /// Returns the reason for the verdict.
+    fn add(&mut self, place: usize, target: &Target, case: &Case, verdict: &Verdict) -> String {
+        let gaps = self.gaps.entry(target.name.clone()).or_default();
+        match verdict {
+            Verdict::Lacks(method) => *gaps.lacked.entry(method).or_default() += 1,
+            Verdict::Unsupported(_, Some(method)) => *gaps.needed.entry(method).or_default() += 1,
+            Verdict::Unsupported(_, None) => gaps.ruled_out += 1,
+            Verdict::Pass | Verdict::Fail(_) => {}
+        }
+        let row = Row::new(target, case, verdict);
+        let reason = row.reason.clone();
+        self.rows.extend((case.area != "native").then_some((place, row)));
+        reason
     }
 }
 
@@ -147,21 +187,36 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-pub(crate) fn judge(target: &Arc<Target>, case: &Case) -> Verdict {
+fn judge(target: &Target, case: &Case) -> Verdict {
     if let Some((_, reason)) = target.limits.iter().find(|(name, _)| name == case.name) {
-        return Verdict::Unsupported(reason.clone());
+        return Verdict::Unsupported(reason.clone(), None);
     }
+    let mut target = target.clone();
+    target.defaults = Defaults::default();
     let running = async {
-        let fixture = Fixture::new(target.clone()).await?;
-        let limit = 5 * target.patience;
-        let result = tokio::time::timeout(limit, (case.run)(fixture.clone())).await;
-        let cleaned = fixture.clean_up().await;
-        result.unwrap_or_else(|_| Err(anyhow::anyhow!("the case ran for {limit:?}"))).and(cleaned)
+        let (limit, defaults) = (5 * target.patience, target.defaults.clone());
+        let fixture = Fixture::new(Arc::new(target)).await?;
+        let result = tokio::select! {
+            result = (case.run)(fixture.clone()) => result,
+            error = defaults.met() => Err(error.into()),
+            () = tokio::time::sleep(limit) => Err(anyhow::anyhow!("the case ran for {limit:?}")),
+        };
+        result.and(fixture.clean_up().await)
     };
-    match block_on(running) {
-        Ok(()) => Verdict::Pass,
-        Err(error) if error.is::<Unsupported>() => Verdict::Unsupported(error.to_string()),
-        Err(error) => Verdict::Fail(format!("{error:#}")),
+    let Err(error) = block_on(running) else { return Verdict::Pass };
+    let left_out =
+        error.downcast_ref::<ferrybus::Error>().filter(|it| it.kind() == ErrorKind::Unsupported);
+    if let Some(method) =
+        left_out.and_then(|it| OPTIONAL.into_iter().find(|method| it.to_string().contains(method)))
+    {
+        Verdict::Lacks(method)
+    } else if let Some(Needs(method, reason)) = error.downcast_ref() {
+        Verdict::Unsupported((*reason).to_owned(), Some(method))
+    } else if error.is::<Unsupported>() {
+        Verdict::Unsupported(error.to_string(), None)
+    } else {
+        let rule = rules::of_case(case.area, case.name).map(|rule| format!("\n{rule}"));
+        Verdict::Fail(format!("{error:#}{}", rule.unwrap_or_default()))
     }
 }
 
@@ -173,21 +228,24 @@ struct Gate {
 }
 
 impl Gate {
-    fn admit(&self, company: Company, target: &str, run: impl FnOnce() -> Verdict) -> Verdict {
-        let entry = (company, target.to_owned());
+    fn admit(&self, company: Company, target: &Target, run: impl FnOnce() -> Verdict) -> Verdict {
+        let entry = (company, target.name.clone());
         let clashes = |other: &(Company, String)| {
             other.0.max(Company::Patient) != company.max(Company::Patient)
                 || (company == Company::OtherBrokers && *other == entry)
         };
         let must_wait = |running: &mut Vec<(Company, String)>| {
             let busy = running.iter().filter(|other| other.0 != Company::Patient).count();
-            running.iter().any(clashes) || (company != Company::Patient && busy >= BUSY_CASES)
+            running.iter().any(clashes)
+                || (company != Company::Patient && busy >= BUSY_CASES)
+                || running.iter().filter(|other| other.1 == entry.1).count() >= target.cases_at_once
         };
-        let running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.changed.wait_while(running, must_wait);
-        waited.unwrap_or_else(PoisonError::into_inner).push(entry.clone());
+        let mut running = self.running.lock();
+        self.changed.wait_while(&mut running, must_wait);
+        running.push(entry.clone());
+        drop(running);
         let verdict = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
-        let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = self.running.lock();
         if let Some(place) = running.iter().position(|other| *other == entry) {
             running.remove(place);
         }

@@ -5,8 +5,9 @@ use std::time::Duration;
 use ferrybus::adapter::Adapter;
 use futures_util::future::BoxFuture;
 
-use crate::Fixture;
 use crate::cases::{Case, Company};
+use crate::intercept::Defaults;
+use crate::{Fixture, Unsupported};
 
 type Open = dyn Fn(String) -> BoxFuture<'static, ferrybus::Result<Arc<dyn Adapter>>> + Send + Sync;
 pub(crate) type Action = Arc<dyn Fn() -> anyhow::Result<()> + Send + Sync>;
@@ -36,6 +37,10 @@ pub struct Target {
     pub(crate) archive: Option<String>,
     pub(crate) limits: Vec<(String, String)>,
     pub(crate) own_cases: Vec<Case>,
+    is_embedded: bool,
+    pub(crate) cases_at_once: usize,
+    /// Each case has its own.
+    pub(crate) defaults: Defaults,
 }
 
 impl Target {
@@ -67,10 +72,13 @@ impl Target {
             archive: None,
             limits: Vec::new(),
             own_cases: Vec::new(),
+            is_embedded: false,
+            cases_at_once: usize::MAX,
+            defaults: Defaults::default(),
         }
     }
 
-    /// Says, for the report, which server or stand-in this is, and what started it.
+    /// Says, for the report, which server or emulator this is, and what started it.
     pub fn server(mut self, server: &str, launcher: &str) -> Self {
         (self.server, self.launcher) = (server.to_owned(), launcher.to_owned());
         self
@@ -110,13 +118,30 @@ impl Target {
         self
     }
 
+    /// Says that the broker has no server and no network, so the cases about those do not apply.
+    pub fn embedded(mut self) -> Self {
+        self.is_embedded = true;
+        self
+    }
+
+    pub(crate) fn has_server(&self) -> Result<(), Unsupported> {
+        let reason = Unsupported("the broker is embedded, with no server and no network");
+        if self.is_embedded { Err(reason) } else { Ok(()) }
+    }
+
+    /// The most cases that run at once, for a broker that allows few connections. A case opens up to four.
+    pub fn cases_at_once(mut self, cases: usize) -> Self {
+        self.cases_at_once = cases.max(1);
+        self
+    }
+
     /// A `sqlite://` or `postgres://` URL that dead letters can be moved to. It needs that feature of `ferrybus`.
     pub fn archive(mut self, url: &str) -> Self {
         self.archive = Some(url.to_owned());
         self
     }
 
-    /// Marks a case as unsupported, because of a limit of the broker or its stand-in.
+    /// Marks a case as unsupported, because of a limit of the broker or its emulator.
     pub fn unsupported(mut self, case: &str, reason: &str) -> Self {
         self.limits.push((case.to_owned(), reason.to_owned()));
         self

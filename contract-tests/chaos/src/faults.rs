@@ -53,7 +53,9 @@ impl Fault {
             Self::RollingUpgrade | Self::DependencyOutage | Self::CrashLoop => true,
             Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => stage.has_proxy(),
             // The stand-ins keep their data in memory, and have no setting that refuses a write.
-            Self::KilledBroker => matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1" | "nats"),
+            Self::KilledBroker => {
+                matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1" | "nats")
+            }
             Self::RefusedDeadLetters => broker == "sqlite" || Self::KilledBroker.applies_to(stage),
             Self::LostNode => matches!(broker, "kafka" | "rabbitmq" | "nats"),
         }

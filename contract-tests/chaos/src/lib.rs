@@ -132,7 +132,9 @@ pub fn run() -> Result<()> {
             "sqlite" => Stage::sqlite()?,
             _ if BROKERS.contains(&broker) => Stage::behind_proxy(TestBroker::native(broker)?)?,
             _ if broker.contains("://") => Stage::at(broker)?,
-            _ => bail!("no broker is named {broker:?}; give a URL, or one of {}", BROKERS.join(", ")),
+            _ => {
+                bail!("no broker is named {broker:?}; give a URL, or one of {}", BROKERS.join(", "))
+            }
         };
         let faults =
             if options.faults.is_empty() { Fault::value_variants() } else { &options.faults };

@@ -78,7 +78,7 @@ pub fn find_engine() {
 impl TestBroker {
     /// Starts it if need be. Call this outside a tokio runtime, and see [`find_engine`].
     #[cfg(feature = "containers")]
-pub fn start(name: &str) -> Result<Self> {
+    pub fn start(name: &str) -> Result<Self> {
         if let Some(url) = setting(&format!("{name}_url")) {
             eprintln!("{name}: using the server in FERRYBUS_{}_URL", name.to_uppercase());
             return Ok(Self::running(name, &url));
@@ -96,7 +96,9 @@ pub fn start(name: &str) -> Result<Self> {
                 native::start(name)
             }),
             None | Some("native") => native::start(name),
-            Some(other) => anyhow::bail!("FERRYBUS_LAUNCHER must be `docker` or `native`, not {other:?}"),
+            Some(other) => {
+                anyhow::bail!("FERRYBUS_LAUNCHER must be `docker` or `native`, not {other:?}")
+            }
         }
     }
 

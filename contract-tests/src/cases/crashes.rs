@@ -8,7 +8,7 @@ use tokio::sync::{Barrier, Notify};
 
 use super::prelude::*;
 use crate::child::{Child, Reports, Script};
-use crate::fixture::{Unsupported, connect};
+use crate::fixture::connect;
 use crate::intercept::Interceptor;
 use crate::proxy::{Network, Proxy};
 
@@ -129,7 +129,7 @@ async fn isolating_a_slow_message_does_not_stop_other_keys(t: Fixture) -> Result
 
 async fn records_of(t: &Fixture) -> Result<Box<dyn GroupRecords>> {
     let records = t.adapter().await?.records(ORDERS.name(), GROUP);
-    Ok(records.ok_or(Unsupported("the adapter keeps no group records"))?)
+    Ok(records.ok_or(NO_RECORDS)?)
 }
 
 /// Three instances hold 60 messages that wait for a retry, and are restarted in turn.

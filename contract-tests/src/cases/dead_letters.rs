@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::SystemTime;
 
-use ferrybus::adapter::{Burial, Subscription, async_trait};
+use ferrybus::adapter::{Burial, DeadLetterStore, Subscription, async_trait};
 use ferrybus::{Consumer, DeadLetter, Error, FailureRecord};
 
 use super::handlers::{Placed, note};
@@ -18,6 +18,8 @@ cases!("dead_letters":
     a_timeout_is_retried_and_then_dead_lettered,
     the_record_stays_small_whatever_the_reason_and_the_attempts,
     the_source_stays_until_its_dead_letter_is_stored,
+    a_dead_letter_that_is_put_twice_is_listed_once,
+    a_message_that_is_buried_again_is_one_dead_letter,
     a_hook_hears_of_each_dead_letter,
 );
 
@@ -161,6 +163,52 @@ async fn the_source_stays_until_its_dead_letter_is_stored(t: Fixture) -> Result<
     probe.text("behind").await?;
     ensure_eq!(t.dead_letters(&ORDERS, GROUP, 1).await?[0].message().body(), b"bad");
     Ok(())
+}
+
+async fn a_dead_letter_that_is_put_twice_is_listed_once(t: Fixture) -> Result<()> {
+    let letters = [crate::fixture::dead_letter(&JOBS, Message::new("job"))];
+    drop(t.group(&JOBS, GROUP).await?);
+    t.put(&JOBS, &letters).await?;
+    t.put(&JOBS, &letters).await?;
+    ensure_eq!(t.dead_letters(&JOBS, GROUP, 1).await?, letters);
+    ensure_eq!(t.bus.dead_letters(JOBS.name(), GROUP).discard(&Filter::all()).await?, 1);
+    ensure_eq!(t.dead_letters(&JOBS, GROUP, 0).await?, []);
+    Ok(())
+}
+
+/// Stores each dead letter and leaves its delivery unfinished, as a crash between the two would.
+struct HalfBurying(Arc<dyn DeadLetterStore>);
+
+#[async_trait]
+impl Interceptor for HalfBurying {
+    async fn bury(&self, _: &dyn Subscription, batch: &[Burial]) -> Vec<ferrybus::Result<()>> {
+        self.0.put(&Vec::from_iter(batch.iter().map(|burial| burial.letter.clone()))).await
+    }
+}
+
+async fn a_message_that_is_buried_again_is_one_dead_letter(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, GROUP).await?);
+    t.publish(&JOBS, &[Message::new("job")]).await?;
+    let (adapter, probe) = (t.adapter().await?, t.probe());
+    let crashing = Arc::new(HalfBurying(adapter.dead_letters(JOBS.name(), GROUP).await?));
+    let handler = async |_, cx: Context<Probe>| {
+        cx.state().push(Sighting::new(&Message::new(format!("{:?}", cx.position())), 0));
+        Err(HandlerError::permanent("refused"))
+    };
+    for (round, bus) in [t.intercepted(crashing).await?, t.bus.clone()].iter().enumerate() {
+        let running =
+            bus.consumer(GROUP).state(probe.clone()).on_raw(&JOBS, handler).start().await?;
+        let position = probe.count(round + 1).await?.remove(0).text;
+        ensure!(
+            position != "None",
+            Needs("Delivery::position", "the broker gives a message no lasting position")
+        );
+        t.finish(running).await?;
+    }
+    ensure_eq!(t.dead_letters(&JOBS, GROUP, 1).await?.len(), 1);
+    let after = t.probe();
+    t.finish(t.bus.consumer(GROUP).on_raw(&JOBS, after.accepting()).start().await?).await?;
+    after.check_once_each(&[])
 }
 
 async fn a_hook_hears_of_each_dead_letter(t: Fixture) -> Result<()> {

@@ -118,7 +118,7 @@ async fn a_position_tells_equal_messages_apart_and_survives_a_return(t: Fixture)
     }
     if rounds[0].contains("None") {
         return Err(
-            crate::fixture::Unsupported("the broker gives a message no lasting position").into()
+            Needs("Delivery::position", "the broker gives a message no lasting position").into()
         );
     }
     ensure_eq!((rounds[0].len(), &rounds[0]), (2, &rounds[1]));
@@ -128,9 +128,7 @@ async fn a_position_tells_equal_messages_apart_and_survives_a_return(t: Fixture)
 async fn counts_follow_the_backlog_and_the_dead_letters(t: Fixture) -> Result<()> {
     let service = t.group(&JOBS, GROUP).await?.on_raw(&JOBS, t.probe().deciding(refuse));
     if t.bus().counts(JOBS.name(), GROUP).await?.backlog.is_none() {
-        return Err(
-            crate::fixture::Unsupported("the broker does not count a group's messages").into()
-        );
+        return Err(Needs("Adapter::counts", "the broker does not count a group's messages").into());
     }
     let reaches = async |backlog, dead| {
         let counts = async || {

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::prelude::*;
-use crate::fixture::Unsupported;
 use crate::intercept::Interceptor;
 
 cases!("deploys":
@@ -66,7 +65,7 @@ async fn note<const ORDERED: bool, const KIND: u8>(
 
 async fn old_release<const ORDERED: bool>(t: &Fixture, probe: &Probe) -> Result<Consumer<Probe>> {
     let has_records = t.adapter().await?.records(topic(ORDERED).name(), GROUP).is_some();
-    ensure!(has_records, Unsupported("the adapter keeps no group records"));
+    ensure!(has_records, NO_RECORDS);
     Ok(t.group(topic(ORDERED), GROUP).await?.state(probe.clone()).on(note::<ORDERED, CHARGE>))
 }
 
@@ -294,7 +293,7 @@ async fn without_records_an_unknown_type_is_dead_lettered_unless_skip_was_chosen
 async fn records_are_shared_by_a_group_and_deleted_with_it(t: Fixture) -> Result<()> {
     drop((t.group(&JOBS, GROUP).await?, t.group(&JOBS, "other").await?));
     let (first, second) = (t.adapter().await?, t.adapter().await?);
-    let none = || Unsupported("the adapter keeps no group records");
+    let none = || NO_RECORDS;
     let writer = first.records("jobs", GROUP).ok_or_else(none)?;
     let read = async |group| {
         let mut records = second.records("jobs", group).ok_or_else(none)?.read().await?;

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tower::ServiceExt;
 
 use super::prelude::*;
-use crate::fixture::Unsupported;
 
 cases!("handlers":
     one_consumer_serves_several_topics_and_types,
@@ -86,7 +85,7 @@ async fn with_unhandled(t: &Fixture, consumer: ferrybus::Consumer) -> Result<Vec
 
 async fn unhandled_types_are_skipped_by_default(t: Fixture) -> Result<()> {
     let has_records = t.adapter().await?.records(ORDERS.name(), GROUP).is_some();
-    ensure!(has_records, Unsupported("the adapter keeps no group records"));
+    ensure!(has_records, NO_RECORDS);
     ensure_eq!(with_unhandled(&t, t.group(&ORDERS, GROUP).await?).await?.len(), 0);
     Ok(())
 }

@@ -14,7 +14,8 @@ cases!("limits":
     with_provisioning_off_nothing_is_created,
     a_dry_run_lists_what_is_missing_and_creates_nothing,
     provisioning_at_once_from_several_places_is_safe,
-    deleting_leaves_aliased_resources_alone,
+    provisioning_again_keeps_what_is_stored,
+    deleting_removes_the_dead_letters_and_the_topic,
     a_setting_that_cannot_work_is_refused_at_the_start,
     an_unknown_url_option_is_refused,
 );
@@ -191,23 +192,29 @@ async fn an_unknown_url_option_is_refused(t: Fixture) -> Result<()> {
     Ok(())
 }
 
-async fn deleting_leaves_aliased_resources_alone(t: Fixture) -> Result<()> {
-    let (theirs, probe) = (Topic::unordered("theirs").with_partitions(1), t.probe());
-    let refusing = probe.deciding(|_| Err(HandlerError::permanent("refused")));
-    let owners = t.group(&theirs, "owners").await?.on_raw(&theirs, refusing);
-    t.publish(&theirs, &[Message::new("before")]).await?;
-    owners.run_until(t.dead_letters(&theirs, "owners", 1)).await?;
+async fn provisioning_again_keeps_what_is_stored(t: Fixture) -> Result<()> {
+    let probe = t.probe();
+    drop(t.group(&JOBS, GROUP).await?);
+    t.publish(&JOBS, &[Message::new("kept")]).await?;
+    let _running =
+        t.connect("").await?.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?;
+    probe.text("kept").await.map(drop)
+}
 
-    let name = format!("{}--theirs", t.namespace());
-    let dead = |role| format!("&alias=jobs--{GROUP}--{role}:{name}--owners--{role}");
-    let aliases = format!("alias=jobs:{name}{}{}", dead("dead"), dead("kinesis-dead"));
-    let ours = t.connect(&aliases).await?;
-    ours.provision(&JOBS, GROUP).await?;
-    ours.delete_group(&JOBS, GROUP).await?;
-    ours.delete_topic(&JOBS).await?;
-
-    let owners = t.connect("provision=false").await?;
-    owners.publish_message(&theirs, Message::new("after")).await?;
-    ensure_eq!(owners.dead_letters("theirs", "owners").list().await?.len(), 1);
-    Ok(())
+async fn deleting_removes_the_dead_letters_and_the_topic(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, GROUP).await?);
+    t.put(&JOBS, &[crate::fixture::dead_letter(&JOBS, Message::new("old"))]).await?;
+    for _ in 0..2 {
+        t.bus.delete_group(&JOBS, GROUP).await?;
+    }
+    t.eventually("the group", async || Ok(t.bus.provision(&JOBS, GROUP).await.ok())).await?;
+    ensure_eq!(t.dead_letters(&JOBS, GROUP, 0).await?.len(), 0);
+    t.bus.delete_group(&JOBS, GROUP).await?;
+    t.bus.delete_topic(&JOBS).await?;
+    let is_gone = async || {
+        let (adapter, verify) = (t.adapter().await?, ferrybus::adapter::Provision::Verify);
+        Ok((kind_of(adapter.provision_topic(&JOBS, verify).await) == Some(ErrorKind::NotFound))
+            .then_some(()))
+    };
+    t.eventually("the topic to be gone", is_gone).await
 }

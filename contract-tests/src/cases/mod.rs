@@ -26,7 +26,9 @@ macro_rules! ensure_eq {
     };
 }
 
+mod aliases;
 mod bytes;
+mod calls;
 mod crashes;
 mod dead_letters;
 mod delivery;
@@ -34,6 +36,7 @@ mod deploys;
 mod edits;
 mod handlers;
 mod limits;
+mod network;
 mod order;
 mod outages;
 mod publish;
@@ -57,7 +60,8 @@ mod prelude {
     pub use tokio::time::sleep;
 
     pub(crate) use crate::fixture::{GROUP, QUICK, keyed, numbered};
-    pub use crate::{Fixture, JOBS, ORDERS, Probe, Sighting};
+    pub(crate) use crate::skips::{NO_RECORDS, Needs};
+    pub use crate::{Fixture, JOBS, ORDERS, Probe, Sighting, Unsupported};
 
     pub const fn millis(count: u64) -> Duration {
         Duration::from_millis(count)
@@ -133,7 +137,10 @@ pub(crate) fn all() -> Vec<Case> {
         slow::cases,
         stopping::cases,
         recovery::cases,
+        network::cases,
         limits::cases,
+        aliases::cases,
+        calls::cases,
     ];
     areas.iter().flat_map(|cases| cases()).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokio::sync::Barrier;
+use tokio::sync::{Barrier, Semaphore};
 
 use super::prelude::*;
 use crate::child::{Child, Reports, Script};
@@ -17,6 +17,7 @@ cases!("order":
     keys_of_one_partition_run_in_parallel,
     finished_messages_do_not_fill_the_window,
     a_dead_letter_lets_its_key_go_on,
+    a_key_stays_with_its_instance_while_its_handler_runs => Patient,
     order_holds_while_instances_come_and_go,
     order_holds_between_instances_with_different_prefetch,
 );
@@ -135,6 +136,45 @@ async fn a_dead_letter_lets_its_key_go_on(t: Fixture) -> Result<()> {
     ensure_eq!(probe.texts(), ["bad", "bad", "bad", "good"]);
     ensure_eq!(t.dead_letters(&ORDERS, GROUP, 1).await?.len(), 1);
     Ok(())
+}
+
+/// A second instance joins while a handler of every key is running in the first.
+async fn a_key_stays_with_its_instance_while_its_handler_runs(t: Fixture) -> Result<()> {
+    const KEYS: usize = 12;
+    let (started, done, overlaps) = (t.probe(), t.probe(), t.probe());
+    let (turns, gate) =
+        (Arc::new([const { Semaphore::const_new(1) }; KEYS]), Arc::new(Semaphore::new(0)));
+    let instance = async || {
+        let (started, overlaps, turns, gate) =
+            (started.clone(), overlaps.clone(), turns.clone(), gate.clone());
+        let work = move |call: Sighting| {
+            let (started, overlaps, turns, gate) =
+                (started.clone(), overlaps.clone(), turns.clone(), gate.clone());
+            async move {
+                let key: usize = call.text[1..].split(':').next().unwrap_or_default().parse()?;
+                // A handler that is cancelled gives its turn up too.
+                let _turn = turns[key].try_acquire().inspect_err(|_| overlaps.push(call.clone()));
+                started.push(call);
+                Ok(gate.acquire().await.map(drop)?)
+            }
+        };
+        anyhow::Ok(
+            t.group(&ORDERS, GROUP).await?.on_raw(&ORDERS, done.completing(work)).start().await?,
+        )
+    };
+    let _first = instance().await?;
+    t.publish(&ORDERS, &numbered(KEYS, 1)).await?;
+    started.distinct(KEYS).await?;
+    let second = instance().await?;
+    // It may not be ready before the first has let go.
+    drop(tokio::time::timeout(millis(3000), second.ready()).await);
+    t.publish(&ORDERS, &numbered(KEYS, 2)[KEYS..]).await?;
+    // A broker has this long to move the keys too early.
+    drop(tokio::time::timeout(millis(5000), overlaps.count(1)).await);
+    ensure!(overlaps.seen().is_empty(), "{:?} ran on two instances at once", overlaps.texts());
+    gate.add_permits(1);
+    done.distinct(2 * KEYS).await?;
+    done.check_key_order()
 }
 
 /// Handovers come while messages wait for a retry, and while others are fetched but not started.

@@ -7,9 +7,8 @@ use tokio::sync::watch;
 
 use super::prelude::*;
 use crate::child::{Child, RETRY_DELAY, Reports, Script};
-use crate::fixture::{Unsupported, connect};
-use crate::intercept::{Interceptor, Passive};
-use crate::proxy::{Network, Proxy};
+use crate::intercept::Interceptor;
+use crate::proxy::Network;
 
 cases!("recovery":
     a_killed_consumers_work_moves_on_within_30_seconds,
@@ -239,11 +238,12 @@ async fn ride_out(
 }
 
 async fn work_resumes_after_a_broker_restart(t: Fixture) -> Result<()> {
+    t.target.has_server()?;
     let (kill, start) = t
         .target
         .restart
         .clone()
-        .ok_or(Unsupported("there is no server that the suite can restart"))?;
+        .ok_or(Needs("Target::restart", "there is no server that the suite can restart"))?;
     // RabbitMQ 4.2 loses a quorum queue if it is killed within a second of creating it.
     drop((t.group(&ORDERS, GROUP).await?, t.group(&JOBS, "idle").await?));
     sleep(Duration::from_secs(3)).await;
@@ -253,13 +253,8 @@ async fn work_resumes_after_a_broker_restart(t: Fixture) -> Result<()> {
 }
 
 async fn through_a_proxy(t: &Fixture, fault: Network) -> Result<()> {
-    let detour = t
-        .target
-        .detour
-        .as_ref()
-        .ok_or(Unsupported("there is no connection that the suite can intercept"))?;
-    let proxy = Proxy::start(detour).await?;
-    let bus = connect(&t.target, t.url_through(&detour.url, ""), Arc::new(Passive)).await?;
+    let (proxy, url) = t.proxy("").await?;
+    let bus = Bus::new(t.open(&url).await?);
     let set = |network| {
         proxy.set(network);
         Ok(())

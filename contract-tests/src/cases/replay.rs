@@ -77,7 +77,9 @@ async fn a_replay_keeps_the_order_of_a_key(t: Fixture) -> Result<()> {
 }
 
 async fn a_replay_never_runs_beside_its_key(t: Fixture) -> Result<()> {
-    bury(&t, &ORDERS, &[keyed("a", "old"), keyed("b", "other")]).await?;
+    // With so many keys, a replay that goes to any instance would go to the wrong one for some.
+    let each_key = |text| Vec::from_iter((0..12).map(|key| keyed(&format!("a{key}"), text)));
+    bury(&t, &ORDERS, &[each_key("old"), vec![keyed("b", "other")]].concat()).await?;
     let (started, done, gate) = (t.probe(), t.probe(), Arc::new(Semaphore::new(0)));
     let mut instances = Vec::new();
     for _ in 0..2 {
@@ -96,14 +98,14 @@ async fn a_replay_never_runs_beside_its_key(t: Fixture) -> Result<()> {
         t.within("the instance to join", instance.ready()).await?;
         instances.push(instance);
     }
-    t.publish(&ORDERS, &[keyed("a", "new")]).await?;
-    started.text("new").await?;
+    t.publish(&ORDERS, &each_key("new")).await?;
+    started.count(12).await?;
     t.bus.dead_letters("orders", GROUP).replay(&Filter::all()).await?;
     done.text("other").await?;
     // Once a later message of the other key is through, the replay has had its chance to start.
     t.publish(&ORDERS, &[keyed("b", "last")]).await?;
     done.text("last").await?;
-    ensure_eq!(started.texts(), ["new", "other", "last"]);
+    ensure_eq!(started.texts()[12..], ["other", "last"]);
     gate.add_permits(1);
     done.text("old").await.map(drop)
 }

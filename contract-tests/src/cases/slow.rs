@@ -11,6 +11,7 @@ use crate::intercept::Interceptor;
 cases!("slow":
     slow_work_outlasts_the_lease_with_no_duplicates,
     an_ordered_retry_outlasts_the_lease_and_the_ceiling,
+    a_finished_message_stays_finished_after_the_lease => Patient,
     prefetch_is_capped_by_count,
     prefetch_is_capped_by_bytes,
 );
@@ -20,7 +21,7 @@ const LONG: Duration = Duration::from_secs(9);
 
 async fn slow_work_outlasts_the_lease_with_no_duplicates(t: Fixture) -> Result<()> {
     let (started, done, messages) = (t.probe(), t.probe(), numbered(6, 1));
-    let bus = t.connect_hasty().await?;
+    let bus = t.connect_with_short_lease().await?;
     // Under a ceiling no handler may take that long, but the messages behind it wait that long.
     let ceiling = bus.capabilities().max_hold.filter(|ceiling| *ceiling < 4 * LONG);
     let (concurrency, work) = ceiling.map_or((6, LONG), |ceiling| (1, ceiling / 4));
@@ -55,7 +56,8 @@ async fn an_ordered_retry_outlasts_the_lease_and_the_ceiling(t: Fixture) -> Resu
         ("first", 1) => Err(HandlerError::retry_after(LONG, "later")),
         _ => Ok(()),
     });
-    let consumer = t.connect_hasty().await?.consumer(GROUP).handler_timeout(millis(1000));
+    let consumer =
+        t.connect_with_short_lease().await?.consumer(GROUP).handler_timeout(millis(1000));
     let _running = consumer.on_raw(&ORDERS, handler).start().await?;
     t.publish(&ORDERS, &[keyed("a", "first"), keyed("a", "second")]).await?;
     let seen = probe.count(3).await?;
@@ -65,6 +67,18 @@ async fn an_ordered_retry_outlasts_the_lease_and_the_ceiling(t: Fixture) -> Resu
     );
     ensure!(seen[1].at - seen[0].at >= LONG, "the retry was early");
     Ok(())
+}
+
+/// An acknowledgement that never reached the broker shows only once the lease has ended.
+async fn a_finished_message_stays_finished_after_the_lease(t: Fixture) -> Result<()> {
+    let (bus, probe, messages) = (t.connect_with_short_lease().await?, t.probe(), numbered(5, 1));
+    drop(t.group(&JOBS, GROUP).await?);
+    t.publish(&JOBS, &messages).await?;
+    let consumer =
+        || bus.consumer(GROUP).handler_timeout(millis(1000)).on_raw(&JOBS, probe.accepting());
+    consumer().run_until(probe.distinct(messages.len())).await?;
+    consumer().run_until(sleep(LONG)).await?;
+    probe.check_once_each(&messages)
 }
 
 /// Finds the most messages that were ever fetched and not yet handled.

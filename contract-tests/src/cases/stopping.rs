@@ -13,6 +13,8 @@ cases!("stopping":
     an_interrupted_handler_uses_no_attempt,
     a_stop_repeats_nothing_that_finished_behind_a_waiting_message,
     a_message_goes_back_only_once_no_call_still_has_it => Patient,
+    a_stop_gives_messages_back_before_their_lease_ends,
+    a_consumer_is_idle_only_once_it_has_had_its_backlog,
     dropping_a_consumer_stops_it,
     idleness_counts_from_the_call,
     stopping_at_any_moment_loses_and_hides_nothing,
@@ -122,6 +124,30 @@ async fn a_message_goes_back_only_once_no_call_still_has_it(t: Fixture) -> Resul
     ensure!(!stuck.has_overlapped.load(Ordering::SeqCst), "it was released during its retry");
     let _running = healthy.on_raw(&JOBS, probe.accepting()).start().await?;
     probe.text("fails").await.map(drop)
+}
+
+async fn a_stop_gives_messages_back_before_their_lease_ends(t: Fixture) -> Result<()> {
+    let (before, after) = (t.probe(), t.probe());
+    let consumer = t.group(&ORDERS, GROUP).await?.on_raw(&ORDERS, before.deciding(stall));
+    t.publish(&ORDERS, &[keyed("a", "stuck")]).await?;
+    consumer.run_until(before.count(1)).await?;
+    let stopped = Instant::now();
+    let _running = t.bus.consumer(GROUP).on_raw(&ORDERS, after.accepting()).start().await?;
+    let waited = after.text("stuck").await?.at - stopped;
+    ensure!(
+        t.bus.capabilities().lease.is_none_or(|lease| waited < lease),
+        "it came after {waited:?}"
+    );
+    Ok(())
+}
+
+/// Idleness counts from `Ready`, and a job that stops when idle must not leave its work behind.
+async fn a_consumer_is_idle_only_once_it_has_had_its_backlog(t: Fixture) -> Result<()> {
+    let (consumer, probe, messages) = (t.group(&ORDERS, GROUP).await?, t.probe(), numbered(8, 1));
+    t.publish(&ORDERS, &messages).await?;
+    let running = consumer.on_raw(&ORDERS, probe.accepting()).start().await?;
+    t.within("the consumer to fall idle", running.idle_for(millis(3000))).await?;
+    probe.check_once_each(&messages)
 }
 
 async fn dropping_a_consumer_stops_it(t: Fixture) -> Result<()> {

@@ -6,10 +6,11 @@ use ferrybus::{DeadLetters, Headers};
 
 use super::prelude::*;
 use super::replay::bury;
-use crate::fixture::{Unsupported, with_options};
+use crate::fixture::{dead_letter, with_options};
 
 cases!("transfer":
     an_export_comes_back_byte_for_byte,
+    a_long_import_keeps_the_order_of_a_key,
     a_damaged_export_changes_nothing,
     archived_dead_letters_are_found_and_replayed,
 );
@@ -49,6 +50,18 @@ async fn an_export_comes_back_byte_for_byte(t: Fixture) -> Result<()> {
     Ok(())
 }
 
+/// Many of them failed in the same millisecond, and their ids are in no order.
+async fn a_long_import_keeps_the_order_of_a_key(t: Fixture) -> Result<()> {
+    drop(t.group(&ORDERS, GROUP).await?);
+    let letters = Vec::from_iter(numbered(1, 600).into_iter().map(|it| dead_letter(&ORDERS, it)));
+    let lines = String::from_iter(letters.iter().map(|letter| letter.to_json() + "\n"));
+    ensure_eq!(t.bus.dead_letters("orders", GROUP).import(Cursor::new(lines)).await?, 600);
+    let listed = t.dead_letters(&ORDERS, GROUP, 600).await?;
+    let moved = letters.iter().zip(&listed).position(|(put, found)| put.id() != found.id());
+    ensure!(moved.is_none(), "the listing differs from the import at place {moved:?}");
+    Ok(())
+}
+
 async fn a_damaged_export_changes_nothing(t: Fixture) -> Result<()> {
     bury(&t, &JOBS, &numbered(3, 1)).await?;
     let exported = export(&t.bus.dead_letters("jobs", GROUP)).await?;
@@ -69,7 +82,8 @@ async fn a_damaged_export_changes_nothing(t: Fixture) -> Result<()> {
 }
 
 async fn archived_dead_letters_are_found_and_replayed(t: Fixture) -> Result<()> {
-    let url = t.target.archive.as_ref().ok_or(Unsupported("the target has no archive"))?;
+    let url =
+        t.target.archive.as_ref().ok_or(Needs("Target::archive", "the target has no archive"))?;
     let archive =
         ferrybus::connect(&with_options(url, &format!("namespace={}", t.namespace()))).await?;
     let (messages, healthy, mended) = (numbered(4, 5), t.probe(), t.probe());

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-const MOST_UNSUPPORTED: usize = 6;
+/// Beside the cases about a network, for a broker that has none.
+const MOST_UNSUPPORTED: usize = 3;
 const PREFACE: &str = "# Behaviour
 
 Each row is a case of the [contract suite](testing.md). A tick means that it passes, and a number
@@ -24,6 +25,7 @@ test brokers. CI fails if it is out of date.
 struct Row {
     broker: String,
     server: String,
+    launcher: String,
     area: String,
     case: String,
     result: String,
@@ -43,8 +45,14 @@ fn render(rows: &[Row]) -> Result<String> {
         let count = |result| {
             rows.iter().filter(|row| row.broker == *broker && row.result == result).count()
         };
+        let is_limit = |row: &&Row| {
+            let is_about_a_server = row.area == "network" || row.case.starts_with("work_resumes");
+            row.broker == *broker
+                && row.result == "unsupported"
+                && !(row.launcher == "embedded" && is_about_a_server)
+        };
         ensure!(
-            count("unsupported") <= MOST_UNSUPPORTED,
+            rows.iter().filter(is_limit).count() <= MOST_UNSUPPORTED,
             "{broker} has too many unsupported cases"
         );
         page +=

@@ -7,6 +7,7 @@ mod control;
 mod foreign;
 mod kafka;
 mod kinesis;
+mod nats;
 mod postgres;
 mod pubsub;
 mod rabbitmq;
@@ -22,11 +23,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ferrybus::{Amqp1, Kafka, Kinesis, Memory, PubSub, RabbitMq, Sql, Sqs};
-use ferrybus_contract_tests::{Suite, Target, mutant_trials};
+use ferrybus::{Amqp1, Kafka, Kinesis, Memory, Nats, PubSub, RabbitMq, Sql, Sqs};
+use ferrybus_contract_tests::{Suite, Target};
 use ferrybus_test_servers::TestBroker;
 
-const ALL: &str = "memory,sqlite,postgres,pgbouncer,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1";
+const ALL: &str = "memory,sqlite,postgres,pgbouncer,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1,nats";
 
 /// Names each function as a case for one broker alone.
 macro_rules! native_cases {
@@ -58,18 +59,25 @@ fn target(name: &str, url: &str) -> Result<Target> {
         "amqp1" | "servicebus" => {
             (Target::new(name, url, async |url| Amqp1::connect(&url).await), "lease=6s")
         }
+        "nats" => (Target::new(name, url, async |url| Nats::connect(&url).await), "lease=5s"),
         _ => bail!("no broker is named `{name}`; the names are {ALL},servicebus"),
     };
     let is_fast = matches!(name, "sqlite" | "postgres" | "kafka" | "rabbitmq");
-    Ok(if is_fast { target.backlog(50_000) } else { target }.hasty_options(hasty))
+    // NATS confirms one message of a key at a time, so a longer backlog would take too long to publish.
+    let backlog = if is_fast {
+        50_000
+    } else if name == "nats" {
+        2_000
+    } else {
+        200
+    };
+    // Microsoft's emulator allows ten connections.
+    let target = if name == "servicebus" { target.cases_at_once(2) } else { target };
+    Ok(target.backlog(backlog).hasty_options(hasty))
 }
 
 fn embedded(name: &str, url: &str, server: &str) -> Result<Target> {
-    let faults = ["a_broker_restart", "a_cut_connection", "a_silent_network"];
-    Ok(faults.iter().fold(target(name, url)?.server(server, "embedded"), |target, fault| {
-        let reason = "the broker is embedded, with no server and no network";
-        target.unsupported(&format!("work_resumes_after_{fault}"), reason)
-    }))
+    Ok(target(name, url)?.server(server, "embedded").embedded())
 }
 
 fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
@@ -79,50 +87,71 @@ fn on_server(broker: Arc<TestBroker>) -> Result<Target> {
         return Ok(target.patience(Duration::from_secs(150)));
     }
     let (listen, upstream, url) = broker.proxy()?;
-    let target = target.proxy(listen, upstream, &url);
+    let target = with_own_cases(
+        &broker.name,
+        target.proxy(listen, upstream, &url),
+        broker.launcher == "native",
+    );
+    let same = broker.clone();
+    Ok(target.restart(move || broker.kill(), move || same.restart()))
+}
+
+fn with_own_cases(name: &str, target: Target, is_native: bool) -> Target {
     let forgetful = |target: Target| {
         target.unsupported(
             "work_resumes_after_a_broker_restart",
             "the stand-in keeps its data in memory",
         )
     };
-    let target = match broker.name.as_str() {
+    let target = match name {
         "sqs" => forgetful(sqs_scripted::add_cases(sqs::add_cases(target))),
         "pubsub" => forgetful(pubsub::add_cases(target)),
         // The container has ministack's streams, which split wrongly.
-        "kinesis" if broker.launcher != "native" => forgetful(target),
+        "kinesis" if !is_native => forgetful(target),
         "kinesis" => forgetful(kinesis::add_cases(target)),
         "amqp1" => servicebus::add_cases(artemis::add_cases(target)),
         "servicebus" => forgetful(target),
         "postgres" => postgres::add_cases(target),
         "pgbouncer" => postgres::add_pooler_cases(target),
-        "kafka" => kafka::add_all(target, broker.launcher == "native"),
-        _ => rabbitmq::add_all(target, broker.launcher == "native"),
+        "kafka" => kafka::add_all(target, is_native),
+        "nats" => nats::add_cases(target),
+        "rabbitmq" => rabbitmq::add_all(target, is_native),
+        _ => target,
     };
-    let (target, same) = (foreign::add_cases(&broker.name, target), broker.clone());
-    Ok(target.restart(move || broker.kill(), move || same.restart()))
+    foreign::add_cases(name, target)
 }
 
 fn main() -> Result<ExitCode> {
     if let Some(name) = Suite::child_target() {
         return Ok(Suite::new().target(target(&name, "")?).run());
     }
-    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
-    let (folder, report) = (tempfile::tempdir()?, root.join("target/reports/contract.json"));
-    let (mut suite, mut servers) = (Suite::new().report(&report), Vec::new());
     let names = std::env::var("FERRYBUS_BROKERS").ok().filter(|names| !names.is_empty());
     let mut is_whole = names.is_none() && std::env::args().len() == 1;
-    let archive = format!("sqlite://{}/archive.db", folder.path().display());
+    // Every name and argument is checked before anything starts.
+    let mut plan = Vec::new();
     for name in names.as_deref().unwrap_or(ALL).split(',') {
+        let unstarted = with_own_cases(name, target(name, "")?, true);
+        plan.push((name, Suite::needs(&unstarted), unstarted));
+    }
+    if plan.iter().any(|(name, is_needed, _)| *is_needed && !["memory", "sqlite"].contains(name)) {
+        ferrybus_test_servers::find_engine();
+    }
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let (folder, report) = (tempfile::tempdir()?, root.join("target/reports/contract.json"));
+    let (mut suite, mut servers, mut absent) =
+        (Suite::new().report(&report), Vec::new(), Vec::new());
+    let archive = format!("sqlite://{}/archive.db", folder.path().display());
+    for (name, is_needed, unstarted) in plan {
         suite = match name {
-            "memory" => suite
-                .trials(mutant_trials())
-                .target(embedded(name, "memory://contract", "in-process")?.archive(&archive)),
+            "memory" => {
+                suite.target(embedded(name, "memory://contract", "in-process")?.archive(&archive))
+            }
             "sqlite" => {
                 let url = format!("sqlite://{}/bus.db", folder.path().display());
                 suite.target(embedded(name, &url, "SQLite (bundled)")?.archive(&archive))
             }
-            _ => match target(name, "").map(|_| TestBroker::start(name))?.map(Arc::new) {
+            _ if !is_needed => suite.target(unstarted),
+            _ => match TestBroker::start(name).map(Arc::new) {
                 Ok(broker) => {
                     is_whole &= broker.launcher == "native";
                     servers.push(broker.clone());
@@ -135,8 +164,8 @@ fn main() -> Result<ExitCode> {
                 }
                 Err(error) if std::env::var_os("CI").is_some() => return Err(error),
                 Err(error) => {
-                    println!("SKIPPED {name}, which could not start: {error:#}");
-                    is_whole = false;
+                    eprintln!("{name} could not start: {error:#}");
+                    absent.push(name);
                     suite
                 }
             },
@@ -144,7 +173,9 @@ fn main() -> Result<ExitCode> {
     }
     let code = suite.run();
     kafka::cluster::stop();
-    if is_whole && code == ExitCode::SUCCESS {
+    if !absent.is_empty() {
+        println!("SKIPPED every case of {}, which could not start.", absent.join(", "));
+    } else if is_whole && code == ExitCode::SUCCESS {
         behaviour::publish(&report, &root.join("docs/behaviour.md"))?;
     }
     Ok(code)

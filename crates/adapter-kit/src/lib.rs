@@ -8,7 +8,8 @@
 //! | [`Queue`], with visibility timeouts | [`QueueSubscription`], with retries, dead letters and renewals |
 //! | | [`QueueDeadLetters`], with listing, claims and ordered replay |
 //! | [`VersionedStore`], with conditional writes | [`StoredRecords`], a group's records |
-//! | Both, and [`Partitions`] | [`PartitionedSubscription`], which gives a partition to one instance at a time |
+//! | Both | [`PartitionedSubscription`], which gives a partition to one instance at a time |
+//! | Both, and [`QueueBroker`] to name and create them | [`QueueAdapter`], a whole adapter |
 //!
 //! The rest serves an adapter that implements those traits itself:
 //!
@@ -18,6 +19,7 @@
 //! | Ordered replay | [`replay_claimed`], [`in_waves`], [`TargetedSender`], [`Spool`] |
 //! | Sharing partitions, in a format of your own | [`FailureDetector`], [`fair_share`] |
 //! | A broker that drops a message with no subscriber | [`SubscriberCheck`] |
+//! | A client whose calls should fail with its connection | [`Reconnecting`] |
 //! | The `tls_ca`, `tls_cert` and `tls_key` options | [`TlsFiles`], and `TlsClient` with the `rustls` feature |
 //!
 //! ```
@@ -40,6 +42,7 @@
 //!
 //! `docs/adapters.md` is the guide, and the `ferrybus-nats` crate is its example.
 
+mod adapter;
 mod assignment;
 mod attributes;
 mod endpoint;
@@ -49,6 +52,7 @@ mod names;
 mod ownership;
 mod partitioned;
 mod queue;
+mod reconnecting;
 mod replay;
 mod results;
 mod scan;
@@ -63,6 +67,7 @@ mod tls;
 mod tls_client;
 mod versioned;
 
+pub use adapter::{DEAD, QueueAdapter, QueueBroker, RETRY};
 pub use assignment::{FailureDetector, Heartbeat, fair_share};
 pub use attributes::{AttributeRules, EncodedMessage, TARGET, decode_attributes, decode_verbatim};
 pub use endpoint::{is_endpoint, is_loopback, is_loopback_host};
@@ -70,6 +75,7 @@ pub use envelope::{Envelope, native_key};
 pub use names::{hashed_name, is_hashed};
 pub use partitioned::{PartitionedSubscription, Partitions};
 pub use queue::{Queue, QueueSender, ReceivedMessage, in_chunks};
+pub use reconnecting::{Disconnect, Reconnecting};
 pub use replay::{in_waves, replay_claimed};
 pub use results::{found, permitted, unless};
 pub use scan::QueueScan;

@@ -68,6 +68,7 @@ impl Ownership {
     ) -> Assignment {
         let owners = Vec::from_iter(self.owners.values().map(String::as_str));
         let share = fair_share(us, topic, count.into(), &self.heartbeats(), &owners);
+        self.owners.retain(|partition, _| *partition < count);
         let mut owned =
             BTreeSet::from_iter(self.owners.iter().filter(|it| it.1 == us).map(|it| *it.0));
         for partition in 0..count {

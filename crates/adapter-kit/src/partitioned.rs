@@ -28,18 +28,11 @@ const ROUND: Duration = Duration::from_secs(1);
 const QUICK_ROUND: Duration = Duration::from_millis(250);
 
 /// One group's partitions of one ordered topic.
-#[async_trait]
-pub trait Partitions: Send + Sync + 'static {
-    /// How many there are. It never changes.
-    fn count(&self) -> u16;
-
+pub struct Partitions {
+    /// One for each, in an order that all instances share. See [`Queue::take_over`].
+    pub queues: Vec<Arc<dyn Queue>>,
     /// Where the group's instances record who owns which.
-    fn store(&self) -> &dyn VersionedStore;
-
-    /// Opens a partition that this instance has just come to own. Its queue must deliver in order,
-    /// starting with what earlier owners left unfinished. If it cannot yet, return `None` to be
-    /// asked again. The call must end by itself, and is never dropped.
-    async fn open(&self, partition: u16) -> Result<Option<Arc<dyn Queue>>>;
+    pub store: Arc<dyn VersionedStore>,
 }
 
 /// Signals `Ready` when every part is. A part is an ordered topic's place, or `None` for the queues.
@@ -66,7 +59,7 @@ struct Member {
     id: String,
     topic: usize,
     topic_name: String,
-    partitions: Arc<dyn Partitions>,
+    partitions: Partitions,
     /// When the last write that counted as a heartbeat began.
     beaten: Mutex<Instant>,
 }
@@ -80,7 +73,7 @@ impl Member {
     async fn beat_and<R>(&self, mut change: impl FnMut(&mut Ownership) -> R) -> Result<R> {
         let began = Instant::now();
         let both = |ownership: &mut Ownership| ownership.beat(&self.id).map(|()| change(ownership));
-        let outcome = update(self.partitions.store(), OWNERS, both).await?;
+        let outcome = update(&*self.partitions.store, OWNERS, both).await?;
         let mut beaten = self.beaten.lock();
         *beaten = began.max(*beaten);
         Ok(outcome)
@@ -98,7 +91,12 @@ impl Member {
         let in_use = BTreeSet::from_iter(open.keys().copied());
         let rebalance = |ownership: &mut Ownership| {
             ownership.expel_the_dead(&self.id, detector, Instant::now());
-            ownership.rebalance(&self.id, &self.topic_name, self.partitions.count(), &in_use)
+            ownership.rebalance(
+                &self.id,
+                &self.topic_name,
+                self.partitions.queues.len() as u16,
+                &in_use,
+            )
         };
         let Assignment { owned, share } = self.beat_and(rebalance).await?;
         for extra in open.values_mut().filter(|it| !it.is_revoked).skip(share) {
@@ -106,9 +104,11 @@ impl Member {
             extra.is_revoked = true;
         }
         let new = Vec::from_iter(owned.difference(&in_use).copied());
-        let opened = join_all(new.iter().map(|partition| self.partitions.open(*partition))).await;
-        for (partition, queue) in new.into_iter().zip(opened) {
-            if let Some(feed) = queue?.map(|queue| queues.add_feed(self.topic, queue)) {
+        let queue = |partition: u16| &self.partitions.queues[usize::from(partition)];
+        let taking = Vec::from_iter(new.iter().map(|partition| queue(*partition).take_over()));
+        for (partition, is_ready) in new.into_iter().zip(join_all(taking).await) {
+            if is_ready? {
+                let feed = queues.add_feed(self.topic, queue(partition).clone(), 1);
                 open.insert(partition, OpenPartition { feed, is_revoked: false });
             }
         }
@@ -142,7 +142,7 @@ impl Member {
         let leave = |ownership: &mut Ownership| {
             ownership.beat(&self.id).map(|()| ownership.leave(&self.id))
         };
-        if let Err(error) = update(self.partitions.store(), OWNERS, leave).await {
+        if let Err(error) = update(&*self.partitions.store, OWNERS, leave).await {
             tracing::debug!(%error, topic = self.topic_name, "could not leave the group");
         }
     }
@@ -173,7 +173,7 @@ impl PartitionedSubscription {
     pub async fn join(
         mut request: Subscribe,
         settings: QueueSettings,
-        topics: Vec<(GroupQueues, Option<Arc<dyn Partitions>>)>,
+        topics: Vec<(GroupQueues, Option<Partitions>)>,
     ) -> Result<Self> {
         let (topics, partitions): (Vec<_>, Vec<_>) = topics.into_iter().unzip();
         let id = uuid::Uuid::now_v7().simple().to_string();
@@ -188,7 +188,7 @@ impl PartitionedSubscription {
             ownership.join(&id, settings.visibility_timeout);
             Ok(())
         };
-        try_join_all(members.iter().map(|it| update(it.partitions.store(), OWNERS, enrol))).await?;
+        try_join_all(members.iter().map(|it| update(&*it.partitions.store, OWNERS, enrol))).await?;
 
         let waiting =
             members.iter().map(|member| Some(member.topic)).chain([None]).collect::<HashSet<_>>();

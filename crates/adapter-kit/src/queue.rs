@@ -48,6 +48,16 @@ pub trait QueueSender: Send + Sync + 'static {
     /// Stores envelopes durably, in any order, with a result for each. It may hide one until some
     /// time before its [`wait_until`](Envelope::wait_until).
     async fn put(&self, envelopes: &[Envelope]) -> Vec<Result<()>>;
+
+    /// For a topic: whether a message that is put now would reach a group.
+    async fn has_subscribers(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// For a topic: its own limit on a message's size, if that is below the broker's.
+    fn max_message_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A queue that hides each message that it delivers, until that is deleted or a timeout ends.
@@ -74,7 +84,20 @@ pub trait Queue: QueueSender {
     /// Deletes messages in flight. One whose timeout has ended gives a `Conflict`.
     async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;
 
-    /// How many fetches may overlap. It must be 1 if a key's messages can come in different fetches.
+    /// For a partition: this instance has just come to own it. From now on it must deliver in order,
+    /// starting with what earlier owners left unfinished. If it cannot yet, return `false` to be asked
+    /// again. No fetch overlaps this call or another fetch, and the call is never dropped.
+    async fn take_over(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// How many messages the broker had dropped, unread by this queue's group, when it was opened.
+    fn missed(&self) -> u64 {
+        0
+    }
+
+    /// How many fetches may overlap. It must be 1 if a key's messages can come in different fetches,
+    /// unless the queue is one of [`Partitions`](crate::Partitions).
     fn most_fetches(&self) -> usize {
         32
     }

@@ -115,16 +115,18 @@ impl QueueSubscription {
         let _close_on_drop = shared.closing.clone().drop_guard();
         let subscription = Self { shared, closed, _close_on_drop };
         for (topic, queues) in subscription.shared.topics.iter().enumerate() {
-            queues.feeds.iter().for_each(|queue| _ = subscription.add_feed(topic, queue.clone()));
+            for queue in &queues.feeds {
+                subscription.add_feed(topic, queue.clone(), queue.most_fetches());
+            }
         }
         subscription
     }
 
     /// Starts to consume a queue, under a lease of its own. Returns the feed's number.
-    pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>) -> u64 {
+    pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>, most_fetches: usize) -> u64 {
         let (shared, lease) = (&self.shared, self.shared.request.monitor.lease());
         let mut in_flight = shared.in_flight.lock();
-        let number = in_flight.add_feed(queue.fetch_limit(), queue.most_fetches());
+        let number = in_flight.add_feed(queue.fetch_limit(), most_fetches);
         shared.feeds.lock().insert(number, Feed { queue, topic, lease });
         shared.arrived.notify_one();
         number

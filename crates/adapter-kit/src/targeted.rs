@@ -9,7 +9,7 @@ use crate::{Envelope, QueueSender};
 
 /// Marks each envelope for one group. The others skip it.
 pub struct TargetedSender {
-    topic: Box<dyn QueueSender>,
+    topic: Arc<dyn QueueSender>,
     group: String,
 }
 
@@ -20,16 +20,16 @@ impl TargetedSender {
         Error::new(ErrorKind::Config, text)
     }
 
-    /// `outlet` leads to the topic.
+    /// `sender` leads to the topic.
     pub fn through(
         names: &Names,
         topic: &str,
         group: &str,
-        outlet: impl QueueSender,
+        sender: Arc<dyn QueueSender>,
     ) -> Result<Arc<dyn QueueSender>> {
         match names.is_alias(&names.plain(topic)) {
             true => Err(Self::refusal()),
-            false => Ok(Arc::new(Self { topic: Box::new(outlet), group: group.to_owned() })),
+            false => Ok(Arc::new(Self { topic: sender, group: group.to_owned() })),
         }
     }
 }

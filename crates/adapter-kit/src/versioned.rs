@@ -1,6 +1,7 @@
 //! Small documents in a store with conditional writes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -68,12 +69,12 @@ pub(crate) async fn update<T: Serialize + DeserializeOwned + Default, R>(
 }
 
 /// A group's [`GroupRecords`], as one document.
-pub struct StoredRecords<S>(pub S);
+pub struct StoredRecords(pub Arc<dyn VersionedStore>);
 
 #[async_trait]
-impl<S: VersionedStore> GroupRecords for StoredRecords<S> {
+impl GroupRecords for StoredRecords {
     async fn read(&self) -> Result<BTreeMap<String, String>> {
-        Ok(read(&self.0, RECORDS).await?.0)
+        Ok(read(&*self.0, RECORDS).await?.0)
     }
 
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
@@ -86,6 +87,6 @@ impl<S: VersionedStore> GroupRecords for StoredRecords<S> {
             }
             Ok(())
         };
-        update(&self.0, RECORDS, apply).await
+        update(&*self.0, RECORDS, apply).await
     }
 }

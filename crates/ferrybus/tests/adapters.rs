@@ -40,6 +40,7 @@ async fn a_closed_port_is_among_the_sources() {
     for url in [
         "amqp://ada:hunter2@127.0.0.1:1",
         "amqp1://ada:hunter2@127.0.0.1:1",
+        "nats://ada:hunter2@127.0.0.1:1",
         "servicebus://Endpoint=sb://127.0.0.1:1;SharedAccessKeyName=a;SharedAccessKey=hunter2;UseDevelopmentEmulator=true",
         "sqs://us-east-1?endpoint=http://127.0.0.1:1",
         "kinesis://us-east-1?endpoint=http://127.0.0.1:1",
@@ -58,6 +59,7 @@ async fn a_refused_login_has_the_clients_error_and_no_password() {
         ("kafka", "kafka://ada:hunter2@127.0.0.1:19098?sasl=plain", "Authentication"),
         ("rabbitmq", "amqp://guest:hunter2@127.0.0.1:15673", "ACCESSREFUSED"),
         ("amqp1", "amqp1://artemis:hunter2@127.0.0.1:15772", "SaslError"),
+        ("nats", "nats://nats:hunter2@127.0.0.1:14222", "AuthorizationViolation"),
     ] {
         let Some(_) = url_of(server) else { continue };
         let error = ferrybus::connect(url).await.unwrap_err();

@@ -110,6 +110,25 @@ async fn rabbitmq_takes_a_private_ca_and_a_client_certificate() {
     is_refused(&url("guest@127.0.0.1", "ca", "stranger"), "alert").await;
 }
 
+#[tokio::test]
+async fn nats_takes_a_private_ca_and_a_client_certificate() {
+    let Some(tls) = certificates_of("nats-tls") else { return };
+    let url = |server, ca, holder| {
+        format!(
+            "natss://nats:{server}:14223?tls_ca={tls}/{ca}.pem&tls_cert={tls}/{holder}.pem&tls_key={tls}/{holder}.key"
+        )
+    };
+    works(&url("nats@127.0.0.1", "ca", "client")).await;
+    is_refused(&url("hunter2@127.0.0.1", "ca", "client"), "authorization").await;
+    is_refused(&url("nats@127.0.0.1", "stranger", "client"), "certificate").await;
+    is_refused(&url("nats@localhost", "ca", "client"), "certificate").await;
+    is_refused(&url("nats@127.0.0.1", "ca", "stranger"), "alert").await;
+    is_refused("nats://nats:hunter2@127.0.0.1:14223", "natss://").await;
+    is_refused(&format!("nats://127.0.0.1:14223?creds={tls}/ca.pem"), "creds").await;
+    // A server with no TLS never gets the password.
+    assert!(ferrybus::connect("natss://nats:nats@127.0.0.1:14222").await.is_err());
+}
+
 /// It runs itself again, in a process whose system trusts the test CA.
 #[tokio::test]
 async fn a_private_ca_replaces_the_systems() {

@@ -27,7 +27,7 @@ impl Store {
             }
             None => {
                 let sender = amqp.link_sender(&Entity::Topic(topic.to_owned()), is_ordered);
-                TargetedSender::through(&amqp.names, topic, group, sender)
+                TargetedSender::through(&amqp.names, topic, group, Arc::new(sender))
             }
         };
         let store = QueueDeadLetters {

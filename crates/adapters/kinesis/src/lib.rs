@@ -119,7 +119,9 @@ impl Adapter for Kinesis {
             is_ordered: retries.is_none(),
             replays: match retries {
                 Some(queue) => Ok(queue),
-                None => TargetedSender::through(&self.names, topic, group, self.stream(topic)),
+                None => {
+                    TargetedSender::through(&self.names, topic, group, Arc::new(self.stream(topic)))
+                }
             },
             settings: self.settings,
         }))

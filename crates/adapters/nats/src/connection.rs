@@ -1,32 +1,28 @@
 //! The connection, requests to JetStream, and their errors.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, Message, ServerAddr};
+use async_nats::ConnectErrorKind::{Authentication, AuthorizationViolation, Tls};
+use async_nats::{Client, ConnectError, ConnectOptions, Event, Message, ServerAddr};
 use bytes::Bytes;
-use ferrybus_adapter_kit::{TlsClient, TlsFiles};
+use ferrybus_adapter_kit::{Disconnect, Reconnecting, TlsClient, TlsFiles, is_certificate_error};
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{BoxError, Error, ErrorKind, Result};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Mutex;
-use tokio_util::sync::CancellationToken;
 
-/// A request that the user has no right to make gets no answer at all.
-const NO_ANSWER: &str = "NATS did not answer; the log says if it refused a permission";
 const TIMEOUT: Duration = Duration::from_secs(9);
 
-/// It replaces a client that has lost its connection. So calls fail at once, and each new connection
-/// reads the certificates and credentials again.
 pub(crate) struct Connection {
     servers: Vec<ServerAddr>,
     login: String,
     creds: Option<PathBuf>,
     tls: TlsClient,
     requires_tls: bool,
-    current: Mutex<Option<(Client, CancellationToken)>>,
+    pub client: Reconnecting<Client>,
 }
 
 pub(crate) fn failed(kind: ErrorKind, cause: impl Into<BoxError>) -> Error {
@@ -76,54 +72,38 @@ impl Connection {
             creds: url.take("creds")?,
             tls: TlsClient::new(TlsFiles::take(url, "natss")?),
             requires_tls: url.scheme() == "natss",
-            current: Mutex::default(),
+            client: Reconnecting::new(TIMEOUT),
         })
     }
 
-    async fn connect(&self, lost: CancellationToken) -> Result<Client> {
+    async fn connect(&self, lost: Disconnect) -> Result<Client> {
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let bad_file = |cause: io::Error| errors::bad_url(format!("`creds`: {}", cause.kind()));
+        let options = ConnectOptions::new().max_reconnects(self.servers.len());
         let options = match (&self.creds, self.login.split_once(':')) {
-            (Some(path), _) => {
-                ConnectOptions::with_credentials_file(path).await.map_err(|cause| {
-                    errors::bad_url(format_args!(
-                        "option `creds`: cannot use its file: {}",
-                        cause.kind()
-                    ))
-                })?
-            }
-            (_, Some((user, password))) => {
-                ConnectOptions::with_user_and_password(decode(user), decode(password))
-            }
-            _ if self.login.is_empty() => ConnectOptions::new(),
-            _ => ConnectOptions::with_token(decode(&self.login)),
+            (Some(path), _) => options.credentials_file(path).await.map_err(bad_file)?,
+            (_, Some((user, secret))) => options.user_and_password(decode(user), decode(secret)),
+            _ if self.login.is_empty() => options,
+            _ => options.token(decode(&self.login)),
         };
         let hear = move |event| {
             match event {
-                Event::Disconnected | Event::Closed => lost.cancel(),
+                Event::Disconnected | Event::Closed => lost.notify(),
+                // A request that the user has no right to make gets no other answer.
                 Event::ServerError(error) => tracing::warn!(%error, "NATS refused something"),
                 _ => {}
             }
             std::future::ready(())
         };
-        let options = options
-            .event_callback(hear)
-            .ignore_discovered_servers()
-            .max_reconnects(self.servers.len());
+        let options = options.event_callback(hear).ignore_discovered_servers();
         let options = options.connection_timeout(TIMEOUT / 3).ping_interval(TIMEOUT / 3);
-        let open = async |options: ConnectOptions| {
-            options.connect(&self.servers).await.map_err(|cause| match cause.kind() {
-                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                    failed(ErrorKind::Denied, cause)
-                }
-                ConnectErrorKind::Tls if !self.requires_tls => {
-                    errors::bad_url("the server requires TLS; use `natss://`")
-                }
-                _ if ferrybus_adapter_kit::is_certificate_error(&cause) => {
-                    failed(ErrorKind::Denied, cause)
-                }
-                _ => unavailable(cause),
-            })
+        let refusal = |cause: ConnectError| match cause.kind() {
+            Authentication | AuthorizationViolation => failed(ErrorKind::Denied, cause),
+            Tls if !self.requires_tls => errors::bad_url("the server needs TLS; use `natss://`"),
+            _ if is_certificate_error(&cause) => failed(ErrorKind::Denied, cause),
+            _ => unavailable(cause),
         };
+        let open = async |it: ConnectOptions| it.connect(&self.servers).await.map_err(refusal);
         match self.requires_tls {
             true => self.tls.connect(|tls| open(options.tls_client_config((*tls).clone()))).await,
             // With no settings of ours, the client would panic in a program with two rustls providers.
@@ -133,26 +113,11 @@ impl Connection {
         }
     }
 
-    /// Runs `work` until it ends, the connection is lost or the time is up.
     pub async fn call<T, F: Future<Output = Result<T>>>(
         &self,
         work: impl FnOnce(Client) -> F,
     ) -> Result<T> {
-        let working = async {
-            let mut current = self.current.lock().await;
-            let (client, lost) = match current.take().filter(|(_, lost)| !lost.is_cancelled()) {
-                Some(live) => current.insert(live).clone(),
-                None => {
-                    let lost = CancellationToken::new();
-                    current.insert((self.connect(lost.clone()).await?, lost)).clone()
-                }
-            };
-            drop(current);
-            let outcome = lost.run_until_cancelled(work(client)).await;
-            outcome.unwrap_or_else(|| Err(unavailable("the connection was lost")))
-        };
-        let outcome = tokio::time::timeout(TIMEOUT, working).await;
-        outcome.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, NO_ANSWER)))
+        self.client.call(|lost| self.connect(lost), work).await
     }
 
     /// Calls JetStream's API. `body` is null if there is none.
@@ -163,9 +128,5 @@ impl Connection {
             self.call(async |client| client.request(subject, body).await.map_err(unavailable));
         let answer = answer.await?;
         check(&answer).and(serde_json::from_slice(&answer.payload).map_err(unavailable))
-    }
-
-    pub async fn close(&self) {
-        self.current.lock().await.take();
     }
 }

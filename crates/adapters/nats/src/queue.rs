@@ -1,5 +1,6 @@
 //! A pull consumer, as a queue with visibility timeouts.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use async_nats::{Client, StatusCode};
@@ -8,9 +9,11 @@ use ferrybus_adapter_kit::{Envelope, Queue, QueueSender, ReceivedMessage};
 use ferrybus_core::adapter::async_trait;
 use ferrybus_core::{ErrorKind, Result};
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::connection::{failed, unavailable};
+use crate::order::{Cursor, Position};
 use crate::sender::Stream;
 use crate::wire;
 
@@ -18,23 +21,8 @@ use crate::wire;
 const LONGEST_WAIT: Duration = Duration::from_millis(750);
 const PULL_BYTES: usize = 4 << 20;
 
-/// The numbers that end a delivery's reply subject.
-pub(crate) struct Position {
-    deliveries: u64,
-    pub in_stream: u64,
-    pub in_consumer: u64,
-    stored_ns: u64,
-}
-
-impl Position {
-    pub fn of(handle: &str) -> Self {
-        // The longer form has a domain and an account before the names.
-        let start = if handle.bytes().filter(|byte| *byte == b'.').count() > 8 { 6 } else { 4 };
-        let mut numbers = handle.split('.').skip(start).map(|number| number.parse().unwrap_or(0));
-        let [deliveries, in_stream, in_consumer, stored_ns] =
-            std::array::from_fn(|_| numbers.next().unwrap_or(0));
-        Self { deliveries, in_stream, in_consumer, stored_ns }
-    }
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
 }
 
 fn read(message: async_nats::Message) -> ReceivedMessage {
@@ -48,48 +36,50 @@ fn read(message: async_nats::Message) -> ReceivedMessage {
     received
 }
 
-#[derive(Clone)]
 pub(crate) struct Consumer {
-    pub stream: Stream,
-    name: String,
-    ack_wait: Duration,
-    /// How many messages the stream has dropped before this consumer got them.
-    pub missed: u64,
+    stream: Stream,
+    /// `STREAM.CONSUMER`, as the API has it.
+    path: String,
+    /// What `CONSUMER.INFO` said.
+    opened: Value,
     /// A scan of dead letters has nothing to wait for.
-    pub waits: bool,
+    waits: bool,
+    /// Only a partition has one.
+    cursor: Mutex<Option<Cursor>>,
+}
+
+fn is_set(config: &Value, name: &str) -> bool {
+    !config[name].is_null() && config[name] != -1 && config[name] != false
 }
 
 impl Consumer {
-    pub async fn open(stream: Stream, name: String) -> Result<Self> {
-        let mut consumer = Self { stream, name, ack_wait: Duration::ZERO, missed: 0, waits: true };
-        let info = consumer.info().await?;
-        let (config, number) = (&info["config"], |value: &Value| value.as_u64().unwrap_or(0));
-        let is_set =
-            |name: &str| !config[name].is_null() && config[name] != -1 && config[name] != false;
-        let unsafe_settings = ["max_deliver", "backoff", "deliver_subject", "headers_only"];
-        if config["ack_policy"] != "explicit" || unsafe_settings.into_iter().any(is_set) {
-            let needs = format!("needs explicit acknowledgements, and none of {unsafe_settings:?}");
-            return Err(failed(ErrorKind::Config, format!("consumer `{}` {needs}", consumer.name)));
+    pub async fn open(stream: Stream, name: &str, waits: bool) -> Result<Self> {
+        let path = format!("{}.{name}", stream.name);
+        let opened = stream.connection.api(format!("CONSUMER.INFO.{path}"), Value::Null).await?;
+        let (config, lossy) =
+            (&opened["config"], ["max_deliver", "backoff", "deliver_subject", "headers_only"]);
+        if config["ack_policy"] != "explicit" || lossy.iter().any(|name| is_set(config, name)) {
+            let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
+            return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
         }
-        if !is_set("filter_subject") && !is_set("filter_subjects") {
-            let first = number(&consumer.stream.info["state"]["first_seq"]);
-            consumer.missed = first.saturating_sub(number(&info["delivered"]["stream_seq"]) + 1);
-        }
-        Ok(Self { ack_wait: Duration::from_nanos(number(&config["ack_wait"])), ..consumer })
+        Ok(Self { stream, path, opened, waits, cursor: Mutex::default() })
     }
 
-    pub async fn info(&self) -> Result<Value> {
-        let action = format!("CONSUMER.INFO.{}.{}", self.stream.name, self.name);
-        self.stream.connection.api(action, Value::Null).await
+    fn ack_wait(&self) -> Duration {
+        Duration::from_nanos(number(&self.opened["config"]["ack_wait"]))
+    }
+
+    async fn info(&self) -> Result<Value> {
+        self.stream.connection.api(format!("CONSUMER.INFO.{}", self.path), Value::Null).await
     }
 
     /// With no time to wait, it returns the messages that are there.
-    pub async fn pull(&self, max: usize, wait: Duration) -> Result<Vec<ReceivedMessage>> {
+    async fn pull(&self, max: usize, wait: Duration) -> Result<Vec<ReceivedMessage>> {
         let (stream, mut received) = (&self.stream, Vec::new());
         let pulling = async |client: Client| {
             let (inbox, bytes) = (client.new_inbox(), PULL_BYTES.max(2 * client.max_payload()));
             let mut answers = client.subscribe(inbox.clone()).await.map_err(unavailable)?;
-            let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", stream.name, self.name);
+            let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
             let request = json!({"batch": max, "max_bytes": bytes, "no_wait": wait.is_zero(), "expires": wait.as_nanos()});
             client
                 .publish_with_reply(subject, inbox, request.to_string().into())
@@ -158,17 +148,44 @@ impl Queue for Consumer {
         if received.is_empty() && self.waits {
             received = self.pull(1, wait.min(LONGEST_WAIT)).await?;
         }
-        if timeout != self.ack_wait {
-            let handles = Vec::from_iter(received.iter().map(|one| one.handle.clone()));
-            self.set_visibility(&handles, timeout).await.into_iter().collect::<Result<()>>()?;
+        let is_next =
+            |cursor: &mut Cursor| received.iter().all(|it| cursor.admit(Position::of(&it.handle)));
+        let handles = || Vec::from_iter(received.iter().map(|one| one.handle.clone()));
+        if !self.cursor.lock().as_mut().is_none_or(is_next) {
+            self.set_visibility(&handles(), Duration::ZERO).await;
+            return Err(failed(ErrorKind::Conflict, "a delivery was lost, or came out of turn"));
+        } else if timeout != self.ack_wait() {
+            self.set_visibility(&handles(), timeout).await.into_iter().collect::<Result<()>>()?;
         }
         Ok(received)
+    }
+
+    /// Takes every unfinished message, and gives them back in order. Only their handles stay in memory.
+    async fn take_over(&self) -> Result<bool> {
+        let (info, mut taken, mut is_whole) = (self.info().await?, BTreeMap::new(), true);
+        let [mut last_delivery, newest] =
+            ["consumer_seq", "stream_seq"].map(|it| number(&info["delivered"][it]));
+        let unfinished = number(&info["num_ack_pending"]) as usize;
+        while is_whole && let missing @ 1.. = unfinished.saturating_sub(taken.len()) {
+            // A new message, or none, means that an earlier owner's timeout has yet to end.
+            let received = self.pull(missing.min(taken.len() + 1).min(256), Duration::ZERO).await?;
+            is_whole = !received.is_empty();
+            for ReceivedMessage { handle, .. } in received {
+                let Position { in_stream, in_consumer, .. } = Position::of(&handle);
+                last_delivery += 1;
+                is_whole &= in_stream <= newest && in_consumer == last_delivery;
+                taken.insert(in_stream, handle);
+            }
+        }
+        let (redeliveries, handles): (_, Vec<_>) = taken.into_iter().unzip();
+        *self.cursor.lock() = Some(Cursor { last_delivery, redeliveries, newest });
+        self.set_visibility(&handles, Duration::ZERO).await.pop().transpose().map(|_| is_whole)
     }
 
     async fn set_visibility(&self, handles: &[String], timeout: Duration) -> Vec<Result<()>> {
         let body = match timeout {
             Duration::ZERO => "-NAK".into(),
-            _ if timeout == self.ack_wait => "+WPI".into(),
+            _ if timeout == self.ack_wait() => "+WPI".into(),
             _ => format!("-NAK {}", json!({"delay": timeout.as_nanos()})).into(),
         };
         self.answer(handles, body).await
@@ -178,11 +195,21 @@ impl Queue for Consumer {
         self.answer(handles, Bytes::new()).await
     }
 
+    fn missed(&self) -> u64 {
+        let is_filtered = ["filter_subject", "filter_subjects"]
+            .iter()
+            .any(|it| is_set(&self.opened["config"], it));
+        let next = number(&self.opened["delivered"]["stream_seq"]) + 1;
+        if is_filtered {
+            0
+        } else {
+            number(&self.stream.info["state"]["first_seq"]).saturating_sub(next)
+        }
+    }
+
     async fn retention(&self) -> Result<Option<Duration>> {
-        Ok(self.stream.info["config"]["max_age"]
-            .as_u64()
-            .filter(|age| *age > 0)
-            .map(Duration::from_nanos))
+        let age = number(&self.stream.info["config"]["max_age"]);
+        Ok((age > 0).then(|| Duration::from_nanos(age)))
     }
 
     async fn message_count(&self) -> Result<Option<u64>> {

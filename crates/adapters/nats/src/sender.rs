@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ferrybus_adapter_kit::{Envelope, QueueSender, SubscriberCheck};
-use ferrybus_core::adapter::{Sender, async_trait, stable_hash};
-use ferrybus_core::{ErrorKind, Message, Result, Topic};
+use ferrybus_adapter_kit::{Envelope, QueueSender};
+use ferrybus_core::adapter::{async_trait, stable_hash};
+use ferrybus_core::{ErrorKind, Result};
 use futures_util::StreamExt;
 use serde_json::Value;
 
@@ -72,27 +72,14 @@ impl QueueSender for Stream {
             || Err(error.clone().unwrap_or_else(|| unavailable("the client has closed")));
         results.into_iter().map(|result| result.unwrap_or_else(unanswered)).collect()
     }
-}
 
-pub(crate) struct TopicSender(pub Stream, pub Topic, pub SubscriberCheck);
-
-#[async_trait]
-impl Sender for TopicSender {
-    fn max_message_bytes(&self) -> Option<usize> {
-        Some(self.0.info["config"]["max_msg_size"].as_u64()? as usize)
+    /// With no consumer, an interest stream confirms a message and drops it.
+    async fn has_subscribers(&self) -> Result<bool> {
+        let info = self.connection.api(format!("STREAM.INFO.{}", self.name), Value::Null).await?;
+        Ok(info["state"]["consumer_count"].as_u64() >= Some(self.subjects.len() as u64))
     }
 
-    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let Self(stream, topic, subscribers) = self;
-        // With no consumer, an interest stream confirms a message and drops it.
-        let has_group = async {
-            let info =
-                stream.connection.api(format!("STREAM.INFO.{}", stream.name), Value::Null).await?;
-            Ok(info["state"]["consumer_count"].as_u64() >= Some(stream.subjects.len() as u64))
-        };
-        match subscribers.check(topic, has_group).await {
-            Ok(()) => stream.put(&Vec::from_iter(batch.iter().cloned().map(Envelope::from))).await,
-            Err(error) => vec![Err(error); batch.len()],
-        }
+    fn max_message_bytes(&self) -> Option<usize> {
+        Some(self.info["config"]["max_msg_size"].as_u64()? as usize)
     }
 }

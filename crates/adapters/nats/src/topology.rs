@@ -1,246 +1,232 @@
-//! The streams and consumers of topics and groups.
+//! The streams and consumers of topics and groups. `docs/formats.md` lists them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use ferrybus_adapter_kit::{found, unless};
-use ferrybus_core::adapter::{Names, Provision, Resource, errors};
+use ferrybus_adapter_kit::{
+    DEAD, Queue, QueueBroker, QueueSender, QueueSettings, RETRY, VersionedStore, found,
+};
+use ferrybus_core::adapter::{BrokerUrl, Capabilities, Names, Resource, async_trait, errors};
 use ferrybus_core::{ErrorKind, Result, Topic};
-use futures_util::future::try_join_all;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, failed};
 use crate::queue::Consumer;
+use crate::records::State;
 use crate::sender::Stream;
+use crate::wire::HEADER_ROOM;
 
-pub(crate) const DEAD: &str = "dead";
-pub(crate) const RETRY: &str = "retry";
-pub(crate) const STATE: &str = "state";
 /// The one consumer of a group's own stream.
 const READER: &str = "ferrybus";
+const PARTITIONS: &str = "ferrybus-partitions";
 
 /// NATS allows no `.` in a name, and ferrybus no `~`.
 fn escape(name: String) -> String {
     name.replace('.', "~")
 }
 
-/// A topic's stream says in its metadata how many partitions it has, or 0 if it is unordered.
+/// A topic's stream says how many partitions it has, or 0 if it is unordered. Someone else's may not.
 fn partitions(info: &Value) -> Option<u16> {
-    info["config"]["metadata"]["ferrybus-partitions"].as_str()?.parse().ok()
+    info["config"]["metadata"][PARTITIONS].as_str()?.parse().ok()
 }
 
-/// A stream or a consumer, with the path that the API knows it by.
-pub(crate) struct Spec {
-    kind: &'static str,
-    path: String,
-    config: Value,
+fn resource(kind: &'static str, name: &str, settings: Value) -> Resource {
+    Resource::new(kind, name).with_settings(settings.as_object().into_iter().flatten())
 }
 
-impl Spec {
-    pub fn resource(&self) -> Resource {
-        Resource::new(self.kind, &self.path)
-            .with_settings(self.config.as_object().into_iter().flatten())
-    }
-}
-
-pub(crate) struct Topology {
-    pub connection: Arc<Connection>,
-    pub names: Names,
+/// What [`Nats`](crate::Nats) knows of its server.
+pub struct JetStream {
+    connection: Arc<Connection>,
+    names: Names,
+    settings: QueueSettings,
     /// The subject to publish to, by topic.
-    pub subjects: Vec<(String, String)>,
-    pub replicas: u8,
-    pub ack_wait: Duration,
+    subjects: Vec<(String, String)>,
+    replicas: u8,
+    max_payload: usize,
 }
 
-impl Topology {
-    async fn ask(&self, kind: &str, verb: &str, path: &str, body: Value) -> Result<Value> {
-        self.connection.api(format!("{}.{verb}.{path}", kind.to_uppercase()), body).await
-    }
-
-    pub fn name(&self, topic: &str, group: &str, role: &str) -> String {
+impl JetStream {
+    fn name(&self, topic: &str, group: &str, role: &str) -> String {
         escape(self.names.of_group(topic, group, role))
     }
 
-    async fn stream(&self, name: String) -> Result<Stream> {
-        let info = self.ask("stream", "INFO", &name, Value::Null).await?;
-        let listed =
-            info["config"]["subjects"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let chosen = self
-            .subjects
-            .iter()
-            .filter(|it| escape(self.names.plain(&it.0)) == name)
-            .map(|it| &*it.1);
+    async fn stream(&self, name: String, chosen: Option<&str>) -> Result<Stream> {
+        let info = self.connection.api(format!("STREAM.INFO.{name}"), Value::Null).await?;
+        let listed = info["config"]["subjects"].as_array().into_iter().flatten();
+        let literal = listed.filter_map(Value::as_str).find(|it| !it.contains(['*', '>']));
         let subjects = match partitions(&info) {
-            Some(count @ 1..) => {
-                (0..count).map(|partition| format!("{name}.{partition}")).collect()
-            }
-            _ => Vec::from_iter(
-                chosen.chain(listed).find(|it| !it.contains(['*', '>'])).map(str::to_owned),
-            ),
+            Some(count @ 1..) => (0..count).map(|number| format!("{name}.{number}")).collect(),
+            _ => Vec::from_iter(chosen.or(literal).map(str::to_owned)),
         };
         Ok(Stream { connection: self.connection.clone(), name, subjects, info: info.into() })
     }
 
-    pub async fn topic(&self, topic: &str) -> Result<Stream> {
-        found(self.stream(escape(self.names.plain(topic))).await)?
-            .ok_or_else(|| errors::missing_topic(topic))
+    async fn topic_stream(&self, topic: &str) -> Result<Stream> {
+        let chosen = self.subjects.iter().find(|it| it.0 == topic).map(|it| &*it.1);
+        self.stream(escape(self.names.plain(topic)), chosen).await
     }
 
-    /// The consumer of the group's retries or dead letters.
-    pub async fn own_queue(&self, topic: &str, group: &str, role: &str) -> Result<Consumer> {
-        let opening = async {
-            Consumer::open(self.stream(self.name(topic, group, role)).await?, READER.into()).await
-        };
-        found(opening.await)?.ok_or_else(|| errors::missing_group(topic, group))
+    fn consumer_names(&self, topic: &str, group: &str, partitions: u16) -> Vec<String> {
+        let each = (0..partitions).map(|number| self.name(topic, group, &format!("part-{number}")));
+        each.chain((partitions == 0).then(|| self.name(topic, group, "main"))).collect()
     }
 
-    /// A stream that someone else made has one partition, whatever its subjects.
-    fn consumer_names(&self, topic: &str, group: &str, partitions: Option<u16>) -> Vec<String> {
-        match partitions {
-            Some(count @ 1..) => {
-                (0..count).map(|n| self.name(topic, group, &format!("part-{n}"))).collect()
+    fn new_stream(&self, name: &str, subject: String, mut config: Value) -> Resource {
+        (config["subjects"], config["num_replicas"]) = (json!([subject]), self.replicas.into());
+        resource("stream", name, config)
+    }
+
+    fn new_consumer(&self, stream: &str, name: &str, mut config: Value) -> Resource {
+        (config["ack_policy"], config["max_ack_pending"]) = ("explicit".into(), (-1).into());
+        config["ack_wait"] = json!(self.settings.visibility_timeout.as_nanos());
+        resource("consumer", name, config).with_settings([("stream", json!(stream))])
+    }
+
+    /// Calls the API on a stream or a consumer.
+    async fn ask(&self, verb: &str, resource: &Resource) -> Result<()> {
+        let setting = |it: &(String, String)| (it.0.clone(), it.1.parse().unwrap_or_default());
+        let (mut config, name) =
+            (Map::from_iter(resource.settings().iter().map(setting)), resource.name());
+        config.insert("name".into(), name.into());
+        let (action, body) = match config.remove("stream") {
+            Some(Value::String(stream)) => {
+                config.insert("durable_name".into(), name.into());
+                let body = json!({"stream_name": stream, "config": config, "action": "create"});
+                (format!("CONSUMER.{verb}.{stream}.{name}"), body)
             }
-            _ => vec![self.name(topic, group, "main")],
-        }
-    }
-
-    /// The group's consumers of the topic, one for each partition.
-    pub async fn consumers(&self, topic: &str, group: &str) -> Result<Vec<Consumer>> {
-        let stream = self.topic(topic).await?;
-        let names = self.consumer_names(topic, group, partitions(&stream.info));
-        let opening =
-            try_join_all(names.into_iter().map(|name| Consumer::open(stream.clone(), name)));
-        found(opening.await)?.ok_or_else(|| errors::missing_group(topic, group))
-    }
-
-    fn stream_spec(&self, name: &str, subject: String, retention: &str) -> Spec {
-        let config = json!({"name": name, "subjects": [subject], "retention": retention, "storage": "file", "discard": "new", "num_replicas": self.replicas});
-        Spec { kind: "stream", path: name.to_owned(), config }
-    }
-
-    fn consumer_spec(&self, stream: &str, name: &str, start: &str) -> Spec {
-        let config = json!({"durable_name": name, "deliver_policy": start, "ack_policy": "explicit", "ack_wait": self.ack_wait.as_nanos(), "max_ack_pending": -1});
-        Spec { kind: "consumer", path: format!("{stream}.{name}"), config }
-    }
-
-    fn topic_spec(&self, topic: &Topic) -> Spec {
-        let name = escape(self.names.plain(topic.name()));
-        let (subject, count) = if topic.is_ordered() {
-            (format!("{name}.*"), topic.partitions())
-        } else {
-            (name.clone(), 0)
+            _ => (format!("STREAM.{verb}.{name}"), config.into()),
         };
-        let mut spec = self.stream_spec(&name, subject, "interest");
-        spec.config["metadata"] = json!({"ferrybus-partitions": count.to_string()});
-        spec
+        self.connection
+            .api(action, if verb == "CREATE" { body } else { Value::Null })
+            .await
+            .map(drop)
+    }
+}
+
+#[async_trait]
+impl QueueBroker for JetStream {
+    const SCHEMES: &'static [&'static str] = &["nats", "natss"];
+
+    async fn connect(url: &mut BrokerUrl, settings: QueueSettings) -> Result<Self> {
+        let (connection, names) = (Arc::new(Connection::new(url)?), url.names());
+        let (replicas, subjects) = (url.take("replicas")?, url.take_pairs("subject")?);
+        url.finish()?;
+        let client = connection.call(async |client| Ok(client)).await?;
+        let (server, max_payload) = (client.server_info(), client.max_payload());
+        if !client.is_server_compatible(2, 11, 0) || !server.jetstream {
+            let has = format!("{} with JetStream set to {}", server.version, server.jetstream);
+            let text = format!("2.11 or later with JetStream is needed, and this is {has}");
+            return Err(failed(ErrorKind::Config, text));
+        }
+        let replicas = replicas.unwrap_or(if server.cluster.is_some() { 3 } else { 1 });
+        Ok(Self { connection, names, settings, subjects, replicas, max_payload })
     }
 
-    /// What the topic and the group lack, in the order to create it in.
-    pub async fn missing(&self, topic: &Topic, group: Option<&str>) -> Result<Vec<Spec>> {
-        let (name, wanted, mut specs) = (topic.name(), self.topic_spec(topic), Vec::new());
-        let existing = found(self.topic(name).await)?.map(|stream| stream.info);
-        let info = existing.clone().unwrap_or_else(|| json!({"config": wanted.config}).into());
-        if partitions(&info).is_some_and(|count| (count > 0) != topic.is_ordered()) {
+    fn set_capabilities(&self, capabilities: &mut Capabilities) {
+        capabilities.max_message_bytes = self.max_payload.saturating_sub(HEADER_ROOM);
+        // Percent-encoding can triple them, and a failure record must still fit.
+        capabilities.max_header_bytes = HEADER_ROOM / 4;
+        capabilities.sends_in_flight = 8;
+        capabilities.counts_deliveries = true;
+    }
+
+    async fn topic_resources(&self, topic: &Topic) -> Result<Vec<Resource>> {
+        let existing =
+            found(self.topic_stream(topic.name()).await)?.and_then(|it| partitions(&it.info));
+        if existing.is_some_and(|count| (count > 0) != topic.is_ordered()) {
             return Err(errors::order_mismatch(topic));
         }
-        if let Some(group) = group {
-            let state = self.name(name, group, STATE);
-            specs.push(self.stream_spec(&state, format!("{state}.*"), "limits"));
-            (specs[0].config["max_msgs_per_subject"], specs[0].config["discard"]) =
-                (1.into(), "old".into());
-            for role in
-                [DEAD, RETRY].into_iter().filter(|role| *role == DEAD || !topic.is_ordered())
-            {
-                let stream = self.name(name, group, role);
-                specs.extend([
-                    self.stream_spec(&stream, stream.clone(), "workqueue"),
-                    self.consumer_spec(&stream, READER, "all"),
-                ]);
-            }
-            let start = if info["config"]["retention"] == "workqueue" { "all" } else { "new" };
-            for (partition, consumer) in
-                self.consumer_names(name, group, partitions(&info)).iter().enumerate()
-            {
-                let mut spec = self.consumer_spec(&wanted.path, consumer, start);
-                if partitions(&info) > Some(0) {
-                    spec.config["filter_subject"] = format!("{}.{partition}", wanted.path).into();
-                }
-                specs.push(spec);
-            }
-        }
-        let look = specs.into_iter().map(async |spec| {
-            found(self.ask(spec.kind, "INFO", &spec.path, Value::Null).await)
-                .map(|info| info.is_none().then_some(spec))
-        });
-        Ok(existing
-            .is_none()
-            .then_some(wanted)
-            .into_iter()
-            .chain(try_join_all(look).await?.into_iter().flatten())
-            .collect())
+        let name = escape(self.names.plain(topic.name()));
+        let (end, count) = if topic.is_ordered() { (".*", topic.partitions()) } else { ("", 0) };
+        let metadata = json!({PARTITIONS: count.to_string()});
+        let config = json!({"retention": "interest", "discard": "new", "metadata": metadata});
+        Ok(vec![self.new_stream(&name, format!("{name}{end}"), config)])
     }
 
-    pub async fn provision(
-        &self,
-        topic: &Topic,
-        group: Option<&str>,
-        mode: Provision,
-    ) -> Result<()> {
-        let missing = self.missing(topic, group).await?;
-        for Spec { kind, path, config } in missing.iter().filter(|_| mode == Provision::Create) {
-            let body = match path.split_once('.') {
-                Some((stream, _)) => {
-                    json!({"stream_name": stream, "config": config, "action": "create"})
-                }
-                None => config.clone(),
-            };
-            unless(ErrorKind::Conflict, self.ask(kind, "CREATE", path, body).await)?;
+    async fn group_resources(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
+        let (name, state) = (topic.name(), self.name(topic.name(), group, "state"));
+        let mut all =
+            vec![self.new_stream(&state, format!("{state}.*"), json!({"max_msgs_per_subject": 1}))];
+        for role in if topic.is_ordered() { &[DEAD][..] } else { &[DEAD, RETRY] } {
+            let (stream, config) =
+                (self.name(name, group, role), json!({"retention": "workqueue", "discard": "new"}));
+            all.push(self.new_stream(&stream, stream.clone(), config));
+            all.push(self.new_consumer(&stream, READER, json!({"deliver_policy": "all"})));
         }
-        // Someone else may have made it in the meantime, with the other ordering.
-        let missing = if missing.is_empty() { missing } else { self.missing(topic, group).await? };
-        missing.first().map_or(Ok(()), |spec| match group {
-            Some(group) => Err(errors::missing_resource(topic.name(), group, &spec.resource())),
-            None => Err(errors::missing_topic(topic.name())),
-        })
+        let (stream, info) = (
+            escape(self.names.plain(name)),
+            found(self.topic_stream(name).await)?.map(|it| it.info),
+        );
+        let declared = if topic.is_ordered() { topic.partitions() } else { 0 };
+        let count = info.as_ref().map_or(declared, |info| partitions(info).unwrap_or(0));
+        let is_queue = info.is_some_and(|info| info["config"]["retention"] == "workqueue");
+        for (number, consumer) in self.consumer_names(name, group, count).iter().enumerate() {
+            let filter = if count > 0 { format!("{stream}.{number}") } else { String::new() };
+            let start = if is_queue { "all" } else { "new" };
+            all.push(self.new_consumer(
+                &stream,
+                consumer,
+                json!({"deliver_policy": start, "filter_subject": filter}),
+            ));
+        }
+        Ok(all)
     }
 
-    async fn delete(&self, kind: &str, parent: &str, name: &str) -> Result<()> {
-        match self.names.is_alias(name) {
-            true => Ok(()),
-            false => found(self.ask(kind, "DELETE", &format!("{parent}{name}"), Value::Null).await)
-                .map(drop),
+    async fn find(&self, resource: &Resource) -> Result<()> {
+        self.ask("INFO", resource).await
+    }
+
+    async fn create(&self, resource: &Resource) -> Result<()> {
+        self.ask("CREATE", resource).await
+    }
+
+    async fn delete(&self, resource: &Resource) -> Result<()> {
+        // A reader goes with its stream, and stays if that is someone else's.
+        if resource.name() == READER && resource.kind() == "consumer" {
+            Ok(())
+        } else {
+            self.ask("DELETE", resource).await
         }
     }
 
-    pub async fn delete_topic(&self, topic: &str) -> Result<()> {
-        self.delete("stream", "", &escape(self.names.plain(topic))).await
-    }
-
-    pub async fn delete_group(&self, topic: &str, group: &str) -> Result<()> {
-        for role in [RETRY, DEAD, STATE] {
-            self.delete("stream", "", &self.name(topic, group, role)).await?;
-        }
-        let Some(stream) = found(self.topic(topic).await)? else { return Ok(()) };
-        for name in self.consumer_names(topic, group, partitions(&stream.info)) {
-            self.delete("consumer", &format!("{}.", stream.name), &name).await?;
-        }
-        Ok(())
-    }
-
-    pub async fn groups(&self) -> Result<Vec<(String, String)>> {
-        let mut streams = Vec::new();
+    async fn queue_names(&self) -> Result<Vec<String>> {
+        let mut all = Vec::new();
         loop {
-            let page = self
-                .connection
-                .api("STREAM.NAMES".into(), json!({"offset": streams.len()}))
-                .await?;
-            let Some(names @ [_, ..]) = page["streams"].as_array().map(Vec::as_slice) else {
-                break;
+            let page =
+                self.connection.api("STREAM.NAMES".into(), json!({"offset": all.len()})).await?;
+            let Some(names) = page["streams"].as_array().filter(|it| !it.is_empty()) else {
+                return Ok(all);
             };
-            streams.extend(
-                names.iter().map(|name| name.as_str().unwrap_or_default().replace('~', ".")),
-            );
+            all.extend(names.iter().map(|it| it.as_str().unwrap_or_default().replace('~', ".")));
         }
-        Ok(streams.iter().filter_map(|name| self.names.group_of(name, DEAD)).collect())
+    }
+
+    async fn topic(&self, topic: &str) -> Result<Arc<dyn QueueSender>> {
+        Ok(Arc::new(self.topic_stream(topic).await?))
+    }
+
+    async fn partitions(&self, topic: &str, group: &str) -> Result<Vec<Arc<dyn Queue>>> {
+        let stream = self.topic_stream(topic).await?;
+        let names = self.consumer_names(topic, group, partitions(&stream.info).unwrap_or(0));
+        let opening =
+            Vec::from_iter(names.iter().map(|it| Consumer::open(stream.clone(), it, true)));
+        let consumers = futures_util::future::try_join_all(opening).await?;
+        Ok(consumers.into_iter().map(|consumer| Arc::new(consumer) as _).collect())
+    }
+
+    async fn group_queue(&self, topic: &str, group: &str, role: &str) -> Result<Arc<dyn Queue>> {
+        let stream = self.stream(self.name(topic, group, role), None).await?;
+        Ok(Arc::new(Consumer::open(stream, READER, role != DEAD).await?))
+    }
+
+    fn store(&self, topic: &str, group: &str) -> Arc<dyn VersionedStore> {
+        Arc::new(State(self.connection.clone(), self.name(topic, group, "state")))
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.connection.api("INFO".into(), Value::Null).await.map(drop)
+    }
+
+    async fn close(&self) {
+        self.connection.client.close().await;
     }
 }

@@ -103,3 +103,15 @@ async fn domain_handlers_run_in_order_and_stop_at_an_error() {
     });
     assert_eq!(dispatching.await.unwrap(), ("zero".to_owned(), vec![1, 1, 0]));
 }
+
+#[tokio::test]
+async fn a_registered_scheme_opens_and_cannot_replace_another() {
+    let open = async |_: String| ferrybus::Memory::open("memory://");
+    assert!(ferrybus::connect("mine://").await.unwrap_err().to_string().contains("unknown scheme"));
+    ferrybus::register_scheme("Mine", open).unwrap();
+    ferrybus::connect("MINE://").await.unwrap().ping().await.unwrap();
+    for taken in ["mine", "memory", "my-scheme", ""] {
+        let refusal = ferrybus::register_scheme(taken, open).unwrap_err();
+        assert_eq!(refusal.kind(), ferrybus::ErrorKind::Config, "{taken}");
+    }
+}

@@ -34,8 +34,12 @@ fn the_readme_shows_the_example_that_is_compiled() {
 }
 
 #[test]
-fn the_adapter_guide_shows_the_test_that_is_run() {
-    let test = include_str!("../../../../examples/adapter/tests/suite.rs");
-    let (_, code) = test.split_once("\n\n").unwrap();
-    assert!(include_str!("../../../../docs/adapters.md").contains(code));
+fn the_adapter_guide_shows_the_programs_that_are_run() {
+    for program in [
+        include_str!("../../../../examples/adapter/tests/minimal.rs"),
+        include_str!("../../../../examples/adapter/tests/suite.rs"),
+        include_str!("../../../../examples/adapter/src/bin/my-ferrybus.rs"),
+    ] {
+        assert!(include_str!("../../../../docs/adapters.md").contains(program), "{program}");
+    }
 }

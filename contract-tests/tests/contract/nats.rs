@@ -1,0 +1,197 @@
+//! NATS with streams, consumers and messages that ferrybus did not make.
+
+use anyhow::{Context as _, Result, ensure};
+use async_nats::{Client, ConnectOptions, HeaderMap, ServerAddr};
+use ferrybus::adapter::BrokerUrl;
+use ferrybus::{ErrorKind, Filter, HandlerError, Message, Topic};
+use ferrybus_contract_tests::{Fixture, JOBS};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+
+crate::native_cases!(
+    headers_follow_the_cloud_events_binding,
+    a_foreign_message_keeps_its_headers_through_a_retry_and_a_replay,
+    a_foreign_stream_is_read_in_order_and_published_to_by_its_subject,
+    a_consumer_that_would_drop_messages_is_refused,
+    messages_that_a_stream_dropped_unread_are_reported,
+    a_full_stream_refuses_a_publish,
+    what_format_1_stored_still_opens,
+);
+
+const GROUP: &str = "workers";
+
+async fn client(t: &Fixture) -> Result<Client> {
+    let server: ServerAddr = BrokerUrl::parse(&t.url(""))?.without_options()?.parse()?;
+    Ok(ConnectOptions::with_user_and_password("nats".into(), "nats".into()).connect(server).await?)
+}
+
+async fn ask(
+    client: &Client,
+    subject: String,
+    headers: &[(&str, &str)],
+    body: String,
+) -> Result<()> {
+    let mut map = HeaderMap::new();
+    headers.iter().for_each(|(name, value)| map.append(*name, *value));
+    let answer = client.request_with_headers(subject, map, body.into()).await?;
+    let answer: Value = serde_json::from_slice(&answer.payload)?;
+    ensure!(answer["error"].is_null(), "{answer}");
+    Ok(())
+}
+
+/// Creates `jobs` as its owner might, with no word of ferrybus in it.
+async fn their_stream(t: &Fixture, client: &Client, mut config: Value) -> Result<String> {
+    let name = format!("{}--jobs", t.namespace());
+    config["name"] = name.clone().into();
+    t.adopt(&JOBS, GROUP);
+    ask(client, format!("$JS.API.STREAM.CREATE.{name}"), &[], config.to_string())
+        .await
+        .map(|()| name)
+}
+
+async fn headers_follow_the_cloud_events_binding(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, GROUP).await?);
+    let client = client(&t).await?;
+    let mut listening = client.subscribe(format!("{}--jobs", t.namespace())).await?;
+    client.request("$JS.API.INFO", "".into()).await?;
+    let event = Message::new("")
+        .with_id("50% \"€\"")
+        .with_type("paid")
+        .with_header("content-type", "text/plain");
+    t.publish(&JOBS, &[event]).await?;
+    let seen = t.within("the message", listening.next()).await?.context("no message")?;
+    let headers = seen.headers.context("no headers")?;
+    let found = ["ce-id", "ce-type", "ce-specversion", "ce-datacontenttype"]
+        .map(|name| headers.get(name).map(|it| it.as_str()));
+    ensure!(
+        found == ["50%25%20%22%E2%82%AC%22", "paid", "1.0", "text/plain"].map(Some),
+        "{found:?}"
+    );
+    ensure!(seen.payload.is_empty() && headers.len() == 6, "{headers:?}");
+    Ok(())
+}
+
+/// The server would take each copy for a duplicate if it kept its `Nats-Msg-Id`.
+async fn a_foreign_message_keeps_its_headers_through_a_retry_and_a_replay(
+    t: Fixture,
+) -> Result<()> {
+    let (probe, client) = (t.probe(), client(&t).await?);
+    let _running = t
+        .group(&JOBS, GROUP)
+        .await?
+        .on_raw(&JOBS, probe.deciding(|_| Err("no".into())))
+        .start()
+        .await?;
+    let headers = [
+        ("Nats-Msg-Id", "1"),
+        ("tag", "b"),
+        ("tag", "a"),
+        ("ce-id", "a%20b"),
+        ("ce-datacontenttype", "text/csv"),
+    ];
+    ask(&client, format!("{}--jobs", t.namespace()), &headers, "theirs".into()).await?;
+    t.dead_letters(&JOBS, GROUP, 1).await?;
+    t.bus().dead_letters(JOBS.name(), GROUP).replay(&Filter::all()).await?;
+    let expected = [("Nats-Msg-Id", "1"), ("content-type", "text/csv"), ("tag", "b"), ("tag", "a")];
+    let expected =
+        expected.iter().fold(Message::new("theirs").with_id("a b"), |it, (name, value)| {
+            it.with_header(name, value)
+        });
+    let seen = probe.count(6).await?;
+    ensure!(seen.iter().all(|call| call.message == expected), "{seen:?}");
+    Ok(())
+}
+
+async fn a_foreign_stream_is_read_in_order_and_published_to_by_its_subject(
+    t: Fixture,
+) -> Result<()> {
+    let (client, probe, root, topic) =
+        (client(&t).await?, t.probe(), t.namespace(), Topic::ordered("jobs"));
+    their_stream(&t, &client, json!({"subjects": [format!("{root}.>")]})).await?;
+    let _running = t.group(&topic, GROUP).await?.on_raw(&topic, probe.accepting()).start().await?;
+    for n in 0..20 {
+        ask(&client, format!("{root}.eu.{n}"), &[], format!("k:{n}")).await?;
+    }
+    let ours = Message::new("k:20").with_key("k");
+    let refusal =
+        t.bus().publish_message(&topic, ours.clone()).await.err().context("it went somewhere")?;
+    ensure!(
+        refusal.kind() == ErrorKind::Config && refusal.to_string().contains("`subject`"),
+        "{refusal}"
+    );
+    probe.count(20).await?;
+    t.connect(&format!("subject=jobs:{root}.us")).await?.publish_message(&topic, ours).await?;
+    probe.count(21).await?;
+    probe.check_key_order()
+}
+
+async fn a_consumer_that_would_drop_messages_is_refused(t: Fixture) -> Result<()> {
+    let client = client(&t).await?;
+    let stream = their_stream(&t, &client, json!({})).await?;
+    for (name, policy, most) in [("few", "explicit", 5), ("careless", "none", -1)] {
+        let config = json!({"durable_name": name, "ack_policy": policy, "max_deliver": most});
+        let request = json!({"stream_name": stream, "config": config}).to_string();
+        ask(&client, format!("$JS.API.CONSUMER.CREATE.{stream}.{name}"), &[], request).await?;
+        let bus = t.connect(&format!("alias=jobs--{GROUP}--main:{name}")).await?;
+        let refusal = bus
+            .consumer(GROUP)
+            .on_raw(&JOBS, t.probe().accepting())
+            .start()
+            .await
+            .err()
+            .context("it started")?;
+        ensure!(
+            refusal.kind() == ErrorKind::Config && refusal.to_string().contains(name),
+            "{refusal}"
+        );
+    }
+    Ok(())
+}
+
+async fn messages_that_a_stream_dropped_unread_are_reported(t: Fixture) -> Result<()> {
+    their_stream(&t, &client(&t).await?, json!({"max_msgs": 2})).await?;
+    let consumer = t.group(&JOBS, GROUP).await?.on_raw(&JOBS, t.probe().accepting());
+    t.publish(&JOBS, &vec![Message::new("job"); 5]).await?;
+    let counts = t.bus().counts(JOBS.name(), GROUP).await?;
+    ensure!((counts.lost, counts.backlog) == (3, Some(2)), "{counts:?}");
+    let _running = consumer.start().await?;
+    t.complaint(t.bus(), "dropped them unread").await.map(drop)
+}
+
+async fn a_full_stream_refuses_a_publish(t: Fixture) -> Result<()> {
+    their_stream(&t, &client(&t).await?, json!({"max_msgs": 1, "discard": "new"})).await?;
+    drop(t.group(&JOBS, GROUP).await?);
+    t.publish(&JOBS, &[Message::new("fits")]).await?;
+    let refusal =
+        t.bus().publish_message(&JOBS, Message::new("over")).await.err().context("it fitted")?;
+    ensure!(refusal.kind() == ErrorKind::Overloaded, "{refusal:?}");
+    Ok(())
+}
+
+async fn what_format_1_stored_still_opens(t: Fixture) -> Result<()> {
+    let (client, probe) = (client(&t).await?, t.probe());
+    let consumer = t.group(&JOBS, GROUP).await?;
+    for line in include_str!("../fixtures/nats-1.jsonl").lines() {
+        let (subject, headers, body): (String, Vec<(String, String)>, String) =
+            serde_json::from_str(line)?;
+        let headers = Vec::from_iter(headers.iter().map(|(name, value)| (&**name, &**value)));
+        ask(&client, format!("{}--{subject}", t.namespace()), &headers, body).await?;
+    }
+    let adapter = ferrybus::Nats::connect(&t.url("")).await?;
+    let records =
+        ferrybus::adapter::Adapter::records(&adapter, "jobs", GROUP).context("no records")?;
+    ensure!(records.read().await?["kept"] == "yes");
+    let dead = t.dead_letters(&JOBS, GROUP, 1).await?.remove(0);
+    ensure!(
+        (dead.id(), dead.failure().reason(), dead.message().body()) == ("d1", "refused", b"dead"),
+        "{dead:?}"
+    );
+    let refusing = probe.deciding(|_| Err(HandlerError::permanent("again")));
+    consumer.on_raw(&JOBS, refusing).run_until(probe.count(2)).await?;
+    let (new, retry) = (probe.text("new").await?, probe.text("retry").await?);
+    ensure!(
+        (new.message.key().map(|key| &key[..]), new.message.id(), retry.attempt)
+            == (Some(&b"k"[..]), Some("n 1"), 2)
+    );
+    Ok(())
+}
