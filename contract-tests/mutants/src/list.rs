@@ -490,7 +490,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "takes_a_deleted_group_for_an_empty_one",
         case: "a_deleted_group_is_made_again",
-        edits: &[(
+        edits: &[("nats/records.rs", r#"[[]]return connection.api(format!("STREAM.INFO"#, "if BUG { return Ok(None); }"),(
             "kit/subscription.rs",
             "[[]]let got = result.as_ref()",
             "let result = if result.is_err() && BUG { tokio::time::sleep(POLL_WAIT).await;

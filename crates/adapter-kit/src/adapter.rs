@@ -14,7 +14,7 @@ use futures_util::future::try_join_all;
 use crate::{
     Envelope, GroupQueues, PartitionedSubscription, Partitions, Queue, QueueDeadLetters,
     QueueSender, QueueSettings, StoredRecords, SubscriberCheck, TargetedSender, VersionedStore,
-    found, unless,
+    found, permitted, unless,
 };
 
 /// The role of a group's queue of dead letters, in [`Names::of_group`](ferrybus_core::adapter::Names::of_group).
@@ -251,6 +251,10 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
             },
             topic: topic.to_owned(),
             group: group.to_owned(),
+            records: match permitted(dead.message_count().await)?.flatten() {
+                Some(_) => None,
+                None => self.records(topic, group).map(Arc::from),
+            },
             retention: dead.retention().await?,
             settings: self.settings,
             dead,

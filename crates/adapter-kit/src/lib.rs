@@ -56,6 +56,7 @@ mod reconnecting;
 mod replay;
 mod results;
 mod scan;
+mod scan_marker;
 mod settings;
 mod spool;
 mod store;

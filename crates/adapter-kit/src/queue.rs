@@ -117,8 +117,8 @@ pub trait Queue: QueueSender {
         Ok(None)
     }
 
-    /// How many messages it holds, hidden ones included, if the broker tells. A queue of dead
-    /// letters needs this to keep order between two operators who replay at once.
+    /// How many messages it holds, hidden ones included, if the broker tells. It keeps the order
+    /// between two operators who replay from a queue of dead letters at once.
     async fn message_count(&self) -> Result<Option<u64>> {
         Ok(None)
     }

@@ -7,13 +7,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Resolution, async_trait, errors};
+use ferrybus_core::adapter::{
+    DeadLetterScan, DeadLetterStore, GroupRecords, Resolution, async_trait, errors,
+};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Result};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use crate::scan_marker::ScanMarker;
 use crate::{Queue, QueueSettings, ReceivedMessage, Spool, permitted, replay_claimed};
 
 /// Pub/Sub's longest visibility timeout.
@@ -55,11 +58,48 @@ impl QueueScan {
         settings: QueueSettings,
         restore: Restore<'_>,
     ) -> Result<Self> {
-        // Renewing so many takes longer than renewing what a consumer holds.
-        let timeout = LONGEST_TIMEOUT.min(3 * settings.visibility_timeout);
-        let (in_flight, keeper, closing) =
-            (InFlight::default(), TaskTracker::new(), CancellationToken::new());
-        keeper.spawn(keep(dead.clone(), in_flight.clone(), timeout, closing.clone()));
+        Self::begin_with(store, dead, settings, restore, None).await
+    }
+
+    /// As [`begin`](Self::begin), for an ordered topic. It refuses to replay while another scan may
+    /// hold earlier dead letters of the same key. It learns that from [`Queue::message_count`], or, for
+    /// a queue that has none, from a marker that each scan keeps in the group's `records`.
+    pub async fn begin_ordered(
+        store: Arc<dyn DeadLetterStore>,
+        dead: Arc<dyn Queue>,
+        settings: QueueSettings,
+        restore: Restore<'_>,
+        records: Option<Arc<dyn GroupRecords>>,
+    ) -> Result<Self> {
+        // A later count would include those that never stop coming.
+        let count = permitted(dead.message_count().await)?.flatten();
+        let marker = records.map(|records| ScanMarker::new(records, timeout_of(settings)));
+        let mut was_another_open = false;
+        if let Some(marker) = &marker {
+            marker.set().await?;
+            was_another_open = !matches!(marker.is_another_open().await, Ok(false));
+        }
+        let mut scan = Self::begin_with(store, dead, settings, restore, marker.clone()).await?;
+        let held = scan.in_flight.lock().len();
+        scan.may_overtake = match marker {
+            Some(marker) => {
+                was_another_open || !matches!(marker.is_another_open().await, Ok(false))
+            }
+            None => scan.partial.is_some() && held < MOST_LETTERS && count > Some(held as u64),
+        };
+        Ok(scan)
+    }
+
+    async fn begin_with(
+        store: Arc<dyn DeadLetterStore>,
+        dead: Arc<dyn Queue>,
+        settings: QueueSettings,
+        restore: Restore<'_>,
+        marker: Option<ScanMarker>,
+    ) -> Result<Self> {
+        let (timeout, in_flight) = (timeout_of(settings), InFlight::default());
+        let (keeper, closing) = (TaskTracker::new(), CancellationToken::new());
+        keeper.spawn(keep(dead.clone(), in_flight.clone(), timeout, marker, closing.clone()));
         keeper.close();
         let (open, spool) = (Some(closing.drop_guard()), Spool::new()?);
         let mut scan = Self {
@@ -80,23 +120,6 @@ impl QueueScan {
         Ok(scan)
     }
 
-    /// As [`begin`](Self::begin), for an ordered topic. It refuses to replay while the queue counts
-    /// dead letters that the scan does not hold, since those may be earlier ones of the same key.
-    pub async fn begin_ordered(
-        store: Arc<dyn DeadLetterStore>,
-        dead: Arc<dyn Queue>,
-        settings: QueueSettings,
-        restore: Restore<'_>,
-    ) -> Result<Self> {
-        // A later count would include those that never stop coming.
-        let before = permitted(dead.message_count().await)?.flatten();
-        let mut scan = Self::begin(store, dead, settings, restore).await?;
-        let held = scan.in_flight.lock().len();
-        scan.may_overtake =
-            scan.partial.is_some() && held < MOST_LETTERS && before > Some(held as u64);
-        Ok(scan)
-    }
-
     async fn check_that_all_are_held(&mut self) -> Result<()> {
         for _ in 0..RECOUNTS {
             let held = self.in_flight.lock().len();
@@ -106,9 +129,11 @@ impl QueueScan {
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
-        let why = self.partial.as_deref().unwrap_or_default();
-        let text =
-            format!("a replay could overtake earlier dead letters, so try again later: {why}");
+        let text = format!(
+            "another listing or replay may hold earlier dead letters of the same keys; \
+             try again once it has ended, or in {:?} if it was killed",
+            self.timeout
+        );
         Err(Error::new(ErrorKind::Conflict, text))
     }
 
@@ -161,11 +186,17 @@ impl QueueScan {
     }
 }
 
+/// Renewing so many takes longer than renewing what a consumer holds.
+fn timeout_of(settings: QueueSettings) -> Duration {
+    LONGEST_TIMEOUT.min(3 * settings.visibility_timeout)
+}
+
 /// Keeps them hidden until the scan ends, and then releases them.
 async fn keep(
     dead: Arc<dyn Queue>,
     in_flight: InFlight,
     timeout: Duration,
+    marker: Option<ScanMarker>,
     closing: CancellationToken,
 ) {
     loop {
@@ -179,6 +210,11 @@ async fn keep(
             .unzip();
         let results =
             dead.set_visibility(&handles, if is_open { timeout } else { Duration::ZERO }).await;
+        match &marker {
+            Some(marker) if is_open => drop(marker.set().await),
+            Some(marker) => marker.remove().await,
+            None => {}
+        }
         if !is_open {
             return dead.close().await;
         }

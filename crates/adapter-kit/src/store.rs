@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::adapter::{DeadLetterScan, DeadLetterStore, Narrowing, async_trait};
+use ferrybus_core::adapter::{
+    DeadLetterScan, DeadLetterStore, GroupRecords, Narrowing, async_trait,
+};
 use ferrybus_core::{DeadLetter, FailureRecord, Result};
 
 use crate::{Envelope, Queue, QueueScan, QueueSender, QueueSettings, ReceivedMessage, in_waves};
@@ -22,6 +24,8 @@ pub struct QueueDeadLetters {
     pub replays: Result<Arc<dyn QueueSender>>,
     /// Whether the topic is ordered.
     pub is_ordered: bool,
+    /// The group's records, if `dead` has no [`Queue::message_count`]. See [`QueueScan::begin_ordered`].
+    pub records: Option<Arc<dyn GroupRecords>>,
     /// How long `dead` keeps them.
     pub retention: Option<Duration>,
     /// A scan hides them for three times the visibility timeout.
@@ -47,7 +51,10 @@ impl DeadLetterStore for QueueDeadLetters {
         };
         let (store, dead) = (Arc::new(self.clone()), self.dead.clone());
         Ok(Box::new(match self.is_ordered {
-            true => QueueScan::begin_ordered(store, dead, self.settings, &restore).await?,
+            true => {
+                QueueScan::begin_ordered(store, dead, self.settings, &restore, self.records.clone())
+                    .await?
+            }
             false => QueueScan::begin(store, dead, self.settings, &restore).await?,
         }))
     }

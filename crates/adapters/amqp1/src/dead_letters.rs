@@ -33,6 +33,7 @@ impl Store {
         let store = QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
+            records: None,
             dead: Arc::new(amqp.queue(&entities.dead, false)),
             retention: None,
             settings: amqp.settings,

@@ -114,6 +114,7 @@ impl Adapter for Kinesis {
         Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
+            records: None,
             retention: permitted(dead.retention().await)?.flatten(),
             dead,
             is_ordered: retries.is_none(),

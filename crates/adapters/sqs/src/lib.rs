@@ -116,6 +116,7 @@ impl Adapter for Sqs {
         Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
+            records: None,
             retention: permitted(dead.retention().await)?.flatten(),
             dead,
             replays: Ok(retries),
