@@ -712,7 +712,7 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "ignores_the_alias_of_dead_letters",
-        case: "dead_letters_go_to_an_aliased_queue",
+        case: "dead_letters_follow_an_alias_where_they_have_a_queue",
         edits: &[(
             "nats/topology.rs",
             "[[]]escape(self.names.of_group(topic, group, role))",
