@@ -9,11 +9,10 @@ use testcontainers::core::client::docker_client_instance;
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, ContainerRequest, GenericImage, ImageExt};
 
-use super::{Control, TestBroker, block_on, engine, free_ports, interrupt, setting};
+use super::interrupt::{self, LABEL, RUN};
+use super::{Control, TestBroker, block_on, engine, free_ports, setting};
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// Every container and network has this label, so that what a killed run leaves can be found.
-const LABEL: (&str, &str) = ("ferrybus.test", "true");
 
 #[derive(Default)]
 struct Recipe {
@@ -75,7 +74,8 @@ fn recipe(name: &str, [port, proxy, upstream]: [u16; 3]) -> Result<Recipe> {
             image: "postgres:18.6",
             url: format!("postgres://postgres:postgres@127.0.0.1:{port}/postgres"),
             ports: vec![(port, 5432)],
-            environment: "POSTGRES_PASSWORD=postgres".to_owned(),
+            // A debug build hashes so slowly that, at the usual 4,096 rounds, many logins at once time out.
+            environment: "POSTGRES_PASSWORD=postgres POSTGRES_INITDB_ARGS=--set=scram_iterations=64".to_owned(),
             command: "postgres -c max_connections=300",
             // The server that first sets the database up listens on no address.
             ready: "listening on IPv4",
@@ -149,7 +149,7 @@ struct Network(String);
 
 impl Network {
     fn create(name: String) -> Result<Self> {
-        let labels = Some(HashMap::from([(LABEL.0.to_owned(), LABEL.1.to_owned())]));
+        let labels = Some(HashMap::from([(LABEL.to_owned(), RUN.clone())]));
         let request = NetworkCreateRequest { name: name.clone(), labels, ..Default::default() };
         block_on(async { Ok(docker_client_instance().await?.create_network(request).await?) })
             .with_context(|| format!("creating the network {name}"))?;
@@ -176,15 +176,18 @@ struct Server {
 
 impl Server {
     fn start(
-        request: ContainerRequest<GenericImage>,
+        mut request: ContainerRequest<GenericImage>,
         ready: &'static str,
         url: Option<String>,
     ) -> Result<Self> {
         let image = request.descriptor();
-        interrupt::yield_to_watchdog();
-        let container = request.start().context(image.clone())?;
+        let inspect = async { Ok(docker_client_instance().await?.inspect_image(&image).await?) };
+        if block_on(inspect).is_err() {
+            eprintln!("pulling {image}");
+            request = request.pull_image().context(image.clone())?;
+        }
+        let container = interrupt::guard(|| request.start().context(image.clone()))?;
         let server = Self { container, ready, url };
-        interrupt::listen()?;
         server.wait(0).context(image)?;
         Ok(server)
     }
@@ -262,7 +265,7 @@ impl Control for Running {
 fn request_for(image: &str, environment: &str) -> Result<ContainerRequest<GenericImage>> {
     let (repository, tag) = image.rsplit_once(':').context("an image is written NAME:TAG")?;
     let variables = environment.split_whitespace().filter_map(|pair| pair.split_once('='));
-    let request = GenericImage::new(repository, tag).with_label(LABEL.0, LABEL.1);
+    let request = GenericImage::new(repository, tag).with_label(LABEL, &*RUN);
     Ok(variables.fold(request, |request, (variable, value)| request.with_env_var(variable, value)))
 }
 
