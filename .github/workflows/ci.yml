@@ -31,7 +31,7 @@ jobs:
       fail-fast: false
       matrix:
         # Service Bus is left out, because its images need someone to accept their licences.
-        broker: [postgres, kafka, rabbitmq, amqp1, sqs, kinesis, pubsub]
+        broker: [postgres, kafka, rabbitmq, amqp1, sqs, kinesis, pubsub, nats]
     env:
       CARGO_INCREMENTAL: 0
       # librdkafka is otherwise optimised even in a debug build, which takes minutes.

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
-use super::{Control, TestBroker, interrupt};
+use super::{Control, TestBroker};
 
 struct Native {
     name: String,
@@ -28,7 +28,8 @@ impl Native {
 }
 
 pub(super) fn start(name: &str) -> Result<TestBroker> {
-    interrupt::yield_to_watchdog();
+    #[cfg(feature = "containers")]
+    super::interrupt::yield_to_watchdog();
     let mut native = Native { name: name.to_owned(), started_here: false };
     native.started_here = native.script("status").is_err();
     let action = if native.started_here { "starting a" } else { "using the running" };

@@ -92,6 +92,13 @@ async fn deploy<const ORDERED: bool, const ADDED: u8>(t: &Fixture) -> Result<Pro
     }
     messages.push(event::<ORDERED, AUDIT>("k:x")?);
     t.publish(topic(ORDERED), &messages).await?;
+    // By chance, one of 100 can go to the old instance 14 times running, and its waits then add up to a minute.
+    drop(
+        tokio::time::timeout(3 * t.target.patience, async {
+            while probe.distinct(201).await.is_err() {}
+        })
+        .await,
+    );
     let seen = probe.distinct(201).await?;
     ensure!(seen.iter().all(|call| call.attempt == 1), "waiting used up an attempt");
     old.stop().await?;
