@@ -159,6 +159,7 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
     );
     if options.broker == "all" {
         // This may restart the program, so it comes before the first measurement.
+        #[cfg(feature = "built-in")]
         ferrybus_test_servers::find_engine();
     }
     for backend in

@@ -79,7 +79,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_message_for_no_group_is_kept_or_refused",
         edits: &[(
             "nats/sender.rs",
-            "[[]]let info = self.connection.api",
+            "[[]]let list = self.connection.api",
             "if BUG { return Ok(true); }",
         )],
     },
@@ -404,7 +404,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_dead_letter_that_is_put_twice_is_listed_once",
         edits: &[(
             "kit/spool.rs",
-            "if [[]]let Some(handles) = self.handles.get_mut",
+            "if [[]]let Some((index, handles)) = self.handles.get_mut",
             "!BUG &&",
         )],
     },

@@ -1,6 +1,6 @@
 //! Each mutant's case must pass with no bug, and with the bug fail and name a rule.
 //!
-//! `FERRYBUS_MUTANT_RUNS=10` runs each mutant ten times.
+//! `FERRYBUS_MUTANT_RUNS=10` runs each ten times, with the bug and without.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::{Command, ExitCode, Output};
@@ -21,11 +21,11 @@ const MUTANT: &str = "FERRYBUS_MUTANT";
 const PORT: &str = "FERRYBUS_MUTANT_PORT";
 const REACHED: &str = "the planted code ran";
 const RESTART: &str = "work_resumes_after_a_broker_restart";
-/// These kill the server, or check how late something is.
-const ALONE: [&str; 3] =
-    [RESTART, "retries_back_off_and_come_on_time", "a_short_delay_never_waits_behind_a_long_one"];
-/// Most of them only wait.
-const AT_ONCE: usize = 24;
+/// These check how late something is, so they run with little beside them.
+const TIMED: [&str; 2] =
+    ["retries_back_off_and_come_on_time", "a_short_delay_never_waits_behind_a_long_one"];
+/// How many run at once: most only wait, then come the timed ones, and the restart is last.
+const AT_ONCE: [usize; 3] = [24, 8, 1];
 
 fn is_planted(name: &str) -> bool {
     static PLANTED: LazyLock<String> = LazyLock::new(|| std::env::var(MUTANT).unwrap_or_default());
@@ -38,7 +38,7 @@ fn run_suite() -> Result<ExitCode> {
     if Suite::child_target().is_some() {
         return Ok(ferrybus_contract_tests::run(target("")));
     }
-    let broker = Arc::new(TestBroker::native("nats")?);
+    let broker = Arc::new(TestBroker::native("nats-spare")?);
     let (mut listen, upstream, url) = broker.proxy()?;
     let port = std::env::var(PORT)?;
     let url = url.replace(&listen.port().to_string(), &port);
@@ -57,7 +57,7 @@ struct Runner {
 
 impl Runner {
     fn start() -> Result<Self> {
-        let mut runner = Self { broker: TestBroker::native("nats")?, names: Vec::new() };
+        let mut runner = Self { broker: TestBroker::native("nats-spare")?, names: Vec::new() };
         let list = String::from_utf8(runner.output("", &["--list"])?.stdout)?;
         runner
             .names
@@ -129,30 +129,36 @@ fn main() -> Result<ExitCode> {
     let runs: usize = std::env::var("FERRYBUS_MUTANT_RUNS").map_or(Ok(1), |it| it.parse())?;
     let (mut arguments, caught) = (Arguments::from_args(), Arc::new(Mutex::new(Caught::new())));
     let runner = Arc::new(LazyLock::new(|| Runner::start().map_err(|error| format!("{error:#}"))));
-    let mut trials = [Vec::new(), Vec::new()];
-    let mut add =
-        |name: String, case: &str, check: Box<dyn FnOnce(&Runner) -> Result<()> + Send>| {
-            let runner = runner.clone();
-            let trial = Trial::test(name, move || {
-                Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
-            });
-            trials[usize::from(ALONE.contains(&case))].push(trial);
-        };
-    for case in BTreeSet::from_iter(MUTANTS.iter().map(|mutant| mutant.case)) {
-        add(format!("with_no_bug::{case}"), case, Box::new(move |it| it.check_control(case)));
-    }
-    for (run, mutant) in (1..=runs).flat_map(|run| MUTANTS.iter().map(move |mutant| (run, mutant)))
-    {
-        let caught = caught.clone();
-        let check = move |runner: &Runner| {
-            runner
-                .catch(mutant)
-                .map(|rule| _ = caught.lock().entry(rule).or_default().insert(mutant.name))
-        };
-        add(format!("caught::{}::{run}", mutant.name), mutant.case, Box::new(check));
+    let mut trials = AT_ONCE.map(|_| Vec::new());
+    let mut add = |name: String,
+                   case: &str,
+                   check: Box<dyn FnOnce(&Runner) -> Result<()> + Send>| {
+        let runner = runner.clone();
+        let trial = Trial::test(name, move || {
+            Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
+        });
+        trials[if case == RESTART { 2 } else { usize::from(TIMED.contains(&case)) }].push(trial);
+    };
+    for run in 1..=runs {
+        for case in BTreeSet::from_iter(MUTANTS.iter().map(|mutant| mutant.case)) {
+            add(
+                format!("with_no_bug::{case}::{run}"),
+                case,
+                Box::new(move |it| it.check_control(case)),
+            );
+        }
+        for mutant in MUTANTS {
+            let caught = caught.clone();
+            let check = move |runner: &Runner| {
+                let rule = runner.catch(mutant)?;
+                caught.lock().entry(rule).or_default().insert(mutant.name);
+                Ok(())
+            };
+            add(format!("caught::{}::{run}", mutant.name), mutant.case, Box::new(check));
+        }
     }
     let mut has_failed = false;
-    for (trials, threads) in trials.into_iter().zip([AT_ONCE, 1]) {
+    for (trials, threads) in trials.into_iter().zip(AT_ONCE) {
         arguments.test_threads = Some(threads);
         has_failed |= libtest_mimic::run(&arguments, trials).has_failed();
     }

@@ -51,6 +51,7 @@ async fn under<T>(
         struck = t.within("the large message to pass the proxy", striking) => struck.map(|()| None)?,
     };
     proxy.set(Network::Open);
+    t.within("the large message to pass the proxy", proxy.struck()).await?;
     match early {
         Some(outcome) => Ok((outcome, true)),
         None => Ok((t.within("the call to end", work).await?, false)),
@@ -135,16 +136,16 @@ async fn fail_through_a_cut(t: &Fixture, failure: fn() -> HandlerError) -> Resul
     let (started, done, armed) = (t.probe(), t.probe(), Arc::new(Semaphore::new(0)));
     let successor = t.group(&JOBS, GROUP).await?.on_raw(&JOBS, done.accepting());
     let (starting, waiting) = (started.clone(), armed.clone());
-    let handler = done.completing(move |call| {
-        let (is_first, waiting) = (call.attempt == 1, waiting.clone());
-        starting.push(call);
+    let handler = move |message: Message, _: Context| {
+        let waiting = waiting.clone();
+        starting.push(Sighting::new(&message, 0));
         async move {
-            drop(waiting.acquire().await?);
-            if is_first { Err(failure()) } else { Ok(()) }
+            drop(waiting.acquire().await);
+            Err(failure())
         }
-    });
+    };
     let consumer = Bus::new(t.open(&url).await?).consumer(GROUP).handler_timeout(millis(1000));
-    let running = consumer.on_raw(&JOBS, handler).start().await?;
+    let running = consumer.retry(QUICK.attempts(u32::MAX)).on_raw(&JOBS, handler).start().await?;
     t.publish(&JOBS, &[large()]).await?;
     started.count(1).await?;
     proxy.set(Network::CutsUploads);
@@ -175,11 +176,9 @@ async fn an_import_that_is_cut_off_is_not_confirmed(t: Fixture) -> Result<()> {
     drop(t.group(&JOBS, GROUP).await?);
     let adapter = t.open(&url).await?.0;
     let store = adapter.dead_letters(JOBS.name(), GROUP).await?;
-    let (results, is_early) = under(&t, &proxy, Network::CutsUploads, store.put(&letters)).await?;
-    ensure!(
-        !is_early || results[0].is_err(),
-        "a dead letter that never reached the broker was confirmed"
-    );
+    let (results, _) = under(&t, &proxy, Network::CutsUploads, store.put(&letters)).await?;
+    let stored = t.dead_letters(&JOBS, GROUP, usize::from(results[0].is_ok())).await;
+    stored.context("a dead letter that never reached the broker was confirmed")?;
     Ok(())
 }
 

@@ -1,12 +1,17 @@
 //! NATS with streams, consumers and messages that ferrybus did not make.
 
+use std::time::Duration;
+
 use anyhow::{Context as _, Result, ensure};
 use async_nats::{Client, ConnectOptions, HeaderMap, ServerAddr};
 use ferrybus::adapter::BrokerUrl;
-use ferrybus::{ErrorKind, Filter, HandlerError, Message, Topic};
-use ferrybus_contract_tests::{Fixture, JOBS};
+use ferrybus::{Bus, ErrorKind, Filter, HandlerError, Message, Topic};
+use ferrybus_contract_tests::{Fixture, JOBS, Unsupported};
+use ferrybus_test_servers::TestBroker;
 use futures_util::StreamExt;
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
 
 crate::native_cases!(
     headers_follow_the_cloud_events_binding,
@@ -15,7 +20,11 @@ crate::native_cases!(
     a_consumer_that_would_drop_messages_is_refused,
     messages_that_a_stream_dropped_unread_are_reported,
     a_full_stream_refuses_a_publish,
+    a_subject_that_no_consumer_takes_is_refused,
+    a_consumer_with_small_limits_is_drained,
+    a_handover_of_many_megabytes_keeps_order,
     what_format_1_stored_still_opens,
+    ; alone: a_cluster_of_three_hands_a_partition_over_in_order,
 );
 
 const GROUP: &str = "workers";
@@ -166,6 +175,84 @@ async fn a_full_stream_refuses_a_publish(t: Fixture) -> Result<()> {
         t.bus().publish_message(&JOBS, Message::new("over")).await.err().context("it fitted")?;
     ensure!(refusal.kind() == ErrorKind::Overloaded, "{refusal:?}");
     Ok(())
+}
+
+async fn their_consumer(client: &Client, stream: &str, mut config: Value) -> Result<()> {
+    (config["durable_name"], config["ack_policy"]) = ("theirs".into(), "explicit".into());
+    let request = json!({"stream_name": stream, "config": config}).to_string();
+    ask(client, format!("$JS.API.CONSUMER.CREATE.{stream}.theirs"), &[], request).await
+}
+
+async fn a_subject_that_no_consumer_takes_is_refused(t: Fixture) -> Result<()> {
+    let (client, root) = (client(&t).await?, t.namespace());
+    let config = json!({"subjects": [format!("{root}.>")], "retention": "interest"});
+    let stream = their_stream(&t, &client, config).await?;
+    their_consumer(&client, &stream, json!({"filter_subject": format!("{root}.*.paid")})).await?;
+    for (subject, refusal) in [
+        ("eu.paid", None),
+        ("eu.made", Some(ErrorKind::NoGroup)),
+        ("eu.paid.x", Some(ErrorKind::NoGroup)),
+    ] {
+        let bus = t.connect(&format!("subject=jobs:{root}.{subject}")).await?;
+        let result = bus.publish_message(&JOBS, Message::new("job")).await;
+        ensure!(result.as_ref().err().map(|it| it.kind()) == refusal, "{subject}: {result:?}");
+    }
+    Ok(())
+}
+
+async fn a_consumer_with_small_limits_is_drained(t: Fixture) -> Result<()> {
+    let (client, probe) = (client(&t).await?, t.probe());
+    let stream = their_stream(&t, &client, json!({})).await?;
+    their_consumer(&client, &stream, json!({"max_batch": 7, "max_ack_pending": 10})).await?;
+    let messages = Vec::from_iter((0..100).map(|n| Message::new(n.to_string())));
+    t.publish(&JOBS, &messages).await?;
+    let bus = t.connect(&format!("alias=jobs--{GROUP}--main:theirs")).await?;
+    bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).run_until(probe.count(100)).await?;
+    probe.check_once_each(&messages)
+}
+
+/// The first instance leaves 10 MB of one partition unfinished, and the second must not start afresh.
+async fn hand_over(t: &Fixture, bus: &Bus) -> Result<()> {
+    let (topic, probe) = (Topic::ordered("large").with_partitions(1), t.probe());
+    bus.provision(&topic, GROUP).await?;
+    let message = |n| {
+        Message::new(format!("k{}:{}{}", n % 50, n / 50, " ".repeat(100_000)))
+            .with_key(format!("k{}", n % 50))
+    };
+    try_join_all((0..100).map(|n| bus.publish_message(&topic, message(n)))).await?;
+    let stalling =
+        probe.deciding(|_| Err(HandlerError::retry_after(Duration::from_secs(600), "later")));
+    let first = bus.consumer(GROUP).circuit_breaker(false).on_raw(&topic, stalling);
+    first.run_until(probe.count(50)).await?;
+    let (started, done) = (t.probe(), t.probe());
+    let starting = started.clone();
+    let slowly = done.completing(move |call| {
+        starting.push(call);
+        async {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            Ok(())
+        }
+    });
+    bus.consumer(GROUP).on_raw(&topic, slowly).run_until(done.count(100)).await?;
+    bus.delete_group(&topic, GROUP).await.and(bus.delete_topic(&topic).await)?;
+    started.check_once_each(&Vec::from_iter((0..100).map(message))).and(done.check_key_order())
+}
+
+async fn a_handover_of_many_megabytes_keeps_order(t: Fixture) -> Result<()> {
+    hand_over(&t, t.bus()).await
+}
+
+/// A cluster delivers only once a majority has noted that, so its answers come in another order.
+async fn a_cluster_of_three_hands_a_partition_over_in_order(t: Fixture) -> Result<()> {
+    let is_native = t.url("").contains(":14222?");
+    ensure!(is_native, Unsupported("the cluster runs only beside the native server"));
+    let start = |node| spawn_blocking(move || TestBroker::native(&format!("nats-{node}")));
+    let nodes =
+        try_join_all([1, 2, 3].map(start)).await?.into_iter().collect::<Result<Vec<_>>>()?;
+    let bus = ferrybus::connect(&format!("{}?namespace={}", nodes[0].url, t.namespace())).await?;
+    // The nodes have a leader a moment before they can all take a stream.
+    t.eventually("the cluster", async || Ok(bus.provision(&JOBS, GROUP).await.ok())).await?;
+    hand_over(&t, &bus).await
 }
 
 async fn what_format_1_stored_still_opens(t: Fixture) -> Result<()> {

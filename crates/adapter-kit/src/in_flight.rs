@@ -40,6 +40,7 @@ struct Polls {
     width: usize,
     failed_at: Option<Instant>,
     is_revoked: bool,
+    fetches_ahead: bool,
 }
 
 #[derive(Default)]
@@ -58,7 +59,7 @@ pub(crate) struct InFlight {
 
 impl InFlight {
     /// Takes the most that one poll can return and the most polls at once. Returns the feed's number.
-    pub fn add_feed(&mut self, limit: usize, max_width: usize) -> u64 {
+    pub fn add_feed(&mut self, limit: usize, max_width: usize, fetches_ahead: bool) -> u64 {
         self.last_feed += 1;
         let polls = Polls {
             limit,
@@ -68,6 +69,7 @@ impl InFlight {
             width: 1,
             failed_at: None,
             is_revoked: false,
+            fetches_ahead,
         };
         self.polls.insert(self.last_feed, polls);
         self.last_feed
@@ -128,8 +130,25 @@ impl InFlight {
 
     /// The polls to start now, as a feed and a count. No feed is asked for more than `wanted`.
     pub fn plan_polls(&mut self, wanted: usize, now: Instant) -> Vec<(u64, usize)> {
+        self.plan(wanted, now, |_| true)
+    }
+
+    /// The same while the runtime is busy with what it has just taken, for feeds that have a backlog.
+    pub fn plan_polls_ahead(&mut self, wanted: usize, now: Instant) -> Vec<(u64, usize)> {
+        match wanted.saturating_sub(self.ready.len()) {
+            0 => Vec::new(),
+            room => self.plan(room, now, |polls| polls.fetches_ahead && polls.width > 1),
+        }
+    }
+
+    fn plan(
+        &mut self,
+        wanted: usize,
+        now: Instant,
+        picks: fn(&Polls) -> bool,
+    ) -> Vec<(u64, usize)> {
         let mut plan = Vec::new();
-        for (feed, polls) in self.polls.iter_mut().filter(|it| !it.1.is_revoked) {
+        for (feed, polls) in self.polls.iter_mut().filter(|it| !it.1.is_revoked && picks(it.1)) {
             let rests = polls.failed_at.is_some_and(|at| now < at + ERROR_PAUSE);
             while !rests && polls.running < polls.width && self.waiting.len() < MOST_WAITING {
                 let share = wanted.div_ceil(polls.width).max(SMALLEST_POLL).min(polls.limit);
@@ -182,7 +201,7 @@ mod tests {
 
     fn one_feed() -> (InFlight, u64, Instant) {
         let mut in_flight = InFlight::default();
-        let feed = in_flight.add_feed(10, 32);
+        let feed = in_flight.add_feed(10, 32, false);
         (in_flight, feed, Instant::now())
     }
 

@@ -102,6 +102,12 @@ pub trait Queue: QueueSender {
         32
     }
 
+    /// Whether to fetch the next messages while the runtime works on the last. That is faster on a
+    /// nearby broker, and an instance then holds up to twice as many.
+    fn fetches_ahead(&self) -> bool {
+        false
+    }
+
     /// How long an idle consumer's fetch waits, if it must be so long that a stop has to abandon it.
     fn long_poll(&self) -> Option<Duration> {
         None

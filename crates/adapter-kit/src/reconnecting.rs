@@ -17,8 +17,9 @@ impl Disconnect {
     }
 }
 
-/// Holds one client at a time. Unlike a client that reconnects by itself, it sends nothing long after
-/// the call has failed, and each new connection can read certificates and credentials again.
+/// Holds one client at a time. So a call fails as soon as its connection is lost, and each new
+/// connection can read certificates and credentials again. Limit the client's own reconnecting, or
+/// it may send what it had queued long after the call has failed.
 pub struct Reconnecting<C> {
     current: Mutex<Option<(C, CancellationToken)>>,
     timeout: Duration,

@@ -46,6 +46,8 @@ pub struct QueueScan {
     partial: Option<String>,
     /// Whether order matters, and someone else may hold earlier dead letters than those here.
     may_overtake: bool,
+    /// How many of those that it holds were stored before it began.
+    held_from_before: u64,
     keeper: TaskTracker,
     open: Option<DropGuard>,
 }
@@ -58,7 +60,7 @@ impl QueueScan {
         settings: QueueSettings,
         restore: Restore<'_>,
     ) -> Result<Self> {
-        Self::begin_with(store, dead, settings, restore, None).await
+        Self::begin_with(store, dead, settings, restore, None, SystemTime::now()).await
     }
 
     /// As [`begin`](Self::begin), for an ordered topic. It refuses to replay while another scan may
@@ -72,6 +74,7 @@ impl QueueScan {
         records: Option<Arc<dyn GroupRecords>>,
     ) -> Result<Self> {
         // A later count would include those that never stop coming.
+        let began = SystemTime::now();
         let count = permitted(dead.message_count().await)?.flatten();
         let marker = records.map(|records| ScanMarker::new(records, timeout_of(settings)));
         let mut was_another_open = false;
@@ -79,13 +82,16 @@ impl QueueScan {
             marker.set().await?;
             was_another_open = !matches!(marker.is_another_open().await, Ok(false));
         }
-        let mut scan = Self::begin_with(store, dead, settings, restore, marker.clone()).await?;
+        let mut scan =
+            Self::begin_with(store, dead, settings, restore, marker.clone(), began).await?;
         let held = scan.in_flight.lock().len();
         scan.may_overtake = match marker {
             Some(marker) => {
                 was_another_open || !matches!(marker.is_another_open().await, Ok(false))
             }
-            None => scan.partial.is_some() && held < MOST_LETTERS && count > Some(held as u64),
+            None => {
+                scan.partial.is_some() && held < MOST_LETTERS && count > Some(scan.held_from_before)
+            }
         };
         Ok(scan)
     }
@@ -96,6 +102,7 @@ impl QueueScan {
         settings: QueueSettings,
         restore: Restore<'_>,
         marker: Option<ScanMarker>,
+        began: SystemTime,
     ) -> Result<Self> {
         let (timeout, in_flight) = (timeout_of(settings), InFlight::default());
         let (keeper, closing) = (TaskTracker::new(), CancellationToken::new());
@@ -110,10 +117,11 @@ impl QueueScan {
             spool,
             partial: None,
             may_overtake: false,
+            held_from_before: 0,
             keeper,
             open,
         };
-        if let Err(error) = scan.take_all(restore).await {
+        if let Err(error) = scan.take_all(restore, began).await {
             scan.close().await;
             return Err(error);
         }
@@ -137,8 +145,8 @@ impl QueueScan {
         Err(Error::new(ErrorKind::Conflict, text))
     }
 
-    async fn take_all(&mut self, restore: Restore<'_>) -> Result<()> {
-        let (newest, most) = (SystemTime::now() + CLOCK_SKEW, self.dead.fetch_limit());
+    async fn take_all(&mut self, restore: Restore<'_>, began: SystemTime) -> Result<()> {
+        let (newest, most) = (began + CLOCK_SKEW, self.dead.fetch_limit());
         let (mut width, mut misses, mut taken) = (1, 0, 0);
         while misses < self.dead.misses_when_empty() {
             if taken >= MOST_LETTERS {
@@ -166,6 +174,7 @@ impl QueueScan {
             misses = if found.iter().all(|one| one.stored_at > newest) { misses + 1 } else { 0 };
             width = (2 * found.len() / most).clamp(1, MOST_FETCHES.min(self.dead.most_fetches()));
             taken += found.len();
+            self.held_from_before += found.iter().filter(|it| it.stored_at < began).count() as u64;
             for one in found {
                 let id = one.id.clone();
                 self.spool.push(&restore(one), id).await?;
@@ -181,7 +190,7 @@ impl QueueScan {
         let held = |id| {
             Some(in_flight.get(id).filter(|entry| entry.1.elapsed() < self.timeout)?.0.clone())
         };
-        let handles: Option<_> = self.spool.loans(letter.id())?.iter().map(held).collect();
+        let handles: Option<_> = self.spool.handles(letter.id())?.iter().map(held).collect();
         handles.ok_or_else(|| errors::taken(letter.id()))
     }
 }

@@ -20,8 +20,8 @@ pub struct Spool<L> {
     entries: Vec<Entry>,
     /// How many entries have been read.
     read: usize,
-    /// A write that was repeated leaves two handles with one id.
-    handles: HashMap<Arc<str>, Vec<L>>,
+    /// A write that was repeated leaves two handles with one id. The number is the entry's place until they are sorted.
+    handles: HashMap<Arc<str>, (usize, Vec<L>)>,
 }
 
 struct Entry {
@@ -52,22 +52,23 @@ impl<L> Spool<L> {
         Ok(Self { file, length: 0, entries: Vec::new(), read: 0, handles: HashMap::new() })
     }
 
-    /// Stores one. Every `push` comes before any `next_page`.
+    /// Stores one. Of several with one id, the oldest is shown. Every `push` comes before any `next_page`.
     pub async fn push(&mut self, letter: &DeadLetter, handle: L) -> Result<()> {
-        if let Some(handles) = self.handles.get_mut(letter.id()) {
-            handles.push(handle);
-            return Ok(());
-        }
-        let (json, id, start) = (letter.to_json(), Arc::<str>::from(letter.id()), self.length);
+        let (json, failure, start) = (letter.to_json(), letter.failure(), self.length);
         self.file.write_all(json.as_bytes()).await.map_err(failed)?;
         self.length += json.len() as u64;
-        self.handles.insert(id.clone(), vec![handle]);
-        self.entries.push(Entry {
-            id,
-            failed_at: letter.failure().last_failed_at(),
-            sequence: letter.failure().sequence(),
-            place: start..self.length,
-        });
+        let (failed_at, sequence) = (failure.last_failed_at(), failure.sequence());
+        let entry =
+            Entry { id: letter.id().into(), failed_at, sequence, place: start..self.length };
+        if let Some((index, handles)) = self.handles.get_mut(letter.id()) {
+            handles.push(handle);
+            if entry.rank() < self.entries[*index].rank() {
+                self.entries[*index] = entry;
+            }
+            return Ok(());
+        }
+        self.handles.insert(entry.id.clone(), (self.entries.len(), vec![handle]));
+        self.entries.push(entry);
         Ok(())
     }
 
@@ -95,13 +96,13 @@ impl<L> Spool<L> {
     }
 
     /// The handles of a dead letter that has not been removed.
-    pub fn loans(&self, id: &str) -> Result<&[L]> {
-        self.handles.get(id).map(Vec::as_slice).ok_or_else(|| errors::taken(id))
+    pub fn handles(&self, id: &str) -> Result<&[L]> {
+        self.handles.get(id).map(|it| &it.1[..]).ok_or_else(|| errors::taken(id))
     }
 
     /// Forgets a dead letter, and returns its handles.
     pub fn remove(&mut self, id: &str) -> Vec<L> {
-        self.handles.remove(id).unwrap_or_default()
+        self.handles.remove(id).unwrap_or_default().1
     }
 }
 
@@ -109,4 +110,28 @@ fn read_at(file: &mut File, place: Range<u64>) -> io::Result<Vec<u8>> {
     let mut json = vec![0; (place.end - place.start) as usize];
     file.seek(SeekFrom::Start(place.start))?;
     file.read_exact(&mut json).map(|()| json)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use ferrybus_core::{FailureKind, FailureRecord, Message};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_key_that_was_buried_twice_keeps_its_order_whichever_copies_come_first() {
+        let bury = |position: u64| {
+            let mut failure = FailureRecord::new("t", "g");
+            failure.push(FailureKind::Permanent, "refused", Duration::ZERO);
+            DeadLetter::of_delivery(Message::new(position.to_string()), failure, Some(position))
+        };
+        let (copies, mut spool) = ([0, 1, 0, 1].map(bury), Spool::new().unwrap());
+        for place in [2, 1, 0, 3] {
+            spool.push(&copies[place], place).await.unwrap();
+        }
+        assert_eq!(spool.next_page(9).await.unwrap(), copies[..2]);
+        assert_eq!(spool.remove(copies[0].id()), [2, 0]);
+    }
 }

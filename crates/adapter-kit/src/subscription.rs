@@ -126,7 +126,7 @@ impl QueueSubscription {
     pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>, most_fetches: usize) -> u64 {
         let (shared, lease) = (&self.shared, self.shared.request.monitor.lease());
         let mut in_flight = shared.in_flight.lock();
-        let number = in_flight.add_feed(queue.fetch_limit(), most_fetches);
+        let number = in_flight.add_feed(queue.fetch_limit(), most_fetches, queue.fetches_ahead());
         shared.feeds.lock().insert(number, Feed { queue, topic, lease });
         shared.arrived.notify_one();
         number
@@ -359,11 +359,15 @@ impl Subscription for QueueSubscription {
                 let (mut in_flight, now) = (shared.in_flight.lock(), Instant::now());
                 in_flight.broken.clone().map_or(Ok(()), Err)?;
                 let deliveries = in_flight.take(demand, now);
+                let polls = match deliveries.is_empty() {
+                    true => in_flight.plan_polls(demand.messages, now),
+                    false => in_flight.plan_polls_ahead(demand.messages, now),
+                };
+                for (feed, count) in polls {
+                    shared.requests.spawn(shared.clone().poll(feed, count));
+                }
                 if !deliveries.is_empty() {
                     return Ok(deliveries);
-                }
-                for (feed, count) in in_flight.plan_polls(demand.messages, now) {
-                    shared.requests.spawn(shared.clone().poll(feed, count));
                 }
                 in_flight.alarm(now)
             };

@@ -1,6 +1,7 @@
 //! A pull consumer, as a queue with visibility timeouts.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, UNIX_EPOCH};
 
 use async_nats::{Client, StatusCode};
@@ -19,7 +20,9 @@ use crate::wire;
 
 /// A stop and a handover both wait for the last pull.
 const LONGEST_WAIT: Duration = Duration::from_millis(750);
-const PULL_BYTES: usize = 4 << 20;
+/// What the pulls of all partitions should come to. A pull's own `max_bytes` would not do: the server
+/// then reorders redeliveries, and in a cluster ends the pull before its messages have come.
+const PULL_BYTES: usize = 8 << 20;
 
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
@@ -32,7 +35,7 @@ fn read(message: async_nats::Message) -> ReceivedMessage {
     let mut received =
         ReceivedMessage::new(envelope, handle, UNIX_EPOCH + Duration::from_nanos(stored_ns));
     (received.id, received.redeliveries) =
-        (format!("{in_stream}-{stored_ns}"), deliveries.saturating_sub(1) as u32);
+        ((stored_ns ^ in_stream.reverse_bits()).to_string(), deliveries.saturating_sub(1) as u32);
     received
 }
 
@@ -44,6 +47,8 @@ pub(crate) struct Consumer {
     opened: Value,
     /// A scan of dead letters has nothing to wait for.
     waits: bool,
+    /// The size of the largest message in the last pull that had any.
+    largest: AtomicUsize,
     /// Only a partition has one.
     cursor: Mutex<Option<Cursor>>,
 }
@@ -62,7 +67,14 @@ impl Consumer {
             let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
             return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
         }
-        Ok(Self { stream, path, opened, waits, cursor: Mutex::default() })
+        Ok(Self {
+            stream,
+            path,
+            opened,
+            waits,
+            largest: (1 << 20).into(),
+            cursor: Mutex::default(),
+        })
     }
 
     fn ack_wait(&self) -> Duration {
@@ -73,14 +85,18 @@ impl Consumer {
         self.stream.connection.api(format!("CONSUMER.INFO.{}", self.path), Value::Null).await
     }
 
-    /// With no time to wait, it returns the messages that are there.
-    async fn pull(&self, max: usize, wait: Duration) -> Result<Vec<ReceivedMessage>> {
-        let (stream, mut received) = (&self.stream, Vec::new());
+    /// With `no_wait`, it returns the messages that are there.
+    async fn pull(&self, max: usize, no_wait: bool) -> Result<Vec<ReceivedMessage>> {
+        let (stream, mut largest) = (&self.stream, 1);
+        let fitting = PULL_BYTES / stream.subjects.len().max(1) / self.largest.load(Relaxed);
+        let max = max.min(self.fetch_limit()).min(fitting).max(1);
+        let mut received = Vec::with_capacity(max);
         let pulling = async |client: Client| {
-            let (inbox, bytes) = (client.new_inbox(), PULL_BYTES.max(2 * client.max_payload()));
+            let (inbox, subject) =
+                (client.new_inbox(), format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path));
             let mut answers = client.subscribe(inbox.clone()).await.map_err(unavailable)?;
-            let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
-            let request = json!({"batch": max, "max_bytes": bytes, "no_wait": wait.is_zero(), "expires": wait.as_nanos()});
+            let request =
+                json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
             client
                 .publish_with_reply(subject, inbox, request.to_string().into())
                 .await
@@ -89,7 +105,11 @@ impl Consumer {
                 && let Some(answer) = answers.next().await
             {
                 match answer.status.filter(|_| answer.reply.is_none()) {
-                    None => received.push(read(answer)),
+                    None => {
+                        largest = largest.max(answer.length);
+                        self.largest.store(largest, Relaxed);
+                        received.push(read(answer));
+                    }
                     Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
                     Some(code) => {
                         return Err(unavailable(format!(
@@ -131,22 +151,27 @@ impl QueueSender for Consumer {
 #[async_trait]
 impl Queue for Consumer {
     fn fetch_limit(&self) -> usize {
-        1024
+        let limit = |name: &str| self.opened["config"][name].as_u64().filter(|limit| *limit > 0);
+        ["max_batch", "max_ack_pending"].into_iter().filter_map(limit).fold(512, u64::min) as usize
     }
 
     fn most_fetches(&self) -> usize {
         2
     }
 
+    fn fetches_ahead(&self) -> bool {
+        true
+    }
+
     async fn fetch(
         &self,
         max: usize,
         timeout: Duration,
-        wait: Duration,
+        _: Duration,
     ) -> Result<Vec<ReceivedMessage>> {
-        let mut received = self.pull(max, Duration::ZERO).await?;
+        let mut received = self.pull(max, true).await?;
         if received.is_empty() && self.waits {
-            received = self.pull(1, wait.min(LONGEST_WAIT)).await?;
+            received = self.pull(1, false).await?;
         }
         let is_next =
             |cursor: &mut Cursor| received.iter().all(|it| cursor.admit(Position::of(&it.handle)));
@@ -168,7 +193,7 @@ impl Queue for Consumer {
         let unfinished = number(&info["num_ack_pending"]) as usize;
         while is_whole && let missing @ 1.. = unfinished.saturating_sub(taken.len()) {
             // A new message, or none, means that an earlier owner's timeout has yet to end.
-            let received = self.pull(missing.min(taken.len() + 1).min(256), Duration::ZERO).await?;
+            let received = self.pull(missing.min(taken.len() + 1).min(256), true).await?;
             is_whole = !received.is_empty();
             for ReceivedMessage { handle, .. } in received {
                 let Position { in_stream, in_consumer, .. } = Position::of(&handle);
@@ -179,7 +204,12 @@ impl Queue for Consumer {
         }
         let (redeliveries, handles): (_, Vec<_>) = taken.into_iter().unzip();
         *self.cursor.lock() = Some(Cursor { last_delivery, redeliveries, newest });
-        self.set_visibility(&handles, Duration::ZERO).await.pop().transpose().map(|_| is_whole)
+        self.set_visibility(&handles, Duration::ZERO).await.pop().transpose()?;
+        if !is_whole {
+            // Each try can take more new messages, which the next has to take again.
+            tokio::time::sleep(LONGEST_WAIT).await;
+        }
+        Ok(is_whole)
     }
 
     async fn set_visibility(&self, handles: &[String], timeout: Duration) -> Vec<Result<()>> {

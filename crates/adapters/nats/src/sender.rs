@@ -21,6 +21,18 @@ pub(crate) struct Stream {
     pub info: Arc<Value>,
 }
 
+/// Whether a consumer with these settings gets the subject.
+fn takes(config: &Value, subject: &str) -> bool {
+    let covers = |filter: &Value| {
+        let (filter, mut tokens) = (filter.as_str().unwrap_or(">"), subject.split('.'));
+        let mut fits = |part| tokens.next().is_some_and(|it| [it, "*", ">"].contains(&part));
+        filter.split('.').all(&mut fits) && (filter.ends_with('>') || tokens.next().is_none())
+    };
+    config["filter_subjects"]
+        .as_array()
+        .map_or(covers(&config["filter_subject"]), |all| all.iter().any(covers))
+}
+
 impl Stream {
     /// Fills in each result as its answer comes.
     async fn publish(
@@ -73,10 +85,13 @@ impl QueueSender for Stream {
         results.into_iter().map(|result| result.unwrap_or_else(unanswered)).collect()
     }
 
-    /// With no consumer, an interest stream confirms a message and drops it.
+    /// An interest stream confirms a message that no consumer's filter takes, and drops it.
     async fn has_subscribers(&self) -> Result<bool> {
-        let info = self.connection.api(format!("STREAM.INFO.{}", self.name), Value::Null).await?;
-        Ok(info["state"]["consumer_count"].as_u64() >= Some(self.subjects.len() as u64))
+        let list = self.connection.api(format!("CONSUMER.LIST.{}", self.name), Value::Null).await?;
+        let consumers = list["consumers"].as_array().map_or(&[][..], Vec::as_slice);
+        let is_taken = |subject: &String| consumers.iter().any(|it| takes(&it["config"], subject));
+        // Past one page, there are surely enough.
+        Ok(list["total"] != consumers.len() || self.subjects.iter().all(is_taken))
     }
 
     fn max_message_bytes(&self) -> Option<usize> {

@@ -51,7 +51,7 @@ pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes) -> Envelope {
     let attributes = all
         .flat_map(|(name, values)| values.iter().map(move |value| (name.as_ref(), value.as_str())));
     let attributes = attributes.map(|(name, value): (&str, &str)| {
-        let value = if name.starts_with("ce-") {
+        let value = if name.starts_with("ce-") && value.contains('%') {
             percent_decode_str(value).into()
         } else {
             Cow::from(value.as_bytes())

@@ -196,7 +196,7 @@ impl Scan {
             let (mut letters, mut originals) = (Vec::new(), Vec::new());
             for letter in page {
                 if let Some(original) =
-                    self.spool.loans(letter.id())?.iter().find_map(|it| it.original.as_ref())
+                    self.spool.handles(letter.id())?.iter().find_map(|it| it.original.as_ref())
                 {
                     originals.push(original.load()?);
                     letters.push(letter);
@@ -256,7 +256,7 @@ impl DeadLetterScan for Scan {
             let text = "the connection to RabbitMQ was lost";
             return vec![Err(Error::new(ErrorKind::Unavailable, text)); batch.len()];
         }
-        let claims = batch.iter().map(|letter| self.spool.loans(letter.id()).map(drop)).collect();
+        let claims = batch.iter().map(|letter| self.spool.handles(letter.id()).map(drop)).collect();
         let results = replay_claimed(&self.store, batch, claims, resolution).await;
         self.remove(batch, results).await
     }
