@@ -140,7 +140,7 @@ pub(crate) fn start_broker(name: &str) -> Result<TestBroker> {
     anyhow::bail!("{name} needs the `built-in` feature")
 }
 
-/// If this process was started for one run, makes that run and gives `true`.
+/// If this process was started for one run, makes that run and returns `true`.
 pub(crate) fn serve(backends: &[Backend]) -> Result<bool> {
     let Ok(json) = std::env::var(JOB) else { return Ok(false) };
     let job: Job = serde_json::from_str(&json)?;
@@ -287,7 +287,7 @@ impl Server {
         self.trip(job, &|job| self.measure_apart(job))
     }
 
-    /// Publishes and then consumes messages of 1 KiB in this process. Gives how many there were, and
+    /// Publishes and then consumes messages of 1 KiB in this process. Returns how many there were, and
     /// the two rates.
     pub fn publish_and_consume(&self, subject: Subject) -> Result<(u64, [f64; 2])> {
         let job = self.job(Scenario::Publish, subject, 1024, 0.0);

@@ -21,7 +21,7 @@ const COMMIT_GAP: Duration = Duration::from_millis(19);
 /// Id, key, headers and payload.
 type Row = (i64, Vec<u8>, Vec<u8>, Vec<u8>);
 
-/// Reads up to `most` rows, sends them, waits, and marks them. Gives how many there were.
+/// Reads up to `most` rows, sends them, waits, and marks them. Returns how many there were.
 async fn send_rows(pool: &PgPool, bus: &Bus, most: i64) -> Result<usize> {
     let oldest = query_as(
         "SELECT id, key, headers, payload FROM ferrybus_outbox WHERE state = 0 ORDER BY id LIMIT $1",

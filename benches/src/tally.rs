@@ -82,7 +82,7 @@ impl Tally {
         }
     }
 
-    /// Gives whether that was the last.
+    /// Returns whether that was the last.
     pub fn add(&self, number: u64) -> bool {
         if let Some(pace) = self.pace.get() {
             let mut latencies = self.latencies.lock().unwrap_or_else(PoisonError::into_inner);

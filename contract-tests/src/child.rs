@@ -131,7 +131,7 @@ async fn follow(
     Ok(consumer.stop().await?)
 }
 
-/// If this process is a child, gives the name of its target.
+/// If this process is a child, returns the name of its target.
 pub(crate) fn role() -> Option<(String, String, Script)> {
     serde_json::from_str(&std::env::var(SCRIPT).ok()?).ok()
 }

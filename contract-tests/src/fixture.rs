@@ -180,7 +180,7 @@ impl Fixture {
         timeout(self.target.patience, waiting).await.with_context(|| format!("waiting for {what}"))
     }
 
-    /// Asks again and again until `check` gives something.
+    /// Asks again and again until `check` returns something.
     pub async fn eventually<T>(
         &self,
         what: &str,

@@ -54,7 +54,7 @@ impl Probe {
         self.push(Sighting::new(cx.message(), cx.attempt()));
     }
 
-    /// A raw handler that notes each call, and gives what `decide` says.
+    /// A raw handler that notes each call, and returns what `decide` says.
     pub fn deciding<D>(
         &self,
         decide: D,

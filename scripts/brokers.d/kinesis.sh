@@ -3,7 +3,7 @@
 # shellcheck source=scripts/brokers.d/sqs.sh
 source "$here/brokers.d/sqs.sh"
 kinesalite=3.3.3
-server="kinesalite $kinesalite, ministack $version (stand-in)"
+server="kinesalite $kinesalite, ministack $version (emulator)"
 port=14567
 url="kinesis://us-east-1?endpoint=http://127.0.0.1:$port"
 modules=$cache/kinesalite-$kinesalite

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
-server="pstest 2.9.0 (stand-in)"
+server="pstest 2.9.0 (emulator)"
 port=18085
 url="pubsub://ferrybus-test?endpoint=http://127.0.0.1:$port"
-program=$cache/pubsub-stand-in
+program=$cache/pubsub-emulator
 
 install_server() {
   need go go=1.26

@@ -62,7 +62,7 @@ fn payloads(job: &Job, numbers: Range<u64>) -> Result<Vec<String>> {
     numbers.map(encode).collect()
 }
 
-/// Gives whether that was the last.
+/// Returns whether that was the last.
 fn handle(tally: &Tally, event_type: Option<&[u8]>, payload: &[u8]) -> Result<bool> {
     ensure!(event_type == Some(Reading::NAME.as_bytes()), "another type");
     Ok(tally.add(serde_json::from_slice::<Reading>(payload)?.number))

@@ -1,6 +1,6 @@
 //! A page with a bar chart for each scenario and size.
 
-use super::{HEADINGS, Row, STAND_INS, escape};
+use super::{HEADINGS, Row, EMULATORS, escape};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>ferrybus benchmarks</title>
@@ -22,7 +22,7 @@ fn charted(row: &Row) -> f64 {
 
 pub fn page(mut rows: Vec<Row>) -> String {
     rows.sort_by_key(|row| (row.scenario.clone(), row.payload_bytes, row.broker.clone()));
-    let mut page = format!("{HEAD}<p>{STAND_INS}</p>\n");
+    let mut page = format!("{HEAD}<p>{EMULATORS}</p>\n");
     for chart in rows.chunk_by(|a, b| a.work() == b.work()) {
         let longest = chart.iter().map(charted).fold(f64::MIN_POSITIVE, f64::max);
         page += &format!(

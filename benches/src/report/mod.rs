@@ -12,8 +12,8 @@ use crate::backend::Server;
 use crate::tally::Measured;
 use crate::{Scenario, Subject};
 
-const STAND_INS: &str =
-    "* A stand-in. Its figures show the overhead of ferrybus, and say nothing about AWS or Google.";
+const EMULATORS: &str =
+    "* An emulator. Its figures show the overhead of ferrybus, and say nothing about AWS or Google.";
 const HEADINGS: [&str; 9] = [
     "Broker",
     "Scenario",
@@ -83,7 +83,7 @@ impl Row {
         Self {
             broker: server.backend.name.clone(),
             server: server.server.clone(),
-            stand_in: server.server.contains("stand-in"),
+            stand_in: server.server.contains("emulator"),
             scenario: name_of(runs.scenario),
             subject: name_of(runs.subject),
             payload_bytes,
@@ -143,7 +143,7 @@ pub fn table(rows: &[Row]) -> String {
     let line = |cells: &[String; 9]| {
         Vec::from_iter(cells.iter().enumerate().map(pad)).join("  ").trim_end().to_owned() + "\n"
     };
-    let note = rows.iter().any(|row| row.stand_in).then(|| format!("{STAND_INS}\n"));
+    let note = rows.iter().any(|row| row.stand_in).then(|| format!("{EMULATORS}\n"));
     lines.iter().map(line).chain(note).collect()
 }
 

@@ -52,7 +52,7 @@ impl Fault {
             Self::KilledConsumer | Self::FrozenConsumer | Self::RollingRestart => true,
             Self::RollingUpgrade | Self::DependencyOutage | Self::CrashLoop => true,
             Self::CutConnections | Self::SilentNetwork | Self::AddedDelay => stage.has_proxy(),
-            // The stand-ins keep their data in memory, and have no setting that refuses a write.
+            // The emulators keep their data in memory, and have no setting that refuses a write.
             Self::KilledBroker => {
                 matches!(broker, "kafka" | "rabbitmq" | "postgres" | "amqp1" | "nats")
             }

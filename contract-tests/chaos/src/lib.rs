@@ -101,7 +101,7 @@ fn try_fault(stage: &Stage, fault: Fault, options: &Options) -> Result<bool> {
         false => println!("FAILED; see {}", journal.with_extension("log").display()),
     }
     let (broker, server, stand_in) =
-        (stage.name.clone(), stage.server.clone(), stage.server.contains("stand-in"));
+        (stage.name.clone(), stage.server.clone(), stage.server.contains("emulator"));
     let row =
         Row { broker, server, stand_in, fault, seed: options.seed, verdict: result.ok(), error };
     let is_trial = options.short || options.plant.is_some();

@@ -39,7 +39,7 @@ impl Follower {
         Ok(())
     }
 
-    /// Gives `false` once no message has finished for too long.
+    /// Returns `false` once no message has finished for too long.
     fn until(&mut self, actors: &mut [Actor], holds: impl Fn(&Checker) -> bool) -> Result<bool> {
         let mut latest = (0, Instant::now());
         while latest.1.elapsed() < self.patience {

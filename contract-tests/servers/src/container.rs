@@ -303,10 +303,10 @@ pub(super) fn start(name: &str) -> Result<TestBroker> {
     eprintln!("{name}: starting a container, from {image}");
     let request = request.with_host_config_modifier(loopback_only);
     let broker = Server::start(request, ready, Some(url.clone()))?;
-    let is_stand_in = matches!(name, "sqs" | "kinesis" | "pubsub" | "servicebus");
+    let is_emulator = matches!(name, "sqs" | "kinesis" | "pubsub" | "servicebus");
     Ok(TestBroker {
         name: name.to_owned(),
-        server: image + if is_stand_in { " (stand-in)" } else { "" },
+        server: image + if is_emulator { " (emulator)" } else { "" },
         launcher: "testcontainers",
         detour: (name == "kafka").then_some([chosen[1], chosen[2]]),
         control: Some(Box::new(Running { broker, _database, _network })),

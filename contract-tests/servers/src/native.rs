@@ -12,7 +12,7 @@ struct Native {
 }
 
 impl Native {
-    /// Runs `scripts/brokers`, and gives what it printed.
+    /// Runs `scripts/brokers`, and returns what it printed.
     fn script(&self, action: &str) -> Result<String> {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/brokers");
         let output = Command::new(path).args([action, &self.name]).stdin(Stdio::null()).output()?;

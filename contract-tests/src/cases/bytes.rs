@@ -22,7 +22,7 @@ fn without_envelope(message: &Message) -> Message {
 
 /// Checks each message at its first attempt, its retry, its dead letter and its replay.
 async fn check_every_hop(t: &Fixture, topic: &Topic, messages: &[Message]) -> Result<()> {
-    let (failing, mended, count) = (t.probe(), t.probe(), messages.len());
+    let (failing, fixed, count) = (t.probe(), t.probe(), messages.len());
     let consumer = t.group(topic, GROUP).await?.retry(QUICK.attempts(2));
     let running = consumer
         .on_raw(topic, failing.deciding(|_| Err("x".repeat(10_000).into())))
@@ -38,8 +38,8 @@ async fn check_every_hop(t: &Fixture, topic: &Topic, messages: &[Message]) -> Re
     running.stop().await?;
     let letters = t.dead_letters(topic, GROUP, count).await?;
     t.bus.dead_letters(topic.name(), GROUP).replay(&Filter::all()).await?;
-    let running = t.bus.consumer(GROUP).on_raw(topic, mended.accepting()).start().await?;
-    let calls = [failing.seen(), mended.count(count).await?].concat();
+    let running = t.bus.consumer(GROUP).on_raw(topic, fixed.accepting()).start().await?;
+    let calls = [failing.seen(), fixed.count(count).await?].concat();
     for arrived in
         calls.iter().map(|call| &call.message).chain(letters.iter().map(|letter| letter.message()))
     {

@@ -23,7 +23,7 @@ cases!("dead_letters":
     a_hook_hears_of_each_dead_letter,
 );
 
-/// Publishes one job, and gives its dead letter.
+/// Publishes one job, and returns its dead letter.
 async fn bury_one(t: &Fixture, consumer: Consumer) -> Result<DeadLetter> {
     let running = consumer.start().await?;
     t.publish(&JOBS, &[Message::new("job").with_id("one")]).await?;

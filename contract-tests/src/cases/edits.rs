@@ -20,7 +20,7 @@ const BROKEN: &str = r#"{"cents":"12,50"}"#;
 /// Of `BROKEN`.
 const SHA_256: &str = "15b0fe200e1990ee118cf3049cfac34aae946a95a7d5eb339e17c84bc45d1ad1";
 
-fn mended(letter: &ferrybus::DeadLetter, cents: u32) -> Message {
+fn fixed(letter: &ferrybus::DeadLetter, cents: u32) -> Message {
     letter.message().clone().with_payload(format!(r#"{{"cents":{cents}}}"#))
 }
 
@@ -28,8 +28,8 @@ async fn an_edited_replay_says_who_changed_it_and_has_a_new_id(t: Fixture) -> Re
     let original = keyed("a", BROKEN).with_id("first").with_header("kept", "yes");
     let (letters, probe) = (bury(&t, &ORDERS, &[original]).await?, t.probe());
     let (queue, letter) = (t.bus.dead_letters("orders", GROUP).with_operator("ann"), &letters[0]);
-    let [same, other] = [1250, 1251].map(|cents| queue.preview_edit(letter, mended(letter, cents)));
-    let sent = queue.replay_edited(letter, mended(letter, 1250)).await?;
+    let [same, other] = [1250, 1251].map(|cents| queue.preview_edit(letter, fixed(letter, cents)));
+    let sent = queue.replay_edited(letter, fixed(letter, 1250)).await?;
     ensure!(
         sent.id() == same?.id() && sent.id() != other?.id() && sent.id() != Some("first"),
         "{:?}",
@@ -75,13 +75,13 @@ async fn two_editors_never_both_succeed(t: Fixture) -> Result<()> {
         [t.connect("").await?, t.connect("").await?].map(|bus| bus.dead_letters("jobs", GROUP));
     let letter = &letters[0];
     let (first, second) = tokio::join!(
-        ann.replay_edited(letter, mended(letter, 1)),
-        bob.replay_edited(letter, mended(letter, 2))
+        ann.replay_edited(letter, fixed(letter, 1)),
+        bob.replay_edited(letter, fixed(letter, 2))
     );
     let (winner, loser) = if first.is_ok() { (first?, second) } else { (second?, first) };
     ensure_eq!(kind_of(loser), Some(ErrorKind::Conflict));
     ensure_eq!(
-        kind_of(ann.replay_edited(letter, mended(letter, 3)).await),
+        kind_of(ann.replay_edited(letter, fixed(letter, 3)).await),
         Some(ErrorKind::Conflict)
     );
     let running = t.bus.consumer(GROUP).on_raw(&JOBS, probe.accepting()).start().await?;
@@ -116,7 +116,7 @@ async fn no_change_is_made_without_an_audit_record(t: Fixture) -> Result<()> {
         Filter::all().ids([letters[place].id()])
     });
     queue.replay(&only(0)).await?;
-    let sent = queue.replay_edited(&letters[1], mended(&letters[1], 1)).await?;
+    let sent = queue.replay_edited(&letters[1], fixed(&letters[1], 1)).await?;
     queue.discard(&only(2)).await?;
     let records =
         Vec::from_iter(records.0.iter().flat_map(|list| list.lock()).flat_map(|list| list.clone()));

@@ -68,7 +68,7 @@ async fn one_consumer_serves_several_topics_and_types(t: Fixture) -> Result<()> 
     Ok(())
 }
 
-/// Gives the kinds of dead letter that an event with no handler leaves.
+/// Returns the kinds of dead letter that an event with no handler leaves.
 async fn with_unhandled(t: &Fixture, consumer: ferrybus::Consumer) -> Result<Vec<FailureKind>> {
     let probe = t.probe();
     let running = consumer.state(probe.clone()).on(note::<Placed>).start().await?;

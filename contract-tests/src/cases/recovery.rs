@@ -195,7 +195,7 @@ async fn ride_out(
     t: &Fixture,
     bus: Bus,
     fail: impl AsyncFnOnce() -> Result<()>,
-    mend: impl AsyncFnOnce() -> Result<()>,
+    repair: impl AsyncFnOnce() -> Result<()>,
 ) -> Result<()> {
     let (busy, idle, messages) = (t.probe(), t.probe(), numbered(8, 30));
     drop((t.group(&ORDERS, GROUP).await?, t.group(&JOBS, "idle").await?));
@@ -226,7 +226,7 @@ async fn ride_out(
     let during = publish(&messages[120..]);
     let noticed = health_is(false).await;
     let stopped = t.within("a stop with no broker", leaving.stop()).await;
-    mend().await?;
+    repair().await?;
     noticed.and(stopped)??;
     t.within("the publishes of the outage", during).await??;
     patient.publish_message(&JOBS, Message::new("after")).await?;

@@ -48,19 +48,19 @@ async fn listing_changes_nothing(t: Fixture) -> Result<()> {
 
 async fn a_replay_reaches_only_the_failed_group(t: Fixture) -> Result<()> {
     for topic in [&JOBS, &ORDERS] {
-        let (healthy, mended) = (t.probe(), t.probe());
+        let (healthy, fixed) = (t.probe(), t.probe());
         let bystander =
             t.group(topic, "healthy").await?.on_raw(topic, healthy.accepting()).start().await?;
         bury(&t, topic, &[keyed("a", "job").with_id("one")]).await?;
         let queue = t.bus.dead_letters(topic.name(), GROUP);
         ensure_eq!(queue.replay(&Filter::all()).await?, 1);
-        let running = t.bus.consumer(GROUP).on_raw(topic, mended.accepting()).start().await?;
-        let replayed = mended.text("job").await?;
+        let running = t.bus.consumer(GROUP).on_raw(topic, fixed.accepting()).start().await?;
+        let replayed = fixed.text("job").await?;
         ensure_eq!((replayed.attempt, replayed.message.id()), (1, Some("one")));
         healthy.count(1).await?;
         tokio::try_join!(t.finish(running), t.finish(bystander))?;
         ensure_eq!(
-            (healthy.seen().len(), mended.seen().len(), queue.list().await?.len()),
+            (healthy.seen().len(), fixed.seen().len(), queue.list().await?.len()),
             (1, 1, 0)
         );
     }

@@ -86,7 +86,7 @@ async fn archived_dead_letters_are_found_and_replayed(t: Fixture) -> Result<()> 
         t.target.archive.as_ref().ok_or(Needs("Target::archive", "the target has no archive"))?;
     let archive =
         ferrybus::connect(&with_options(url, &format!("namespace={}", t.namespace()))).await?;
-    let (messages, healthy, mended) = (numbered(4, 5), t.probe(), t.probe());
+    let (messages, healthy, fixed) = (numbered(4, 5), t.probe(), t.probe());
     let bystander =
         t.group(&ORDERS, "healthy").await?.on_raw(&ORDERS, healthy.accepting()).start().await?;
     let (letters, queue) =
@@ -121,13 +121,13 @@ async fn archived_dead_letters_are_found_and_replayed(t: Fixture) -> Result<()> 
     );
     ensure_eq!(archived.replay(&all()).await?, messages.len() - 1);
 
-    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, mended.accepting()).start().await?;
-    tokio::try_join!(mended.distinct(messages.len()), healthy.distinct(messages.len()))?;
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, fixed.accepting()).start().await?;
+    tokio::try_join!(fixed.distinct(messages.len()), healthy.distinct(messages.len()))?;
     tokio::try_join!(t.finish(running), t.finish(bystander))?;
     ensure_eq!(archived.list().await?, []);
     archive.close().await;
-    mended
+    fixed
         .check_key_order()
-        .and(mended.check_once_each(&messages))
+        .and(fixed.check_once_each(&messages))
         .and(healthy.check_once_each(&messages))
 }

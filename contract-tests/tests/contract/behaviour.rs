@@ -10,7 +10,7 @@ const MOST_UNSUPPORTED: usize = 3;
 const PREFACE: &str = "# Behaviour
 
 Each row is a case of the [contract suite](testing.md). A tick means that it passes, and a number
-points to the limit that keeps it from running. A stand-in shows that the adapter follows the
+points to the limit that keeps it from running. An emulator shows that the adapter follows the
 documented API. It says nothing certain about AWS or Google. [Brokers](brokers.md) has the limits
 that no case shows.
 

@@ -1,4 +1,4 @@
-//! What only Kinesis can get wrong: resharding on the stand-in, and refusals from a scripted endpoint.
+//! What only Kinesis can get wrong: resharding on the emulator, and refusals from a scripted endpoint.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -159,7 +159,7 @@ async fn a_refused_record_is_sent_again_before_the_rest_of_its_key(t: Fixture) -
     );
     t.within("the publishes", try_join_all(publishes)).await??;
 
-    // What the script stored is read back through the stand-in.
+    // What the script stored is read back through the emulator.
     let (log, probe, mut refusals) = (endpoint.asked("PutRecords"), t.probe(), 0);
     let consumer = t.group(&ORDERS, "workers").await?.on_raw(&ORDERS, probe.accepting());
     for (number, asked) in log.iter().enumerate() {

@@ -100,7 +100,7 @@ fn with_own_cases(name: &str, target: Target, is_native: bool) -> Target {
     let forgetful = |target: Target| {
         target.unsupported(
             "work_resumes_after_a_broker_restart",
-            "the stand-in keeps its data in memory",
+            "the emulator keeps its data in memory",
         )
     };
     let target = match name {

@@ -1,4 +1,4 @@
-//! A local HTTP endpoint that answers from a script, for the refusals that no stand-in produces.
+//! A local HTTP endpoint that answers from a script, for the refusals that no emulator produces.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError};

@@ -85,7 +85,7 @@ async fn service_bus_refusing_the_key_fails_the_connection(_: Fixture) -> Result
 
 type Handling = BoxFuture<'static, Result<(), HandlerError>>;
 
-/// A handler that notes its call, and gives `result` once the sender says so.
+/// A handler that notes its call, and returns `result` once the sender says so.
 fn held_back(
     t: &Fixture,
     result: fn() -> Result<(), HandlerError>,

@@ -24,7 +24,7 @@ pub const RETRY: &str = "retry";
 
 /// What [`QueueAdapter`] needs to know of a broker.
 ///
-/// Calls may overlap, and may be dropped. Whatever is missing gives `NotFound`.
+/// Calls may overlap, and may be dropped. Whatever is missing returns `NotFound`.
 #[async_trait]
 pub trait QueueBroker: Sized + Send + Sync + 'static {
     /// The URL schemes that it opens. The first is its name in telemetry.

@@ -78,10 +78,10 @@ pub trait Queue: QueueSender {
         wait: Duration,
     ) -> Result<Vec<ReceivedMessage>>;
 
-    /// Makes messages visible again this long from now. One whose timeout has ended gives a `Conflict`.
+    /// Makes messages visible again this long from now. One whose timeout has ended returns a `Conflict`.
     async fn set_visibility(&self, handles: &[String], timeout: Duration) -> Vec<Result<()>>;
 
-    /// Deletes messages in flight. One whose timeout has ended gives a `Conflict`.
+    /// Deletes messages in flight. One whose timeout has ended returns a `Conflict`.
     async fn delete(&self, handles: &[String]) -> Vec<Result<()>>;
 
     /// For a partition: this instance has just come to own it. From now on it must deliver in order,

@@ -16,7 +16,7 @@ const MOST_TRIES: u64 = 20;
 
 /// One group's small documents for one topic, such as a bucket of a key-value store.
 ///
-/// The keys are `records` and `owners`. A missing store gives `NotFound`. Calls may overlap, and
+/// The keys are `records` and `owners`. A missing store returns `NotFound`. Calls may overlap, and
 /// each must end by itself. A write that is dropped or fails may have taken effect or not.
 #[async_trait]
 pub trait VersionedStore: Send + Sync + 'static {

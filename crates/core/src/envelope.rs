@@ -70,7 +70,7 @@ pub fn is_stamped(message: &Message) -> bool {
     message.headers().get(SPEC_VERSION).is_some()
 }
 
-/// Gives the binary-mode form of a structured-mode message, or `None` for any other message.
+/// Returns the binary-mode form of a structured-mode message, or `None` for any other message.
 #[doc(hidden)]
 pub fn unwrap_structured(message: &Message) -> Result<Option<Message>> {
     const MARK: &[u8] = b"application/cloudevents";

@@ -32,7 +32,7 @@ async fn works(url: &str) {
     assert!(matches!(result, Ok(Ok(()))), "{url}: {result:?}");
 }
 
-/// An error that waiting could mend would be retried until a timeout.
+/// An error that waiting could fix would be retried until a timeout.
 async fn is_refused(url: &str, words: &str) {
     let error = ferrybus::connect(url).await.expect_err(url);
     let text = error.to_string();

@@ -118,7 +118,7 @@ impl Bus {
     /// that type, and no longer leave it for each other. `"*"` retires a raw handler.
     ///
     /// Call it once no instance has the handler, since those record it again when they reconnect.
-    /// Gives whether the type was recorded.
+    /// Returns whether the type was recorded.
     pub async fn retire_type(&self, topic: &Topic, group: &str, event_type: &str) -> Result<bool> {
         topic.validate()?;
         check_name("group", group)?;

@@ -20,7 +20,7 @@ pub fn prepare(topic: &Topic, message: Message) -> Result<Message> {
 }
 
 impl Bus {
-    /// Publishes an event. The future gives `Ok` once the broker has stored it.
+    /// Publishes an event. The future returns `Ok` once the broker has stored it.
     ///
     /// The call itself queues the event, so the order of calls is the order of publishing, and
     /// dropping the future takes nothing back. Events that are queued together are sent together.

@@ -86,7 +86,7 @@ impl Ledger {
         Ok(Self { pool, shop: shop.into(), narrates })
     }
 
-    /// Saves an order and announces it. Gives `false`, and does neither, if it is there already.
+    /// Saves an order and announces it. Returns `false`, and does neither, if it is there already.
     pub async fn submit(&self, tx: &mut Tx, order: &OrderSubmitted) -> Result<bool> {
         let save = sqlx::query("INSERT INTO checkout_orders VALUES ($1) ON CONFLICT DO NOTHING");
         let is_new = save.bind(&order.order_id).execute(&mut **tx).await?.rows_affected() == 1;

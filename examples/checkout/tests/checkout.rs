@@ -194,7 +194,7 @@ impl Site {
         answer
     }
 
-    /// Gives the totals.
+    /// Returns the totals.
     fn stop(mut self) -> String {
         Command::new("kill")
             .args(["-s", "INT", &self.run.id().to_string()])

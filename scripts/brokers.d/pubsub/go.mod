@@ -1,4 +1,4 @@
-module ferrybus/pubsub-stand-in
+module ferrybus/pubsub-emulator
 
 go 1.26.8
 

@@ -1,4 +1,4 @@
-// Command pubsub-stand-in serves Google's pstest on one port, over gRPC and REST.
+// Command pubsub-emulator serves Google's pstest on one port, over gRPC and REST.
 package main
 
 import (
@@ -32,7 +32,7 @@ func risingClock() func() time.Time {
 
 func main() {
 	if len(os.Args) != 2 {
-		log.Fatal("usage: pubsub-stand-in HOST:PORT")
+		log.Fatal("usage: pubsub-emulator HOST:PORT")
 	}
 	// It insists on a listener of its own, which nothing uses.
 	fake := pstest.NewServerWithAddress("127.0.0.1:0")

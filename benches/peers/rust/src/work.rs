@@ -29,7 +29,7 @@ impl Work {
         })
     }
 
-    /// Gives whether the handler succeeds. Only a message's first attempt counts.
+    /// Returns whether the handler succeeds. Only a message's first attempt counts.
     pub async fn handle(&self, number: u64) -> bool {
         if self.seen[number as usize].swap(true, Ordering::Relaxed) {
             return true;

@@ -11,7 +11,7 @@ use crate::pubsub::admin;
 
 crate::native_cases!(a_dead_letter_topic_is_read_and_replayed,);
 
-/// The stand-in's own dead-letter policy adds no attributes, so this publishes those that Google documents.
+/// The emulator's own dead-letter policy adds no attributes, so this publishes those that Google documents.
 async fn a_dead_letter_topic_is_read_and_replayed(t: Fixture) -> Result<()> {
     let [work, dead] = ["work", "dead"].map(|name| format!("{}-{name}", t.namespace()));
     let paths = |name: &str| {

@@ -30,7 +30,7 @@ async fn take(t: &Fixture, channel: &Channel, queue: &str) -> Result<BasicGetMes
     .await
 }
 
-/// Has RabbitMQ dead-letter these bodies into a quorum queue with its default limit. Gives the queues' names.
+/// Has RabbitMQ dead-letter these bodies into a quorum queue with its default limit. Returns the queues' names.
 async fn reject(t: &Fixture, channel: &Channel, bodies: &[&str]) -> Result<[String; 2]> {
     let [work, dead] = ["work", "dead-queue"].map(|name| format!("{} {name}", t.namespace()));
     let text = |text: &str| AMQPValue::LongString(text.into());

@@ -14,7 +14,7 @@ crate::native_cases!(
     a_fifo_redrive_queue_says_what_it_hides_and_is_emptied_in_order,
 );
 
-/// Gives the URLs of a queue, and of the one that its redrive policy names.
+/// Returns the URLs of a queue, and of the one that its redrive policy names.
 async fn queues(sqs: &Client, names: &[String; 2]) -> Result<[String; 2]> {
     let create = |name: &String| {
         let request = sqs.create_queue().queue_name(name);

@@ -157,7 +157,7 @@ impl AmqpQueue {
         }
     }
 
-    /// Calls `act` for each link's messages, and gives its result for each of their handles.
+    /// Calls `act` for each link's messages, and returns its result for each of their handles.
     async fn by_link<F>(
         &self,
         handles: &[String],

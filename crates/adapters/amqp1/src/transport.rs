@@ -59,7 +59,7 @@ pub(crate) fn outcome(answer: Result<Outcome, SendError>) -> Result<()> {
     }
 }
 
-/// Writes a message once the link has credit, and gives its outcome to come.
+/// Writes a message once the link has credit, and returns its outcome to come.
 ///
 /// The client can miss credit that comes just as it begins to wait, so the wait is begun again now
 /// and then. Unconstrained, that wait is the only point at which the write can be dropped.

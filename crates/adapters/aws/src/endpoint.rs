@@ -22,7 +22,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(8);
 /// So connections that a silent network has killed are gone before a failed request is repeated.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A region, and perhaps a stand-in for it.
+/// A region, and perhaps an emulator for it.
 pub struct Endpoint {
     region: String,
     service: &'static str,
@@ -84,11 +84,11 @@ async fn configure(region: &str, service: &str, endpoint: Option<Uri>) -> Result
             .find_map(|name| std::env::var(name).ok()?.parse().ok());
     let is_local = endpoint.as_ref().or(from_environment.as_ref()).is_some_and(is_loopback);
     if is_local {
-        // A local stand-in takes any key, and must not cause a call to the metadata address.
+        // A local emulator takes any key, and must not cause a call to the metadata address.
         let dummy = Credentials::new("test", "test", None, None, "ferrybus");
         let given = EnvironmentVariableCredentialsProvider::new();
         let chain = CredentialsProviderChain::first_try("environment", given);
-        loader = loader.credentials_provider(chain.or_else("stand-in", dummy));
+        loader = loader.credentials_provider(chain.or_else("emulator", dummy));
     }
     if let Some(endpoint) = endpoint {
         loader = loader.endpoint_url(endpoint.to_string().trim_end_matches('/'));

@@ -20,7 +20,7 @@ fn is_large(message: &Message) -> bool {
     message.size() > BATCH_BYTES
 }
 
-/// The records are stored in order, and the future gives their results.
+/// The records are stored in order, and the future returns their results.
 pub(crate) fn send<'a>(
     kafka: &Kafka,
     records: impl Iterator<Item = Record<'a>>,

@@ -91,7 +91,7 @@ impl Producer {
         Ok(client.clone())
     }
 
-    /// Queues the records at once and in order. The future gives their results.
+    /// Queues the records at once and in order. The future returns their results.
     pub fn send<'a>(
         &self,
         records: impl ExactSizeIterator<Item = Record<'a>>,

@@ -17,7 +17,7 @@ use crate::errors::failed;
 use crate::records::{self, Records};
 use crate::records_cache::Values;
 
-/// The group's place in each of these partitions. `describe` gives whether a topic is a source, its
+/// The group's place in each of these partitions. `describe` returns whether a topic is a source, its
 /// id and its records. It blocks.
 pub(crate) fn places<'a, C: ConsumerContext>(
     consumer: &BaseConsumer<C>,

@@ -103,7 +103,7 @@ impl KafkaSubscription {
         Ok(Self { kafka, topics, group, copying: Mutex::default(), _watching })
     }
 
-    /// Takes what has been fetched. Gives when to look again.
+    /// Takes what has been fetched. Returns when to look again.
     fn gather(&self, demand: &mut Demand, deliveries: &mut Vec<Delivery>) -> Instant {
         let now = Instant::now();
         let mut again = now + IDLE_POLL;

@@ -105,7 +105,7 @@ mod tests {
 
     use super::*;
 
-    /// Reads a log of these sequence numbers, from the cursor's place. Gives the unfinished ones.
+    /// Reads a log of these sequence numbers, from the cursor's place. Returns the unfinished ones.
     fn read(cursor: &mut Cursor, log: std::ops::Range<usize>) -> Vec<(usize, u64)> {
         let from = cursor.restart().map_or(0, |anchor| anchor.parse().unwrap());
         let unfinished = |sequence: usize| match cursor.read(&sequence.to_string()) {

@@ -69,7 +69,7 @@ impl Member {
         }
     }
 
-    /// Gives whether we have our share, and the rest is in live hands.
+    /// Returns whether we have our share, and the rest is in live hands.
     async fn round(&mut self) -> Result<bool> {
         if !self.leases.beat(&self.shared.id).await? {
             return Err(self.shared.lose());

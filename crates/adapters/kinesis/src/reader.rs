@@ -64,7 +64,7 @@ impl Reader {
         }
     }
 
-    /// Gives the time from this read to the next, or `None` at the end of a closed shard.
+    /// Returns the time from this read to the next, or `None` at the end of a closed shard.
     async fn read(
         &self,
         iterator: &mut Option<String>,

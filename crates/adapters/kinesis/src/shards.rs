@@ -107,7 +107,7 @@ impl Shards {
         deliveries
     }
 
-    /// Takes back a delivery, which `is_finished` or is left for the next holder. Gives whether that
+    /// Takes back a delivery, which `is_finished` or is left for the next holder. Returns whether that
     /// lets its shard go.
     pub fn settle(&mut self, receipt: Receipt, is_finished: bool) -> bool {
         let Some(shard) = self.held.get_mut(&receipt.source()) else { return false };

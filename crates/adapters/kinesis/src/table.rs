@@ -187,7 +187,7 @@ impl Leases {
         request.send().await.map(drop).map_err(failed)
     }
 
-    /// Gives `false` if the member has been expelled.
+    /// Returns `false` if the member has been expelled.
     pub async fn beat(&self, member: &str) -> Result<bool> {
         let request = self
             .update(&format!("{MEMBER}{member}"))
@@ -218,7 +218,7 @@ impl Leases {
         self.delete(item).send().await.map(drop).map_err(failed)
     }
 
-    /// Takes a shard that is free, or is held by a member that is `gone`. Gives where to go on, or
+    /// Takes a shard that is free, or is held by a member that is `gone`. Returns where to go on, or
     /// `None` if someone else was first.
     pub async fn claim(
         &self,
@@ -246,7 +246,7 @@ impl Leases {
         Ok(answer.map(|answer| answer.attributes.and_then(checkpoint)))
     }
 
-    /// Gives `false` if the shard is no longer held under this claim's token.
+    /// Returns `false` if the shard is no longer held under this claim's token.
     pub async fn save(&self, shard: &str, token: &str, change: &Change) -> Result<bool> {
         let (mut request, mut set) = (self.update(shard), Vec::new());
         if let Some(Checkpoint { anchor, skip, runs }) = &change.checkpoint {

@@ -194,7 +194,7 @@ impl Link {
         Ok(channel)
     }
 
-    /// Publishes in order, and waits for the confirms. `unroutable` gives the result for a routing
+    /// Publishes in order, and waits for the confirms. `unroutable` returns the result for a routing
     /// key that reached no queue.
     ///
     /// A batch has its channel to itself, because lapin attaches a returned message to whichever

@@ -94,7 +94,7 @@ pub(crate) trait Database: Send + Sync {
     async fn create_queue(&self, topic: &str, group: &str) -> Result<()>;
     async fn delete_queue(&self, topic: &str, group: &str) -> Result<()>;
 
-    /// Copies the batch into each of the topic's queues. Gives whether there was any.
+    /// Copies the batch into each of the topic's queues. Returns whether there was any.
     async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool>;
 
     async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()>;
@@ -126,7 +126,7 @@ pub(crate) trait Database: Send + Sync {
         numbers: RangeInclusive<i64>,
         max: usize,
     ) -> Result<Vec<Buried>>;
-    /// Removes dead letters by id, and queues the message beside each that was still there. Gives which were.
+    /// Removes dead letters by id, and queues the message beside each that was still there. Returns which were.
     async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>>;
 
     /// Stores dead letters in their order, and skips those whose ids are there already.

@@ -89,7 +89,7 @@ fn a_mistake_changes_nothing() {
 #[test]
 fn a_replay_can_carry_a_new_payload() {
     let shell = with_dead_letters(sqlite());
-    std::fs::write(shell.folder.path().join("new.json"), "\u{feff}{\"k\":\"mended\"}\r\n").unwrap();
+    std::fs::write(shell.folder.path().join("new.json"), "\u{feff}{\"k\":\"fixed\"}\r\n").unwrap();
     shell
         .run(&format!(
             "dlq replay t --group g --id {} --payload new.json",
@@ -98,7 +98,7 @@ fn a_replay_can_carry_a_new_payload() {
         .ok();
     assert_eq!(
         shell.run("consume t --group g --ordered --idle-exit 200ms").ok(),
-        "{\"k\":\"mended\"}\n"
+        "{\"k\":\"fixed\"}\n"
     );
 }
 

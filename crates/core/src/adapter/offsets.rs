@@ -36,7 +36,7 @@ impl OffsetTracker {
         read(fresh.clone()).unwrap_or(fresh)
     }
 
-    /// Notes a delivered record. Gives `false` if it had finished before `resume`.
+    /// Notes a delivered record. Returns `false` if it had finished before `resume`.
     ///
     /// An offset below an earlier one means that the log was rewound, and what was known from there
     /// on is forgotten.
@@ -83,7 +83,7 @@ impl OffsetTracker {
         unfinished + offset.saturating_sub(end)
     }
 
-    /// Notes a finished record. Gives `false` if it was not waiting.
+    /// Notes a finished record. Returns `false` if it was not waiting.
     pub fn finish(&mut self, offset: u64) -> bool {
         self.forget(offset..offset + 1)
     }

@@ -15,7 +15,7 @@ pub const CRASH_RECORD_LIFE: Duration = Duration::from_secs(24 * 3600);
 ///
 /// A name or a value has 1 to 48 lower-case letters, digits and `-`. Names that start with `type-`
 /// or `crash-` are the runtime's, and an adapter may keep facts of its own under others. A missing
-/// place gives `NotFound`, and a missing right gives `Denied`. Both methods are cancel-safe, and may overlap.
+/// place returns `NotFound`, and a missing right returns `Denied`. Both methods are cancel-safe, and may overlap.
 ///
 /// The few `crash-` names are rewritten at each start, and many times a second after a crash. So a
 /// read must not slow down as writes add up. They may be dropped after [`CRASH_RECORD_LIFE`].

@@ -26,7 +26,7 @@ const MOST_REFUNDS: u8 = 2;
 pub enum FailureKind {
     /// The handler returned an error that may pass.
     Transient,
-    /// The handler returned an error that no retry can mend.
+    /// The handler returned an error that no retry can fix.
     Permanent,
     /// The message could not be read as the handler's event.
     Undecodable,

@@ -144,7 +144,7 @@ async fn a_consumer_settles_only_what_it_was_given(cluster: &Cluster) {
     assert_eq!(count(&pool, "ferrybus_messages WHERE id = 1 AND payload = 'new'").await, 1);
 }
 
-/// Their connections to the old primary stay open. Each has its own pool, so none mends another's.
+/// Their connections to the old primary stay open. Each has its own pool, so none fixes another's.
 async fn every_pool_leaves_the_read_only_server(cluster: &Cluster) {
     async fn work(_: Message, tx: &mut Tx, _: Context) -> HandlerResult {
         Ok(effect(tx, "handled").await?)

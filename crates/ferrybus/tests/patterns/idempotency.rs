@@ -70,7 +70,7 @@ async fn serve(
     )
 }
 
-/// Gives the status, and then the body of a response that is no problem. A replay's starts with `=`.
+/// Returns the status, and then the body of a response that is no problem. A replay's starts with `=`.
 async fn ask(app: &Router, target: &str, headers: &[(&str, &str)], body: &str) -> String {
     let (method, path) = target.split_once(' ').expect("a method");
     let request = headers

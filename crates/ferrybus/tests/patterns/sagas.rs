@@ -93,7 +93,7 @@ impl Agency {
         tx.commit().await.map(|()| is_new.expect("a start")).expect("a commit")
     }
 
-    /// Gives the commands that took effect.
+    /// Returns the commands that took effect.
     async fn reaches(&self, id: &str, status: Status) -> String {
         let is_there = async || self.sagas.get("trip", id).await.expect("a trip").status == status;
         eventually(&format!("{id} to be {status:?}"), is_there).await;

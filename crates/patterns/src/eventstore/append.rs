@@ -44,7 +44,7 @@ pub(crate) struct Metadata {
     pub user_id: Option<String>,
 }
 
-/// Gives `false` on a conflict. More than one event needs a transaction.
+/// Returns `false` on a conflict. More than one event needs a transaction.
 pub(crate) async fn insert<DB: Database>(
     connection: &mut DB::Connection,
     (aggregate, id): (&str, &str),

@@ -61,7 +61,7 @@ pub trait PersonalExt: sealed::Sealed {
 
     /// Destroys a person's key, and with it every copy of what was sealed for them. It cannot be undone.
     ///
-    /// It gives `false` if this database held no key for them, as after a mistyped id. Either way,
+    /// It returns `false` if this database held no key for them, as after a mistyped id. Either way,
     /// nothing more can be sealed for that id.
     fn erase<'a>(&'a mut self, person: &'a str) -> BoxFuture<'a, Result<bool>>;
 }

@@ -109,7 +109,7 @@ impl<'a, DB: Database, A: Aggregate> Stream<'a, DB, A> {
         })
     }
 
-    /// Appends events if the stream is at the `expected` version, and gives its new one.
+    /// Appends events if the stream is at the `expected` version, and returns its new one.
     pub async fn append(mut self, expected: u64, events: &[A::Event]) -> Result<u64, WriteError> {
         check_id("a stream", self.id)?;
         if self.write(expected, events).await? {
@@ -148,7 +148,7 @@ impl<'a, DB: Database, A: Aggregate> Stream<'a, DB, A> {
         }
     }
 
-    /// Gives `false` on a conflict.
+    /// Returns `false` on a conflict.
     async fn write(&mut self, expected: u64, events: &[A::Event]) -> Result<bool> {
         let events: Vec<Encoded> = events.iter().map(encode::<A>).collect::<Result<_>>()?;
         let written = self.write_encoded(expected, &events).await;

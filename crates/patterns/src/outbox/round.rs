@@ -89,7 +89,7 @@ impl<'a, DB: Database> Rounds<'a, DB> {
         self.record(self.publish(&free).await).await.map(|()| Found::Work)
     }
 
-    /// Gives a result for each row that was tried. A key stops at its first failure.
+    /// Returns a result for each row that was tried. A key stops at its first failure.
     async fn publish<'e>(&self, entries: &'e [Entry]) -> Vec<(&'e Entry, Result<()>)> {
         let (mut chains, mut places, began) =
             (Vec::<Vec<&Entry>>::new(), HashMap::new(), Instant::now());

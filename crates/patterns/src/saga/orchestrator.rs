@@ -68,7 +68,7 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         Ok(self)
     }
 
-    /// Starts an instance in your transaction. It gives `false`, and does nothing, if this saga has
+    /// Starts an instance in your transaction. It returns `false`, and does nothing, if this saga has
     /// ever had one with this id.
     pub fn start<'a>(
         &'a self,

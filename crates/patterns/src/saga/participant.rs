@@ -17,7 +17,7 @@ use crate::saga::wire::{self, Outcome};
 use crate::saga::{Command, Reply, SCHEMA};
 use crate::sweeper::Sweeper;
 
-/// Gives what is on record for a command, which is `$2` if nothing was. It waits for a handler that is at it.
+/// Returns what is on record for a command, which is `$2` if nothing was. It waits for a handler that is at it.
 const RECORD: &str = "INSERT INTO ferrybus_saga_answers VALUES ($1, $2, NULL, {now} + $3)
     ON CONFLICT (command_id) DO UPDATE SET expires_at = excluded.expires_at RETURNING outcome, reply";
 const SWEEP: &str = "DELETE FROM ferrybus_saga_answers WHERE expires_at < {now} AND command_id IN

@@ -58,7 +58,7 @@ pub struct When<A: Aggregate> {
 }
 
 impl<A: Aggregate<Error: Debug>> When<A> {
-    /// Checks that exactly these events follow, as they would be stored. Gives the state after them.
+    /// Checks that exactly these events follow, as they would be stored. Returns the state after them.
     #[track_caller]
     pub fn then(mut self, expected: impl IntoIterator<Item = A::Event>) -> A {
         let events = match self.decision {

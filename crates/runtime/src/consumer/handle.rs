@@ -89,7 +89,7 @@ impl RunningConsumer {
     }
 
     /// Waits until the consumer stops by itself: at its `max_messages`, or after an error that
-    /// waiting cannot fix. [`stop`](Self::stop) then gives the result. Cancel-safe.
+    /// waiting cannot fix. [`stop`](Self::stop) then returns the result. Cancel-safe.
     pub async fn stopped(&self) {
         self.stopped.cancelled().await;
     }

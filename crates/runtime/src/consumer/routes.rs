@@ -217,7 +217,7 @@ impl Routes {
         (self.routes[request.route].call)(request)
     }
 
-    /// Finds the handler, and gives the binary-mode form of a structured CloudEvent.
+    /// Finds the handler, and returns the binary-mode form of a structured CloudEvent.
     pub fn find(&self, topic: usize, message: &Message) -> (Destination, Option<Box<Message>>) {
         let table = &self.tables[topic];
         let (found, unwrapped) = match envelope::unwrap_structured(message) {

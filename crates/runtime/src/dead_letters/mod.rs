@@ -185,7 +185,7 @@ impl DeadLetters {
         Scan::begin(&*self.store(Purpose::Read).await?, filter, self.bus.timeout).await
     }
 
-    /// Shows `visit` each one that the filter picks, until it fails. Gives [`Scan::partial`].
+    /// Shows `visit` each one that the filter picks, until it fails. Returns [`Scan::partial`].
     pub async fn for_each<E: From<Error>>(
         &self,
         filter: &Filter,

@@ -53,7 +53,7 @@ enum End {
 
 impl DeadLetters {
     /// Delivers those that the filter picks again, to the failed group alone, with fresh attempts.
-    /// Each is removed once its replay is stored. Gives how many there were.
+    /// Each is removed once its replay is stored. Returns how many there were.
     ///
     /// It stops at the first that fails. That is a `Conflict` if someone else took one, as is an id
     /// of the filter that is no longer there.

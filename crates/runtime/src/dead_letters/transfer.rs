@@ -67,7 +67,7 @@ impl<R: BufRead> Export<R> {
 }
 
 impl DeadLetters {
-    /// Writes those that the filter picks as JSON Lines, and removes none. Gives how many there
+    /// Writes those that the filter picks as JSON Lines, and removes none. Returns how many there
     /// were, and [`Scan::partial`](super::Scan::partial). Writing blocks the task.
     pub async fn export(
         &self,
@@ -85,7 +85,7 @@ impl DeadLetters {
         output.flush().map_err(unwritable).map(|()| (count, partial))
     }
 
-    /// Adds the dead letters of an export, with their ids and records, and gives how many were not
+    /// Adds the dead letters of an export, with their ids and records, and returns how many were not
     /// there already. It reads the input twice, so that a damaged one changes nothing. Reading
     /// blocks the task.
     pub async fn import(&self, input: impl BufRead + Seek) -> Result<usize> {

@@ -130,7 +130,7 @@ impl<S> Context<S> {
     }
 
     /// Tells the message from equal ones in its topic, and is the same when it is delivered again.
-    /// A retry or a replay may have another. RabbitMQ gives none.
+    /// A retry or a replay may have another. RabbitMQ returns none.
     pub fn position(&self) -> Option<u64> {
         self.incoming.received.position
     }

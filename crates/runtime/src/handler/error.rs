@@ -27,7 +27,7 @@ impl HandlerError {
         Self::of_kind(FailureKind::Transient, cause)
     }
 
-    /// A failure that no retry can mend. The message is dead-lettered at once.
+    /// A failure that no retry can fix. The message is dead-lettered at once.
     pub fn permanent(cause: impl Into<HandlerError>) -> Self {
         Self::of_kind(FailureKind::Permanent, cause)
     }

@@ -34,7 +34,7 @@ const QUEUE_BYTES: usize = 512 << 20;
 /// Callers that wait for room stop here, which leaves the rest to those that cannot wait.
 const ROOM_BYTES: usize = 32 << 20;
 
-/// A message on its way to the broker. It gives `Ok` once the broker has stored the message.
+/// A message on its way to the broker. It returns `Ok` once the broker has stored the message.
 #[derive(Debug)]
 #[must_use = "only the result tells whether the message was stored"]
 pub struct Publish(Stage);

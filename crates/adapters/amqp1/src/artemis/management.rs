@@ -23,7 +23,7 @@ pub(super) struct Artemis {
 }
 
 /// A management reply has no field for a code. Artemis's codes are part of the text, and a broker
-/// that is starting or stopping gives none.
+/// that is starting or stopping returns none.
 fn failure_from_text(text: &str) -> Error {
     let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
     let kind = if says(&["AMQ229018", "AMQ229019", "AMQ229204"]) {

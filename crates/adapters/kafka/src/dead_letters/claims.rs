@@ -102,7 +102,7 @@ impl Claims {
         Message::default().with_key(format!("claim/{id}/{}", self.operator))
     }
 
-    /// Takes ids and offsets, and gives whether each is now ours.
+    /// Takes ids and offsets, and returns whether each is now ours.
     pub async fn claim(
         &mut self,
         partition: i32,

@@ -19,7 +19,7 @@ use crate::copies;
 use crate::producer::Record;
 use crate::wire::{self, RETRY_TRAILER};
 
-/// Reads a record as a dead letter of Spring's, and gives the message that a replay would send.
+/// Reads a record as a dead letter of Spring's, and returns the message that a replay would send.
 pub fn restore_foreign(message: Message, millis: u64) -> (DeadLetter, Message) {
     let original = spring::original(&message);
     (spring::restore(Stored { message, partition: 0, offset: 0, millis }), original)

@@ -130,7 +130,7 @@ impl Scan {
         try_join_all(closings).await.map(drop).map_err(failed)
     }
 
-    /// Gives `false` if another scan is in the way.
+    /// Returns `false` if another scan is in the way.
     async fn take_all(&mut self) -> Result<bool> {
         let (before, mut occurrences) = (self.look().await?, HashMap::<u64, u32>::new());
         if before.consumer_count() > 0 {

@@ -226,7 +226,7 @@ async fn serve(shared: &Shared, receivers: Vec<QueueReceiver>, watches: JoinSet<
         sources.values().for_each(|source| source.lease.lose());
         match error.kind() {
             ErrorKind::Format => shared.halt("its queues", &error),
-            // Whatever the cause, subscribing again fixes it or gives the real error.
+            // Whatever the cause, subscribing again fixes it or returns the real error.
             _ => {
                 let error = error.with_kind(ErrorKind::Unavailable);
                 shared.request.monitor.signal(Signal::Failed(error));

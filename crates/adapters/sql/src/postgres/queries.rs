@@ -94,7 +94,7 @@ impl Postgres {
         retry_lock_conflicts(DELETE_PATIENCE, || self.run(statement())).await
     }
 
-    /// For a function that gives whether the instance still had its lease.
+    /// For a function that returns whether the instance still had its lease.
     async fn run_leased(&self, statement: Query<'_>) -> Result<()> {
         self.value::<bool>(statement).await?.then_some(()).ok_or_else(lease_ran_out)
     }

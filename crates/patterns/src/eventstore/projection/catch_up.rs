@@ -96,7 +96,7 @@ impl<DB: Database> Model<DB> {
         Statement::new("SELECT 1").on::<DB>(connection).await.map(drop)
     }
 
-    /// Applies the next events and moves the checkpoint, in the caller's transaction. Gives how many there were.
+    /// Applies the next events and moves the checkpoint, in the caller's transaction. Returns how many there were.
     pub(super) async fn apply_batch(
         &self,
         connection: &mut DB::Connection,
@@ -147,7 +147,7 @@ impl<DB: Database> Model<DB> {
     }
 }
 
-/// Moves an inline projection's checkpoint for a stream to this event, and gives where it was.
+/// Moves an inline projection's checkpoint for a stream to this event, and returns where it was.
 async fn claim<DB: Database>(
     connection: &mut DB::Connection,
     generation: i64,
