@@ -3,8 +3,9 @@ version=2.15.3
 server="NATS $version"
 case $variant in
   tls) port=14223 url=natss://nats:nats@127.0.0.1:$port ;;
-  # The suite kills the usual one, so what runs beside it has this one.
+  # The suite kills the usual one, so other tests have these two.
   spare) port=14224 url=nats://nats:nats@127.0.0.1:$port ;;
+  victim) port=14228 url=nats://nats:nats@127.0.0.1:$port ;;
   [123]) port=$((14224 + variant)) url=nats://nats:nats@127.0.0.1:$port ;;
   *) port=14222 url=nats://nats:nats@127.0.0.1:$port ;;
 esac
@@ -27,7 +28,7 @@ start_server() {
         --routes "nats://127.0.0.1:14231,nats://127.0.0.1:14232,nats://127.0.0.1:14233")
       ;;
   esac
-  spawn server "$programs/nats-server" --addr 127.0.0.1 --port "$port" --user nats --pass nats \
+  spawn server "$programs/nats-server" --addr 127.0.0.1 --port "$port" --config "$here/brokers.d/nats.conf" \
     --jetstream --store_dir "$run/data" "${options[@]}"
 }
 

@@ -1,6 +1,6 @@
 //! A page with a bar chart for each scenario and size.
 
-use super::{HEADINGS, Row, EMULATORS, escape};
+use super::{EMULATORS, HEADINGS, Row, escape};
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>ferrybus benchmarks</title>

@@ -12,8 +12,7 @@ use crate::backend::Server;
 use crate::tally::Measured;
 use crate::{Scenario, Subject};
 
-const EMULATORS: &str =
-    "* An emulator. Its figures show the overhead of ferrybus, and say nothing about AWS or Google.";
+const EMULATORS: &str = "* An emulator. Its figures show the overhead of ferrybus, and say nothing about AWS or Google.";
 const HEADINGS: [&str; 9] = [
     "Broker",
     "Scenario",

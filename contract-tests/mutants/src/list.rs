@@ -133,7 +133,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "work_resumes_after_a_silent_network",
         edits: &[(
             "nats/connection.rs",
-            "[[]]let refusal =",
+            "[[]]let refusal = |cause",
             "let options = if BUG { options.ping_interval(Duration::from_secs(3600)) }
                  else { options };",
         )],

@@ -19,13 +19,14 @@ include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 /// Holds the mutant's name, or nothing, in a process that runs one case.
 const MUTANT: &str = "FERRYBUS_MUTANT";
 const PORT: &str = "FERRYBUS_MUTANT_PORT";
+const SERVER: &str = "FERRYBUS_MUTANT_SERVER";
 const REACHED: &str = "the planted code ran";
 const RESTART: &str = "work_resumes_after_a_broker_restart";
 /// These check how late something is, so they run with little beside them.
 const TIMED: [&str; 2] =
     ["retries_back_off_and_come_on_time", "a_short_delay_never_waits_behind_a_long_one"];
-/// How many run at once: most only wait, then come the timed ones, and the restart is last.
-const AT_ONCE: [usize; 3] = [24, 8, 1];
+/// How many run at once: most only wait, and the timed ones come after them.
+const AT_ONCE: [usize; 2] = [32, 8];
 
 fn is_planted(name: &str) -> bool {
     static PLANTED: LazyLock<String> = LazyLock::new(|| std::env::var(MUTANT).unwrap_or_default());
@@ -38,7 +39,7 @@ fn run_suite() -> Result<ExitCode> {
     if Suite::child_target().is_some() {
         return Ok(ferrybus_contract_tests::run(target("")));
     }
-    let broker = Arc::new(TestBroker::native("nats-spare")?);
+    let broker = Arc::new(TestBroker::native(&std::env::var(SERVER)?)?);
     let (mut listen, upstream, url) = broker.proxy()?;
     let port = std::env::var(PORT)?;
     let url = url.replace(&listen.port().to_string(), &port);
@@ -51,13 +52,17 @@ fn run_suite() -> Result<ExitCode> {
 /// Runs cases, each in a process with a port of its own.
 struct Runner {
     broker: TestBroker,
+    /// For the case that kills its server.
+    victim: Mutex<TestBroker>,
     /// Each case's whole name.
     names: Vec<String>,
 }
 
 impl Runner {
     fn start() -> Result<Self> {
-        let mut runner = Self { broker: TestBroker::native("nats-spare")?, names: Vec::new() };
+        let (broker, victim) =
+            (TestBroker::native("nats-spare")?, TestBroker::native("nats-victim")?);
+        let mut runner = Self { broker, victim: victim.into(), names: Vec::new() };
         let list = String::from_utf8(runner.output("", &["--list"])?.stdout)?;
         runner
             .names
@@ -66,10 +71,13 @@ impl Runner {
     }
 
     fn output(&self, mutant: &str, arguments: &[&str]) -> Result<Output> {
+        let victim = arguments.iter().any(|it| it.ends_with(RESTART)).then(|| self.victim.lock());
+        let server = &victim.as_deref().unwrap_or(&self.broker).name;
         let port = self.broker.proxy()?.0.port().to_string();
         Ok(Command::new(std::env::current_exe()?)
             .args(arguments)
             .env(MUTANT, mutant)
+            .env(SERVER, server)
             .env(PORT, port)
             .output()?)
     }
@@ -130,15 +138,14 @@ fn main() -> Result<ExitCode> {
     let (mut arguments, caught) = (Arguments::from_args(), Arc::new(Mutex::new(Caught::new())));
     let runner = Arc::new(LazyLock::new(|| Runner::start().map_err(|error| format!("{error:#}"))));
     let mut trials = AT_ONCE.map(|_| Vec::new());
-    let mut add = |name: String,
-                   case: &str,
-                   check: Box<dyn FnOnce(&Runner) -> Result<()> + Send>| {
-        let runner = runner.clone();
-        let trial = Trial::test(name, move || {
-            Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
-        });
-        trials[if case == RESTART { 2 } else { usize::from(TIMED.contains(&case)) }].push(trial);
-    };
+    let mut add =
+        |name: String, case: &str, check: Box<dyn FnOnce(&Runner) -> Result<()> + Send>| {
+            let runner = runner.clone();
+            let trial = Trial::test(name, move || {
+                Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
+            });
+            trials[usize::from(TIMED.contains(&case))].push(trial);
+        };
     for run in 1..=runs {
         for case in BTreeSet::from_iter(MUTANTS.iter().map(|mutant| mutant.case)) {
             add(

@@ -226,6 +226,8 @@ async fn ride_out(
     let during = publish(&messages[120..]);
     let noticed = health_is(false).await;
     let stopped = t.within("a stop with no broker", leaving.stop()).await;
+    // The publishes must meet the fault, and not only the connection that it ended.
+    sleep(millis(1000)).await;
     repair().await?;
     noticed.and(stopped)??;
     t.within("the publishes of the outage", during).await??;
@@ -246,10 +248,15 @@ async fn work_resumes_after_a_broker_restart(t: Fixture) -> Result<()> {
         .ok_or(Needs("Target::restart", "there is no server that the suite can restart"))?;
     // RabbitMQ 4.2 loses a quorum queue if it is killed within a second of creating it.
     drop((t.group(&ORDERS, GROUP).await?, t.group(&JOBS, "idle").await?));
+    // No consumer holds this message, so only the broker can keep it.
+    let (probe, absent) = (t.probe(), t.group(&JOBS, "absent").await?);
+    t.publish(&JOBS, &[Message::new("before")]).await?;
     sleep(Duration::from_secs(3)).await;
     let run =
         async |action: crate::target::Action| tokio::task::spawn_blocking(move || action()).await?;
-    ride_out(&t, t.bus.clone(), async || run(kill).await, async || run(start).await).await
+    ride_out(&t, t.bus.clone(), async || run(kill).await, async || run(start).await).await?;
+    let _running = absent.on_raw(&JOBS, probe.accepting()).start().await?;
+    probe.text("before").await.map(drop)
 }
 
 async fn through_a_proxy(t: &Fixture, fault: Network) -> Result<()> {

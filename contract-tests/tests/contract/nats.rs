@@ -20,6 +20,7 @@ crate::native_cases!(
     a_consumer_that_would_drop_messages_is_refused,
     messages_that_a_stream_dropped_unread_are_reported,
     a_full_stream_refuses_a_publish,
+    a_foreign_message_that_leaves_little_room_is_dead_lettered,
     a_subject_that_no_consumer_takes_is_refused,
     a_consumer_with_small_limits_is_drained,
     a_handover_of_many_megabytes_keeps_order,
@@ -128,6 +129,12 @@ async fn a_foreign_stream_is_read_in_order_and_published_to_by_its_subject(
         refusal.kind() == ErrorKind::Config && refusal.to_string().contains("`subject`"),
         "{refusal}"
     );
+    for wrong in [format!("{root}.*.us"), "elsewhere".to_owned()] {
+        let bus = t.connect(&format!("subject=jobs:{wrong}")).await?;
+        let refusal =
+            bus.publish_message(&topic, ours.clone()).await.err().context("it was sent")?;
+        ensure!(refusal.kind() == ErrorKind::Config, "{refusal}");
+    }
     probe.count(20).await?;
     t.connect(&format!("subject=jobs:{root}.us")).await?.publish_message(&topic, ours).await?;
     probe.count(21).await?;
@@ -174,6 +181,17 @@ async fn a_full_stream_refuses_a_publish(t: Fixture) -> Result<()> {
     let refusal =
         t.bus().publish_message(&JOBS, Message::new("over")).await.err().context("it fitted")?;
     ensure!(refusal.kind() == ErrorKind::Overloaded, "{refusal:?}");
+    Ok(())
+}
+
+async fn a_foreign_message_that_leaves_little_room_is_dead_lettered(t: Fixture) -> Result<()> {
+    let (client, refuse) = (client(&t).await?, |_: &_| Err("no".repeat(1000).into()));
+    let _running =
+        t.group(&JOBS, GROUP).await?.on_raw(&JOBS, t.probe().deciding(refuse)).start().await?;
+    let body = "x".repeat(client.max_payload() - 1000);
+    ask(&client, format!("{}--jobs", t.namespace()), &[], body.clone()).await?;
+    let dead = t.dead_letters(&JOBS, GROUP, 1).await?.remove(0);
+    ensure!(dead.message().body() == body.as_bytes() && dead.failure().attempts() == 3);
     Ok(())
 }
 

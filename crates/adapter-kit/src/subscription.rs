@@ -27,6 +27,8 @@ const POLL_WAIT: Duration = Duration::from_secs(2);
 const LAST_ANSWER: Duration = Duration::from_secs(1);
 /// A retry that is due sooner waits in the instance. Any other waits in the broker.
 const NEARLY_DUE: Duration = Duration::from_secs(2);
+/// A failure record of this size still has the start of its reason.
+const SHORT_RECORD: usize = 512;
 
 /// One group's queues for one topic.
 pub struct GroupQueues {
@@ -172,7 +174,7 @@ impl QueueSubscription {
         }
         let mut results = vec![Ok(()); receipts.len()];
         for (topic, (places, envelopes)) in by_topic {
-            let stored = pick(&self.shared.topics[topic]).put(&envelopes).await;
+            let stored = put_fitting(pick(&self.shared.topics[topic]), envelopes).await;
             places.into_iter().zip(stored).for_each(|(place, result)| results[place] = result);
         }
         let stored = receipts.into_iter().zip(&results).filter(|(_, result)| result.is_ok());
@@ -326,6 +328,24 @@ impl Shared {
             Vec::from_iter(feeds.iter().filter_map(|feed| self.feeds.lock().remove(feed)));
         join_all(removed.iter().map(|feed| feed.queue.close())).await;
     }
+}
+
+/// Another client's message may leave little room, so a copy that is too large goes again with a
+/// short failure record.
+async fn put_fitting(queue: &dyn QueueSender, envelopes: Vec<Envelope>) -> Vec<Result<()>> {
+    let mut results = queue.put(&envelopes).await;
+    for (result, mut envelope) in results.iter_mut().zip(envelopes) {
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TooLarge)
+            && let Some(Ok(record)) =
+                envelope.failure.map(|it| FailureRecord::decode(it.as_bytes()))
+        {
+            envelope.failure = String::from_utf8(record.encode(SHORT_RECORD)).ok();
+            if let Some(again) = queue.put(&[envelope]).await.pop() {
+                *result = again;
+            }
+        }
+    }
+    results
 }
 
 fn lease_ran_out(cause: Error) -> Error {

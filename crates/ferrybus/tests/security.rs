@@ -129,6 +129,42 @@ async fn nats_takes_a_private_ca_and_a_client_certificate() {
     assert!(ferrybus::connect("natss://nats:nats@127.0.0.1:14222").await.is_err());
 }
 
+#[tokio::test]
+async fn nats_needs_only_the_documented_rights_and_names_a_missing_one() -> ferrybus::Result<()> {
+    let Some(_) = url_of("nats") else { return Ok(()) };
+    let connect = async |user, options| {
+        ferrybus::connect(&format!(
+            "nats://{user}:{user}@127.0.0.1:14222?namespace=rights{options}"
+        ))
+        .await
+    };
+    let (topic, admin) = (Topic::ordered("jobs"), connect("nats", "").await?);
+    admin.delete_group(&topic, "g").await?;
+    admin.provision(&topic, "g").await?;
+    let (app, message) =
+        (connect("app", "&provision=false").await?, Message::new("job").with_key("k"));
+    let refuse = async |_: Message, _: Context| Err(HandlerError::permanent("as planned"));
+    app.publish_message(&topic, message.clone()).await?;
+    app.consumer("g")
+        .on_raw(&topic, refuse)
+        .max_messages(1)
+        .run_until(std::future::pending::<()>())
+        .await?;
+    assert_eq!(app.dead_letters("jobs", "g").replay(&ferrybus::Filter::all()).await?, 1);
+    assert_eq!(app.counts("jobs", "g").await?.backlog, Some(1));
+
+    let viewer = connect("viewer", "&provision=false").await?;
+    let listing = viewer.dead_letters("jobs", "g").list().await.unwrap_err();
+    let publish = viewer.publish_message(&topic, message).await.unwrap_err();
+    for (error, subject) in [(listing, "CONSUMER.MSG.NEXT"), (publish, "rights--jobs.")] {
+        assert!(
+            error.kind() == ErrorKind::Denied && error.to_string().contains(subject),
+            "{error:?}"
+        );
+    }
+    admin.delete_group(&topic, "g").await.and(admin.delete_topic(&topic).await)
+}
+
 /// It runs itself again, in a process whose system trusts the test CA.
 #[tokio::test]
 async fn a_private_ca_replaces_the_systems() {

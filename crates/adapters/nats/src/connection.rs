@@ -1,6 +1,5 @@
 //! The connection, requests to JetStream, and their errors.
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use ferrybus_core::{BoxError, Error, ErrorKind, Result};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::sync::broadcast;
 
 const TIMEOUT: Duration = Duration::from_secs(9);
 
@@ -22,6 +22,8 @@ pub(crate) struct Connection {
     creds: Option<PathBuf>,
     tls: TlsClient,
     requires_tls: bool,
+    /// The errors that the server sends by themselves.
+    complaints: broadcast::Sender<String>,
     pub client: Reconnecting<Client>,
 }
 
@@ -72,13 +74,14 @@ impl Connection {
             creds: url.take("creds")?,
             tls: TlsClient::new(TlsFiles::take(url, "natss")?),
             requires_tls: url.scheme() == "natss",
+            complaints: broadcast::Sender::new(256),
             client: Reconnecting::new(TIMEOUT),
         })
     }
 
     async fn connect(&self, lost: Disconnect) -> Result<Client> {
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let bad_file = |cause: io::Error| errors::bad_url(format!("`creds`: {}", cause.kind()));
+        let bad_file = |_| errors::bad_url("option `creds`: no credentials file can be read there");
         let options = ConnectOptions::new().max_reconnects(self.servers.len());
         let options = match (&self.creds, self.login.split_once(':')) {
             (Some(path), _) => options.credentials_file(path).await.map_err(bad_file)?,
@@ -86,11 +89,11 @@ impl Connection {
             _ if self.login.is_empty() => options,
             _ => options.token(decode(&self.login)),
         };
+        let complaints = self.complaints.clone();
         let hear = move |event| {
             match event {
                 Event::Disconnected | Event::Closed => lost.notify(),
-                // A request that the user has no right to make gets no other answer.
-                Event::ServerError(error) => tracing::warn!(%error, "NATS refused something"),
+                Event::ServerError(error) => drop(complaints.send(error.to_string())),
                 _ => {}
             }
             std::future::ready(())
@@ -113,20 +116,33 @@ impl Connection {
         }
     }
 
-    pub async fn call<T, F: Future<Output = Result<T>>>(
-        &self,
-        work: impl FnOnce(Client) -> F,
-    ) -> Result<T> {
-        self.client.call(|lost| self.connect(lost), work).await
+    /// `work` publishes to subjects that start with `subject`, or to that alone if it ends with `"`.
+    pub async fn call<T, F>(&self, subject: &str, work: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut complaints = self.complaints.subscribe();
+        // A missing right gets no answer and no code, but only a complaint that quotes the subject.
+        let refusal = async {
+            loop {
+                let text = complaints.recv().await.unwrap_or_default();
+                if text.contains(&format!("\"{subject}")) || text.contains("\"_INBOX.") {
+                    return Err(failed(ErrorKind::Denied, text));
+                }
+            }
+        };
+        tokio::select! {
+            result = self.client.call(|lost| self.connect(lost), work) => result,
+            refused = refusal => refused,
+        }
     }
 
     /// Calls JetStream's API. `body` is null if there is none.
     pub async fn api(&self, action: String, body: Value) -> Result<Value> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
         let subject = format!("$JS.API.{action}");
-        let answer =
-            self.call(async |client| client.request(subject, body).await.map_err(unavailable));
-        let answer = answer.await?;
+        let ask = async |it: Client| it.request(subject.clone(), body).await.map_err(unavailable);
+        let answer = self.call(&format!("{subject}\""), ask).await?;
         check(&answer).and(serde_json::from_slice(&answer.payload).map_err(unavailable))
     }
 }

@@ -91,9 +91,9 @@ impl Consumer {
         let fitting = PULL_BYTES / stream.subjects.len().max(1) / self.largest.load(Relaxed);
         let max = max.min(self.fetch_limit()).min(fitting).max(1);
         let mut received = Vec::with_capacity(max);
+        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
         let pulling = async |client: Client| {
-            let (inbox, subject) =
-                (client.new_inbox(), format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path));
+            let (inbox, subject) = (client.new_inbox(), subject.clone());
             let mut answers = client.subscribe(inbox.clone()).await.map_err(unavailable)?;
             let request =
                 json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
@@ -121,7 +121,7 @@ impl Consumer {
             }
             Ok(())
         };
-        match stream.connection.call(pulling).await {
+        match stream.connection.call(&format!("{subject}\""), pulling).await {
             // Only its description tells that the consumer was deleted.
             Err(error) if received.is_empty() => self.info().await.and(Err(error)),
             _ => Ok(received),
@@ -137,7 +137,7 @@ impl Consumer {
             }
             client.request(last.clone(), body.clone()).await.map(drop).map_err(unavailable)
         };
-        vec![self.stream.connection.call(answering).await; handles.len()]
+        vec![self.stream.connection.call("$JS.ACK.", answering).await; handles.len()]
     }
 }
 

@@ -39,6 +39,6 @@ impl VersionedStore for State {
         let write = async |client: Client| {
             check(&client.request_with_headers(subject, headers, value).await.map_err(unavailable)?)
         };
-        Ok(unless(ErrorKind::Conflict, self.0.call(write).await)?.is_some())
+        Ok(unless(ErrorKind::Conflict, self.0.call(&self.1, write).await)?.is_some())
     }
 }

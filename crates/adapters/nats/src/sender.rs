@@ -22,7 +22,7 @@ pub(crate) struct Stream {
 }
 
 /// Whether a consumer with these settings gets the subject.
-fn takes(config: &Value, subject: &str) -> bool {
+pub(crate) fn takes(config: &Value, subject: &str) -> bool {
     let covers = |filter: &Value| {
         let (filter, mut tokens) = (filter.as_str().unwrap_or(">"), subject.split('.'));
         let mut fits = |part| tokens.next().is_some_and(|it| [it, "*", ">"].contains(&part));
@@ -41,7 +41,7 @@ impl Stream {
         results: &mut [Option<Result<()>>],
     ) -> Result<()> {
         if self.subjects.is_empty() {
-            let advice = "has only subjects with wildcards; choose one with the `subject` option";
+            let advice = "needs a `subject` option that it takes, with no wildcard";
             return Err(failed(ErrorKind::Config, format!("stream `{}` {advice}", self.name)));
         }
         let publishing = async |client: async_nats::Client| {
@@ -71,7 +71,13 @@ impl Stream {
             }
             Ok(())
         };
-        self.connection.call(publishing).await
+        let is_partitioned = self.subjects.len() > 1;
+        let subject = if is_partitioned {
+            format!("{}.", self.name)
+        } else {
+            format!("{}\"", self.subjects[0])
+        };
+        self.connection.call(&subject, publishing).await
     }
 }
 

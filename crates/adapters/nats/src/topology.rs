@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::connection::{Connection, failed};
 use crate::queue::Consumer;
 use crate::records::State;
-use crate::sender::Stream;
+use crate::sender::{Stream, takes};
 use crate::wire::HEADER_ROOM;
 
 /// The one consumer of a group's own stream.
@@ -51,11 +51,14 @@ impl JetStream {
 
     async fn stream(&self, name: String, chosen: Option<&str>) -> Result<Stream> {
         let info = self.connection.api(format!("STREAM.INFO.{name}"), Value::Null).await?;
-        let listed = info["config"]["subjects"].as_array().into_iter().flatten();
-        let literal = listed.filter_map(Value::as_str).find(|it| !it.contains(['*', '>']));
+        let own = json!({"filter_subjects": info["config"]["subjects"]});
+        let listed =
+            own["filter_subjects"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let mut offered = chosen.into_iter().chain(listed.filter(|_| chosen.is_none()));
+        let literal = offered.find(|it| !it.contains(['*', '>']) && takes(&own, it));
         let subjects = match partitions(&info) {
             Some(count @ 1..) => (0..count).map(|number| format!("{name}.{number}")).collect(),
-            _ => Vec::from_iter(chosen.or(literal).map(str::to_owned)),
+            _ => Vec::from_iter(literal.map(str::to_owned)),
         };
         Ok(Stream { connection: self.connection.clone(), name, subjects, info: info.into() })
     }
@@ -77,6 +80,7 @@ impl JetStream {
 
     fn new_consumer(&self, stream: &str, name: &str, mut config: Value) -> Resource {
         (config["ack_policy"], config["max_ack_pending"]) = ("explicit".into(), (-1).into());
+        config["durable_name"] = name.into();
         config["ack_wait"] = json!(self.settings.visibility_timeout.as_nanos());
         resource("consumer", name, config).with_settings([("stream", json!(stream))])
     }
@@ -89,7 +93,6 @@ impl JetStream {
         config.insert("name".into(), name.into());
         let (action, body) = match config.remove("stream") {
             Some(Value::String(stream)) => {
-                config.insert("durable_name".into(), name.into());
                 let body = json!({"stream_name": stream, "config": config, "action": "create"});
                 (format!("CONSUMER.{verb}.{stream}.{name}"), body)
             }
@@ -110,7 +113,7 @@ impl QueueBroker for JetStream {
         let (connection, names) = (Arc::new(Connection::new(url)?), url.names());
         let (replicas, subjects) = (url.take("replicas")?, url.take_pairs("subject")?);
         url.finish()?;
-        let client = connection.call(async |client| Ok(client)).await?;
+        let client = connection.call("\"", async |client| Ok(client)).await?;
         let (server, max_payload) = (client.server_info(), client.max_payload());
         if !client.is_server_compatible(2, 11, 0) || !server.jetstream {
             let has = format!("{} with JetStream set to {}", server.version, server.jetstream);

@@ -116,6 +116,7 @@ pub struct Outgoing {
     /// The command that it undoes only if that was done.
     pub undoes: Option<u32>,
     /// Its step's place, if it is the step's own command.
+    #[cfg_attr(not(feature = "testkit"), allow(dead_code))]
     pub acts: Option<usize>,
 }
 
