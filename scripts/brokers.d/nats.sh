@@ -3,9 +3,10 @@ version=2.15.3
 server="NATS $version"
 case $variant in
   tls) port=14223 url=natss://nats:nats@127.0.0.1:$port ;;
-  # The suite kills the usual one, so other tests have these two.
+  # The suite kills the usual one, so other tests have these three.
   spare) port=14224 url=nats://nats:nats@127.0.0.1:$port ;;
   victim) port=14228 url=nats://nats:nats@127.0.0.1:$port ;;
+  outside) port=14229 url=nats://nats:nats@127.0.0.1:$port ;;
   [123]) port=$((14224 + variant)) url=nats://nats:nats@127.0.0.1:$port ;;
   *) port=14222 url=nats://nats:nats@127.0.0.1:$port ;;
 esac

@@ -103,6 +103,8 @@ impl Runner {
     }
 }
 
+type Check = Box<dyn FnOnce(&Runner) -> Result<()> + Send>;
+
 /// For each rule, the mutants that were caught breaking it.
 type Caught = BTreeMap<&'static str, BTreeSet<&'static str>>;
 
@@ -138,14 +140,13 @@ fn main() -> Result<ExitCode> {
     let (mut arguments, caught) = (Arguments::from_args(), Arc::new(Mutex::new(Caught::new())));
     let runner = Arc::new(LazyLock::new(|| Runner::start().map_err(|error| format!("{error:#}"))));
     let mut trials = AT_ONCE.map(|_| Vec::new());
-    let mut add =
-        |name: String, case: &str, check: Box<dyn FnOnce(&Runner) -> Result<()> + Send>| {
-            let runner = runner.clone();
-            let trial = Trial::test(name, move || {
-                Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
-            });
-            trials[usize::from(TIMED.contains(&case))].push(trial);
-        };
+    let mut add = |name: String, case: &str, check: Check| {
+        let runner = runner.clone();
+        let trial = Trial::test(name, move || {
+            Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
+        });
+        trials[usize::from(TIMED.contains(&case))].push(trial);
+    };
     for run in 1..=runs {
         for case in BTreeSet::from_iter(MUTANTS.iter().map(|mutant| mutant.case)) {
             add(

@@ -41,6 +41,9 @@ use tracing_subscriber::EnvFilter;
 
 use crate::options::DEFAULT_BROKER;
 
+const PROVISION_HINT: &str = "`ferrybus provision TOPIC --group GROUP` creates a topic and a group";
+const DESTINATION_HINT: &str = "`--to NAME` says where the replays of a foreign queue go";
+
 /// Publish, consume, and manage dead letters, on any broker.
 #[derive(Parser)]
 #[command(name = "ferrybus", version)]
@@ -129,6 +132,8 @@ async fn dispatch(Cli { broker: given, command }: Cli) -> Result<()> {
 /// Runs what the command line says. It starts a tokio runtime and a logger of its own.
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
+    let needs_a_group = matches!(cli.command, Command::Publish(_) | Command::Consume(_));
+    let is_foreign_replay = matches!(&cli.command, Command::Dlq(it) if it.is_foreign_replay());
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "ferrybus=warn".into());
     let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
@@ -150,8 +155,11 @@ pub fn run() -> ExitCode {
         }
         Err(error) => {
             eprintln!("error: {}", terminal::printable(Error::describe(&*error).as_bytes()));
-            if error.downcast_ref().is_some_and(|it: &Error| it.kind() == ErrorKind::NoGroup) {
-                eprintln!("`ferrybus provision TOPIC --group GROUP` creates a group");
+            match error.downcast_ref().map(Error::kind) {
+                Some(ErrorKind::NoGroup) => eprintln!("{PROVISION_HINT}"),
+                Some(ErrorKind::NotFound) if needs_a_group => eprintln!("{PROVISION_HINT}"),
+                Some(ErrorKind::Config) if is_foreign_replay => eprintln!("{DESTINATION_HINT}"),
+                _ => {}
             }
             ExitCode::FAILURE
         }

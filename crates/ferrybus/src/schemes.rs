@@ -1,6 +1,7 @@
 //! Which adapter opens which URL.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
 
@@ -93,11 +94,11 @@ where
     let (scheme, mut openers) = (scheme.to_ascii_lowercase(), OPENERS.write());
     let problem = if scheme.is_empty() || !scheme.chars().all(|c| c.is_ascii_alphanumeric()) {
         "may hold only ASCII letters and digits"
-    } else if openers.contains_key(&scheme) {
-        "has an adapter already"
-    } else {
-        openers.insert(scheme, opener(open));
+    } else if let Entry::Vacant(entry) = openers.entry(scheme.clone()) {
+        entry.insert(opener(open));
         return Ok(());
+    } else {
+        "has an adapter already"
     };
     Err(Error::new(ErrorKind::Config, format!("the scheme {scheme:?} {problem}")))
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use async_nats::ConnectErrorKind::{Authentication, AuthorizationViolation, Tls};
+use async_nats::ConnectErrorKind::{Authentication, AuthorizationViolation};
 use async_nats::{Client, ConnectError, ConnectOptions, Event, Message, ServerAddr};
 use bytes::Bytes;
 use ferrybus_adapter_kit::{Disconnect, Reconnecting, TlsClient, TlsFiles, is_certificate_error};
@@ -102,9 +102,9 @@ impl Connection {
         let options = options.connection_timeout(TIMEOUT / 3).ping_interval(TIMEOUT / 3);
         let refusal = |cause: ConnectError| match cause.kind() {
             Authentication | AuthorizationViolation => failed(ErrorKind::Denied, cause),
-            Tls if !self.requires_tls => errors::bad_url("the server needs TLS; use `natss://`"),
-            _ if is_certificate_error(&cause) => failed(ErrorKind::Denied, cause),
-            _ => unavailable(cause),
+            _ if !is_certificate_error(&cause) => unavailable(cause),
+            _ if self.requires_tls => failed(ErrorKind::Denied, cause),
+            _ => errors::bad_url("the server needs TLS; use `natss://`"),
         };
         let open = async |it: ConnectOptions| it.connect(&self.servers).await.map_err(refusal);
         match self.requires_tls {

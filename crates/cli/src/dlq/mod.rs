@@ -147,6 +147,15 @@ fn rate(text: &str) -> Result<NonZeroU32, &'static str> {
     text.trim_end_matches("/s").parse().map_err(|_| "write a whole number from 1, such as 50")
 }
 
+impl Options {
+    pub fn is_foreign_replay(&self) -> bool {
+        match &self.command {
+            Command::Replay { queue, .. } | Command::Edit { queue, .. } => queue.foreign,
+            _ => false,
+        }
+    }
+}
+
 impl Queue {
     fn open(&self, session: &OperatorSession) -> DeadLetters {
         session.queue(&self.topic, self.group.as_deref())
