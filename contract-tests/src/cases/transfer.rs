@@ -89,8 +89,10 @@ async fn archived_dead_letters_are_found_and_replayed(t: Fixture) -> Result<()> 
     let (messages, healthy, fixed) = (numbered(4, 5), t.probe(), t.probe());
     let bystander =
         t.group(&ORDERS, "healthy").await?.on_raw(&ORDERS, healthy.accepting()).start().await?;
-    let (letters, queue) =
+    let (mut letters, queue) =
         (bury(&t, &ORDERS, &messages).await?, t.bus.dead_letters("orders", GROUP));
+    // An archive lists the oldest first, and different keys may have been buried in another order.
+    letters.sort_by_key(|letter| letter.failure().last_failed_at());
     ensure_eq!(queue.archive(&Filter::all(), &archive).await?, messages.len());
     ensure_eq!(queue.list().await?, []);
 

@@ -118,10 +118,16 @@ async fn a_foreign_stream_is_read_in_order_and_published_to_by_its_subject(
     let (client, probe, root, topic) =
         (client(&t).await?, t.probe(), t.namespace(), Topic::ordered("jobs"));
     their_stream(&t, &client, json!({"subjects": [format!("{root}.>")]})).await?;
-    let _running = t.group(&topic, GROUP).await?.on_raw(&topic, probe.accepting()).start().await?;
+    let later_ones_are_quicker = probe.completing(async |call| {
+        let number: u64 = call.text[2..].parse()?;
+        tokio::time::sleep(Duration::from_millis(40 - 2 * number)).await;
+        Ok(())
+    });
+    let consumer = t.group(&topic, GROUP).await?.on_raw(&topic, later_ones_are_quicker);
     for n in 0..20 {
-        ask(&client, format!("{root}.eu.{n}"), &[], format!("k:{n}")).await?;
+        ask(&client, format!("{root}.eu"), &[], format!("k:{n}")).await?;
     }
+    let _running = consumer.start().await?;
     let ours = Message::new("k:20").with_key("k");
     let refusal =
         t.bus().publish_message(&topic, ours.clone()).await.err().context("it went somewhere")?;
@@ -135,7 +141,13 @@ async fn a_foreign_stream_is_read_in_order_and_published_to_by_its_subject(
             bus.publish_message(&topic, ours.clone()).await.err().context("it was sent")?;
         ensure!(refusal.kind() == ErrorKind::Config, "{refusal}");
     }
-    probe.count(20).await?;
+    let theirs = probe.count(20).await?.remove(0).message;
+    let subject = format!("{root}.eu");
+    ensure!(
+        theirs
+            == Message::new("k:0").with_key(subject.clone()).with_header("nats-subject", subject),
+        "{theirs:?}"
+    );
     t.connect(&format!("subject=jobs:{root}.us")).await?.publish_message(&topic, ours).await?;
     probe.count(21).await?;
     probe.check_key_order()

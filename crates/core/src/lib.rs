@@ -11,6 +11,7 @@ pub mod envelope;
 mod error;
 mod event;
 mod failure;
+mod hash;
 mod headers;
 mod message;
 mod name;

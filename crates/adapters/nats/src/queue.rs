@@ -28,10 +28,15 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }
 
-fn read(message: async_nats::Message) -> ReceivedMessage {
+/// On a partition, another client's message has its subject as its key, so that it keeps its order.
+fn read(message: async_nats::Message, stream: &Stream, is_partition: bool) -> ReceivedMessage {
     let handle = message.reply.map(|reply| reply.into_string()).unwrap_or_default();
     let Position { deliveries, in_stream, stored_ns, .. } = Position::of(&handle);
-    let envelope = wire::decode(message.headers.as_ref(), message.payload);
+    let key = is_partition.then(|| message.subject.to_string());
+    let mut envelope = wire::decode(message.headers.as_ref(), message.payload, key);
+    if !stream.subjects.iter().any(|ours| **ours == *message.subject) {
+        envelope.message.headers_mut().append("nats-subject", Some(message.subject.as_bytes()));
+    }
     let mut received =
         ReceivedMessage::new(envelope, handle, UNIX_EPOCH + Duration::from_nanos(stored_ns));
     (received.id, received.redeliveries) =
@@ -87,7 +92,7 @@ impl Consumer {
 
     /// With `no_wait`, it returns the messages that are there.
     async fn pull(&self, max: usize, no_wait: bool) -> Result<Vec<ReceivedMessage>> {
-        let (stream, mut largest) = (&self.stream, 1);
+        let (stream, mut largest, is_partition) = (&self.stream, 1, self.cursor.lock().is_some());
         let fitting = PULL_BYTES / stream.subjects.len().max(1) / self.largest.load(Relaxed);
         let max = max.min(self.fetch_limit()).min(fitting).max(1);
         let mut received = Vec::with_capacity(max);
@@ -108,7 +113,7 @@ impl Consumer {
                     None => {
                         largest = largest.max(answer.length);
                         self.largest.store(largest, Relaxed);
-                        received.push(read(answer));
+                        received.push(read(answer, stream, is_partition));
                     }
                     Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
                     Some(code) => {

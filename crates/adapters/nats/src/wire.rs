@@ -46,7 +46,7 @@ pub(crate) fn encode(envelope: &Envelope) -> (HeaderMap, Bytes) {
     (headers, encoded.body)
 }
 
-pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes) -> Envelope {
+pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes, key: Option<String>) -> Envelope {
     let all = headers.into_iter().flat_map(HeaderMap::iter);
     let attributes = all
         .flat_map(|(name, values)| values.iter().map(move |value| (name.as_ref(), value.as_str())));
@@ -58,5 +58,5 @@ pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes) -> Envelope {
         };
         (if matches!(name, DATA_TYPE | EVENT_FORMAT) { CONTENT_TYPE } else { name }, value)
     });
-    decode_attributes(attributes, body, None)
+    decode_attributes(attributes, body, key)
 }

@@ -12,7 +12,7 @@ pub use filter::Filter;
 pub use json::escape_controls;
 pub use summary::Summary;
 
-use crate::adapter::{fingerprint, stable_hash};
+use crate::hash::{fingerprint, stable_hash};
 use crate::{FailureKind, FailureRecord, Message, Result};
 
 /// Where other clients name an event's type: CloudEvents attributes, and Spring's JSON converters.

@@ -317,14 +317,14 @@ async fn fetch(engine: &Engine, subscription: &dyn Subscription) -> Error {
             Ok(deliveries) => deliveries,
             Err(error) => return error,
         };
-        let now = Instant::now();
+        // They are read together, or a dead letter could seem younger than the next of its key.
+        let (wall, now) = (engine.wall_clock(), Instant::now());
         let route = |delivery: Delivery| {
             engine.origins[delivery.topic].metrics.consumed.increment(1);
             engine.route(delivery, now)
         };
         let arrivals: Vec<Arrival> = deliveries.into_iter().map(route).collect();
         if !arrivals.is_empty() {
-            let wall = engine.wall_clock();
             engine.update(|state| {
                 state.set_clock(now, wall);
                 state.touch(now);
