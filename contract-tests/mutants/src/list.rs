@@ -89,7 +89,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[(
             "nats/topology.rs",
             "[[]]capabilities.sends_in_flight",
-            "if BUG { capabilities.max_message_bytes = self.max_payload - 6000; }",
+            "if BUG { capabilities.max_message_bytes = self.max_payload; }",
         )],
     },
     Mutant {
