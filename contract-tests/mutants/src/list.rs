@@ -19,7 +19,7 @@ pub const MUTANTS: &[Mutant] = &[
         name: "confirms_a_send_that_got_no_answer",
         case: "a_send_that_is_cut_off_is_not_confirmed",
         edits: &[(
-            "nats/sender.rs",
+            "nats/stream.rs",
             "[[]]let unanswered =",
             "if BUG { return vec![Ok(()); envelopes.len()]; }",
         )],
@@ -78,7 +78,7 @@ pub const MUTANTS: &[Mutant] = &[
         name: "publishes_to_nobody",
         case: "a_message_for_no_group_is_kept_or_refused",
         edits: &[(
-            "nats/sender.rs",
+            "nats/stream.rs",
             "[[]]let list = self.connection.api",
             "if BUG { return Ok(true); }",
         )],
@@ -143,7 +143,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "work_resumes_after_a_broker_restart",
         edits: &[(
             "nats/topology.rs",
-            r#"[[]]resource("stream", name, config)"#,
+            r#"[[]]Resource::new("stream", name)"#,
             r#"if BUG { config["storage"] = "memory".into(); }"#,
         )],
     },
@@ -224,7 +224,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[(
             "nats/queue.rs",
             "[[]]let is_next = |cursor",
-            "if self.waits && BUG {
+            "if wait >= 2 * LONGEST_WAIT && BUG {
                  self.delete(&Vec::from_iter(received.iter().map(|it| it.handle.clone()))).await;
                  }",
         )],
@@ -243,7 +243,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_stop_repeats_nothing_that_finished_behind_a_waiting_message",
         edits: &[(
             "kit/subscription.rs",
-            "[[]]for number in batch.iter().filter",
+            "[[]]for number in numbers",
             "if BUG { let newest = batch.iter().map(|it| it.position()).max();
                  for (number, entry) in in_flight.entries.iter().filter(|it| Some(*it.0) < newest) {
                  select(&mut selection, *number, entry); } }",
@@ -474,7 +474,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_position_tells_equal_messages_apart_and_survives_a_return",
         edits: &[(
             "nats/queue.rs",
-            "deliveries.saturating_sub(1) as u32);[[]]",
+            "deliveries.saturating_sub(1) as u32;[[]]",
             "if BUG { received.id = received.handle.clone(); }",
         )],
     },
@@ -483,14 +483,14 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_delivery_that_a_dead_instance_held_is_marked_if_the_adapter_says_so",
         edits: &[(
             "nats/queue.rs",
-            "deliveries.saturating_sub(1) as u32);[[]]",
+            "deliveries.saturating_sub(1) as u32;[[]]",
             "if BUG { received.redeliveries = 0; }",
         )],
     },
     Mutant {
         name: "takes_a_deleted_group_for_an_empty_one",
         case: "a_deleted_group_is_made_again",
-        edits: &[("nats/records.rs", r#"[[]]return connection.api(format!("STREAM.INFO"#, "if BUG { return Ok(None); }"),(
+        edits: &[("nats/records.rs", "[[]]return connection.api(&info", "if BUG { return Ok(None); }"),(
             "kit/subscription.rs",
             "[[]]let got = result.as_ref()",
             "let result = if result.is_err() && BUG { tokio::time::sleep(POLL_WAIT).await;
@@ -641,8 +641,8 @@ pub const MUTANTS: &[Mutant] = &[
         name: "takes_either_ordering",
         case: "an_ordering_mismatch_is_refused",
         edits: &[(
-            "nats/topology.rs",
-            "if [[]]existing.is_some_and",
+            "kit/adapter.rs",
+            "if [[]]is != topic.is_ordered()",
             "!BUG &&",
         )],
     },
@@ -735,7 +735,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "deleting_removes_the_dead_letters_and_the_topic",
         edits: &[(
             "nats/topology.rs",
-            "[[]]if resource.name() == READER",
+            "[[]]let is_reader =",
             "if resource.name().ends_with(DEAD) && BUG { return Ok(()); }",
         )],
     },
@@ -762,7 +762,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "records_are_shared_by_a_group_and_deleted_with_it",
         edits: &[(
             "nats/topology.rs",
-            "[[]]if resource.name() == READER",
+            "[[]]let is_reader =",
             r#"if resource.name().ends_with("state") && BUG { return Ok(()); }"#,
         )],
     },

@@ -14,7 +14,7 @@ use futures_util::future::try_join_all;
 use crate::{
     Envelope, GroupQueues, PartitionedSubscription, Partitions, Queue, QueueDeadLetters,
     QueueSender, QueueSettings, StoredRecords, SubscriberCheck, TargetedSender, VersionedStore,
-    found, permitted, unless,
+    found, unless,
 };
 
 /// The role of a group's queue of dead letters, in [`Names::of_group`](ferrybus_core::adapter::Names::of_group).
@@ -39,9 +39,8 @@ pub trait QueueBroker: Sized + Send + Sync + 'static {
     /// Sets the broker's limits. The lease and the delays are set already.
     fn set_capabilities(&self, capabilities: &mut Capabilities);
 
-    /// What a topic is made of, in the order to create it in. It fails with
-    /// [`errors::order_mismatch`] if the topic exists with the other ordering.
-    async fn topic_resources(&self, topic: &Topic) -> Result<Vec<Resource>>;
+    /// What a topic is made of, in the order to create it in.
+    fn topic_resources(&self, topic: &Topic) -> Vec<Resource>;
 
     /// The same for a group, whose topic may not exist yet. What subscribes it comes last.
     async fn group_resources(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>>;
@@ -114,6 +113,14 @@ impl<B: QueueBroker> QueueAdapter<B> {
         Ok(None)
     }
 
+    /// Fails if it exists with the other ordering.
+    async fn has_topic(&self, topic: &Topic) -> Result<bool> {
+        match found(self.broker.topic(topic.name()).await)?.map(|it| it.is_ordered()) {
+            Some(Some(is)) if is != topic.is_ordered() => Err(errors::order_mismatch(topic)),
+            existing => Ok(existing.is_some()),
+        }
+    }
+
     async fn delete_all(&self, resources: Vec<Resource>) -> Result<()> {
         let names = self.url.names();
         for resource in resources.iter().rev() {
@@ -164,10 +171,13 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
-        match self.ensure(self.broker.topic_resources(topic).await?, mode).await? {
+        if self.has_topic(topic).await? {
+            return Ok(());
+        }
+        match self.ensure(self.broker.topic_resources(topic), mode).await? {
             Some(_) => Err(errors::missing_topic(topic.name())),
             // Someone else may have made it in the meantime, with the other ordering.
-            None => self.broker.topic_resources(topic).await.map(drop),
+            None => self.has_topic(topic).await.map(drop),
         }
     }
 
@@ -177,7 +187,8 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
-        let mut resources = self.broker.topic_resources(topic).await?;
+        self.has_topic(topic).await?;
+        let mut resources = self.broker.topic_resources(topic);
         resources.extend(self.broker.group_resources(topic, group).await?);
         self.absent(resources).await
     }
@@ -187,7 +198,8 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        self.delete_all(self.broker.topic_resources(topic).await?).await
+        self.has_topic(topic).await?;
+        self.delete_all(self.broker.topic_resources(topic)).await
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
@@ -251,10 +263,7 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
             },
             topic: topic.to_owned(),
             group: group.to_owned(),
-            records: match permitted(dead.message_count().await)?.flatten() {
-                Some(_) => None,
-                None => self.records(topic, group).map(Arc::from),
-            },
+            records: self.records(topic, group).map(Arc::from),
             retention: dead.retention().await?,
             settings: self.settings,
             dead,

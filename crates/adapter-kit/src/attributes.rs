@@ -179,7 +179,7 @@ impl<N: AsRef<str>, V: AsRef<[u8]>> Sorted<'_, N, V> {
     }
 
     fn headers(&self, keep: impl Fn(&str) -> bool) -> Headers {
-        let (mut headers, mut header) = (Headers::with_capacity(256), String::new());
+        let (mut headers, mut header) = (Headers::with_capacity(256), String::with_capacity(32));
         let kept = || self.iter().filter(|(name, _)| keep(name));
         for (name, value) in kept() {
             if let Some(rest) = name.strip_prefix(WIRE_PREFIX) {
@@ -201,9 +201,10 @@ pub fn decode_attributes(
     body: Bytes,
     native_key: Option<String>,
 ) -> Envelope {
-    let mut attributes = Vec::from_iter(attributes);
-    attributes.sort_by(|a, b| a.0.as_ref().cmp(b.0.as_ref()));
-    let (attributes, native_key) = (Sorted(&attributes), native_key.map(Bytes::from));
+    let mut list = Vec::with_capacity(10);
+    list.extend(attributes);
+    list.sort_by(|a, b| a.0.as_ref().cmp(b.0.as_ref()));
+    let (attributes, native_key) = (Sorted(&list), native_key.map(Bytes::from));
     let has_own = attributes.iter().any(|(name, _)| name.starts_with(OWN));
     has_own.then(|| read_own(&attributes, &body, &native_key)).flatten().unwrap_or_else(|| {
         Message::from_parts(native_key, attributes.headers(|_| true), Some(body)).into()

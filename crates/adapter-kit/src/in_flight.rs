@@ -39,6 +39,7 @@ struct Polls {
     /// How many may run at once. It grows while they come back full, and is 1 on an idle queue.
     width: usize,
     failed_at: Option<Instant>,
+    was_full: bool,
     is_revoked: bool,
     fetches_ahead: bool,
 }
@@ -68,6 +69,7 @@ impl InFlight {
             requested: 0,
             width: 1,
             failed_at: None,
+            was_full: false,
             is_revoked: false,
             fetches_ahead,
         };
@@ -137,7 +139,7 @@ impl InFlight {
     pub fn plan_polls_ahead(&mut self, wanted: usize, now: Instant) -> Vec<(u64, usize)> {
         match wanted.saturating_sub(self.ready.len()) {
             0 => Vec::new(),
-            room => self.plan(room, now, |polls| polls.fetches_ahead && polls.width > 1),
+            room => self.plan(room, now, |polls| polls.fetches_ahead && polls.was_full),
         }
     }
 
@@ -176,6 +178,7 @@ impl InFlight {
             Some(1..) => polls.width,
             _ => polls.width.div_ceil(2),
         };
+        polls.was_full = got == Some(asked);
         polls.failed_at = got.is_none().then_some(now);
         self.has_failed |= got.is_none();
     }
@@ -217,6 +220,18 @@ mod tests {
         };
         let asked = [true, true, true, true, true, false, false].map(&mut round);
         assert_eq!(asked, [10, 20, 40, 80, 90, 90, 10]);
+    }
+
+    #[test]
+    fn a_feed_is_polled_ahead_only_after_a_full_poll_and_within_the_demand() {
+        let (mut in_flight, now) = (InFlight::default(), Instant::now());
+        let (eager, other) = (in_flight.add_feed(10, 1, true), in_flight.add_feed(10, 1, false));
+        assert_eq!(in_flight.plan_polls(10, now), [(eager, 10), (other, 10)]);
+        [eager, other].into_iter().for_each(|feed| in_flight.polled(feed, 10, Some(10), now));
+        assert_eq!(in_flight.plan_polls_ahead(7, now), [(eager, 7)]);
+        assert_eq!(in_flight.plan_polls_ahead(7, now), []);
+        in_flight.polled(eager, 7, Some(6), now);
+        assert_eq!(in_flight.plan_polls_ahead(7, now), []);
     }
 
     #[test]

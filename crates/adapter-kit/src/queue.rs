@@ -54,6 +54,11 @@ pub trait QueueSender: Send + Sync + 'static {
         Ok(true)
     }
 
+    /// For a topic: whether it was created as an ordered one. Someone else's topic may not say.
+    fn is_ordered(&self) -> Option<bool> {
+        None
+    }
+
     /// For a topic: its own limit on a message's size, if that is below the broker's.
     fn max_message_bytes(&self) -> Option<usize> {
         None
@@ -96,10 +101,10 @@ pub trait Queue: QueueSender {
         0
     }
 
-    /// How many fetches may overlap. It must be 1 if a key's messages can come in different fetches,
-    /// unless the queue is one of [`Partitions`](crate::Partitions).
+    /// How many fetches may overlap. More than 1 is safe only if a key's messages never come in
+    /// different fetches. A queue of [`Partitions`](crate::Partitions) always gets one at a time.
     fn most_fetches(&self) -> usize {
-        32
+        1
     }
 
     /// Whether to fetch the next messages while the runtime works on the last. That is faster on a

@@ -45,7 +45,8 @@ pub struct QueueScan {
     spool: Spool<String>,
     partial: Option<String>,
     /// Whether order matters, and someone else may hold earlier dead letters than those here.
-    may_overtake: bool,
+    /// An error says why that cannot be known.
+    may_overtake: Result<bool>,
     /// How many of those that it holds were stored before it began.
     held_from_before: u64,
     keeper: TaskTracker,
@@ -64,8 +65,8 @@ impl QueueScan {
     }
 
     /// As [`begin`](Self::begin), for an ordered topic. It refuses to replay while another scan may
-    /// hold earlier dead letters of the same key. It learns that from [`Queue::message_count`], or, for
-    /// a queue that has none, from a marker that each scan keeps in the group's `records`.
+    /// hold earlier dead letters of the same key. It learns that from [`Queue::message_count`], or else
+    /// from a marker that each scan keeps in the group's `records`. With neither, it never replays.
     pub async fn begin_ordered(
         store: Arc<dyn DeadLetterStore>,
         dead: Arc<dyn Queue>,
@@ -76,22 +77,18 @@ impl QueueScan {
         // A later count would include those that never stop coming.
         let began = SystemTime::now();
         let count = permitted(dead.message_count().await)?.flatten();
-        let marker = records.map(|records| ScanMarker::new(records, timeout_of(settings)));
-        let mut was_another_open = false;
-        if let Some(marker) = &marker {
-            marker.set().await?;
-            was_another_open = !matches!(marker.is_another_open().await, Ok(false));
-        }
+        let records = records.ok_or_else(|| Error::new(ErrorKind::Config, "it has no records"));
+        // A scan that can count leaves one too, for an operator who has no right to count.
+        let marker = async { ScanMarker::create(records?, timeout_of(settings)).await }.await;
+        let is_another_open = async || marker.clone()?.is_another_open().await;
+        let was_another_open = if count.is_none() { is_another_open().await } else { Ok(false) };
         let mut scan =
-            Self::begin_with(store, dead, settings, restore, marker.clone(), began).await?;
-        let held = scan.in_flight.lock().len();
-        scan.may_overtake = match marker {
-            Some(marker) => {
-                was_another_open || !matches!(marker.is_another_open().await, Ok(false))
-            }
-            None => {
-                scan.partial.is_some() && held < MOST_LETTERS && count > Some(scan.held_from_before)
-            }
+            Self::begin_with(store, dead, settings, restore, marker.clone().ok(), began).await?;
+        let is_short = scan.partial.is_some() && scan.in_flight.lock().len() < MOST_LETTERS;
+        scan.may_overtake = match (count, was_another_open) {
+            (Some(count), _) => Ok(is_short && count > scan.held_from_before),
+            (None, Ok(false)) => is_another_open().await,
+            (None, known) => known,
         };
         Ok(scan)
     }
@@ -116,7 +113,7 @@ impl QueueScan {
             in_flight,
             spool,
             partial: None,
-            may_overtake: false,
+            may_overtake: Ok(false),
             held_from_before: 0,
             keeper,
             open,
@@ -129,10 +126,13 @@ impl QueueScan {
     }
 
     async fn check_that_all_are_held(&mut self) -> Result<()> {
+        let advice =
+            "a replay in order needs the right to count dead letters, or the group's records";
+        let may_overtake = self.may_overtake.clone().map_err(|error| error.context(advice))?;
         for _ in 0..RECOUNTS {
             let held = self.in_flight.lock().len();
-            self.may_overtake = self.may_overtake && self.dead.unseen(held).await.is_some();
-            if !self.may_overtake {
+            if !may_overtake || self.dead.unseen(held).await.is_none() {
+                self.may_overtake = Ok(false);
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(500)).await;

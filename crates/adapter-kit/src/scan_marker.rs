@@ -1,4 +1,4 @@
-//! A group record that says that a scan is open, for a queue that cannot count its messages.
+//! A group record that says that a scan is open, for other scans that cannot count the messages.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,8 +6,6 @@ use std::time::{Duration, SystemTime};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, unix_millis};
-
-use crate::{found, permitted};
 
 const PREFIX: &str = "scan-";
 
@@ -20,13 +18,14 @@ pub(crate) struct ScanMarker {
 }
 
 impl ScanMarker {
-    pub fn new(records: Arc<dyn GroupRecords>, life: Duration) -> Self {
-        Self { records, name: format!("{PREFIX}{:016x}", fastrand::u64(..)), life }
+    pub async fn create(records: Arc<dyn GroupRecords>, life: Duration) -> Result<Self> {
+        let marker = Self { records, name: format!("{PREFIX}{:016x}", fastrand::u64(..)), life };
+        marker.set().await.map(|()| marker)
     }
 
-    /// The markers of other scans, and whether each is live. Someone with no right to them sees none.
+    /// The markers of other scans, and whether each is live.
     async fn others(&self) -> Result<Vec<(String, bool)>> {
-        let all = permitted(found(self.records.read().await))?.flatten().unwrap_or_default();
+        let all = self.records.read().await?;
         let others =
             all.into_iter().filter(|(name, _)| name.starts_with(PREFIX) && *name != self.name);
         let now = unix_millis(SystemTime::now());
@@ -43,7 +42,7 @@ impl ScanMarker {
         let mut changes = BTreeMap::from_iter(expired.map(|(name, _)| (name, None)));
         let end = unix_millis(SystemTime::now() + self.life).to_string();
         changes.insert(self.name.clone(), Some(end));
-        permitted(found(self.records.write(&changes).await)).map(drop)
+        self.records.write(&changes).await
     }
 
     /// If this fails, the marker expires by itself.

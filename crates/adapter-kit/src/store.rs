@@ -24,7 +24,7 @@ pub struct QueueDeadLetters {
     pub replays: Result<Arc<dyn QueueSender>>,
     /// Whether the topic is ordered.
     pub is_ordered: bool,
-    /// The group's records, if `dead` has no [`Queue::message_count`]. See [`QueueScan::begin_ordered`].
+    /// The group's records, for someone who gets no [`Queue::message_count`]. See [`QueueScan::begin_ordered`].
     pub records: Option<Arc<dyn GroupRecords>>,
     /// How long `dead` keeps them.
     pub retention: Option<Duration>,

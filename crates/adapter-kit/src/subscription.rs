@@ -396,10 +396,14 @@ impl Subscription for QueueSubscription {
     }
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
+        let mut numbers =
+            Vec::from_iter(batch.iter().filter(|it| is_own(**it)).map(|it| it.position()));
+        // A broker with a log deletes most cheaply in the order of delivery.
+        numbers.sort();
         let mut selection = Selection::new();
         {
             let mut in_flight = self.shared.in_flight.lock();
-            for number in batch.iter().filter(|it| is_own(**it)).map(|it| it.position()) {
+            for number in numbers {
                 if let Some(entry) = in_flight.entries.get_mut(&number) {
                     entry.stage = Stage::Deleting;
                     select(&mut selection, number, entry);

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ferrybus_core::adapter::errors::bad_url;
+use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
 use ferrybus_core::{Error, ErrorKind, Result};
 use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
@@ -23,6 +23,12 @@ impl TlsClient {
     /// With no CA among the files, it trusts the system's.
     pub fn new(files: TlsFiles) -> Self {
         Self { files, has_connected: AtomicBool::new(false) }
+    }
+
+    /// Takes the URL's [options](TlsFiles::take). It returns `None` unless the scheme is `secure`.
+    pub fn take(url: &mut BrokerUrl, secure: &str) -> Result<Option<Self>> {
+        let files = TlsFiles::take(url, secure)?;
+        Ok((url.scheme() == secure).then(|| Self::new(files)))
     }
 
     /// Settings that accept no server, for a client that would otherwise turn TLS on by itself.

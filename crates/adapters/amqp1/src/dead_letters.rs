@@ -33,6 +33,7 @@ impl Store {
         let store = QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
+            // Whoever may handle dead letters may count them.
             records: None,
             dead: Arc::new(amqp.queue(&entities.dead, false)),
             retention: None,

@@ -194,10 +194,6 @@ impl QueueSender for AmqpQueue {
 
 #[async_trait]
 impl Queue for AmqpQueue {
-    fn most_fetches(&self) -> usize {
-        1
-    }
-
     fn fetch_limit(&self) -> usize {
         MOST_CREDIT
     }

@@ -174,6 +174,10 @@ impl Queue for SqsQueue {
         BATCH_ENTRIES
     }
 
+    fn most_fetches(&self) -> usize {
+        32
+    }
+
     async fn retention(&self) -> Result<Option<Duration>> {
         let settings = self.settings(&[Setting::MessageRetentionPeriod]).await?;
         Ok(settings.values().find_map(|seconds| seconds.parse().ok()).map(Duration::from_secs))

@@ -56,7 +56,6 @@ fn is_fixed(property: &str) -> bool {
 }
 
 fn servers(address: &str) -> Result<String> {
-    let address = address.rsplit('@').next().unwrap_or_default().trim_end_matches('/');
     let is_server = |server: &str| {
         let (host, port) =
             server.rsplit_once(':').filter(|_| !server.ends_with(']')).unwrap_or((server, "9092"));
@@ -109,7 +108,7 @@ impl Config {
         let native = native.into_iter().chain(security).collect();
         let allows_plaintext_password = url.take("allow_plaintext_password")?.unwrap_or(false);
         url.finish()?;
-        let servers = servers(url.address())?;
+        let servers = servers(url.hosts())?;
         if !allows_plaintext_password {
             security::check_password_is_protected(&servers, &native)?;
         }

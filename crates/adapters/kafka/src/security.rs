@@ -5,22 +5,19 @@ use std::collections::BTreeMap;
 use ferrybus_adapter_kit::is_loopback_host;
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
-use percent_encoding::percent_decode_str;
 
 const MECHANISMS: [&str; 3] = ["plain", "scram-sha-256", "scram-sha-512"];
 
 pub(crate) fn properties(url: &mut BrokerUrl) -> Result<Vec<(&'static str, String)>> {
     let mut properties = Vec::new();
     let mechanism = url.take::<String>("sasl")?.map(|name| name.to_lowercase());
-    let login = url.address().rsplit_once('@').map(|(login, _)| login.split_once(':'));
-    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    match (&mechanism, login) {
+    match (&mechanism, url.login()) {
         (None, None) => {}
-        (Some(name), Some(Some((user, password)))) if MECHANISMS.contains(&&**name) => properties
+        (Some(name), Some((user, Some(password)))) if MECHANISMS.contains(&&**name) => properties
             .extend([
                 ("sasl.mechanism", name.to_uppercase()),
-                ("sasl.username", decode(user)),
-                ("sasl.password", decode(password)),
+                ("sasl.username", user),
+                ("sasl.password", password),
             ]),
         _ => {
             let names = MECHANISMS.join(", ");

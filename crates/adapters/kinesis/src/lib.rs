@@ -114,7 +114,7 @@ impl Adapter for Kinesis {
         Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
-            records: None,
+            records: self.records(topic, group).map(Arc::from),
             retention: permitted(dead.retention().await)?.flatten(),
             dead,
             is_ordered: retries.is_none(),

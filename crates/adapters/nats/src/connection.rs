@@ -4,13 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use async_nats::ConnectErrorKind::{Authentication, AuthorizationViolation};
-use async_nats::{Client, ConnectError, ConnectOptions, Event, Message, ServerAddr};
+use async_nats::{Client, ConnectError, ConnectOptions, Event, HeaderMap, Message, ServerAddr};
 use bytes::Bytes;
-use ferrybus_adapter_kit::{Disconnect, Reconnecting, TlsClient, TlsFiles, is_certificate_error};
+use ferrybus_adapter_kit::{Disconnect, Reconnecting, TlsClient, is_certificate_error};
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{BoxError, Error, ErrorKind, Result};
-use percent_encoding::percent_decode_str;
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::broadcast;
 
@@ -18,10 +16,9 @@ const TIMEOUT: Duration = Duration::from_secs(9);
 
 pub(crate) struct Connection {
     servers: Vec<ServerAddr>,
-    login: String,
+    login: Option<(String, Option<String>)>,
     creds: Option<PathBuf>,
-    tls: TlsClient,
-    requires_tls: bool,
+    tls: Option<TlsClient>,
     /// The errors that the server sends by themselves.
     complaints: broadcast::Sender<String>,
     pub client: Reconnecting<Client>,
@@ -36,19 +33,21 @@ pub(crate) fn unavailable(cause: impl Into<BoxError>) -> Error {
     failed(ErrorKind::Unavailable, cause)
 }
 
-/// Reads the error in an answer of JetStream, if there is one.
-pub(crate) fn check(answer: &Message) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Answer {
-        error: Option<Value>,
-    }
+/// Whether a subject fits a filter, which may have wildcards.
+pub(crate) fn covers(filter: &str, subject: &str) -> bool {
+    let mut tokens = subject.split('.');
+    let fits = |part| tokens.next().is_some_and(|it| [it, "*", ">"].contains(&part));
+    filter.split('.').all(fits) && (filter.ends_with('>') || tokens.next().is_none())
+}
+
+/// Reads an answer of JetStream, or the error in it.
+pub(crate) fn parse(answer: &Message) -> Result<Value> {
     if answer.status.is_some() {
         return Err(unavailable("no stream answers; it is missing, or has no leader just now"));
     }
-    let answer = serde_json::from_slice::<Answer>(&answer.payload);
-    let Some(error) = answer.map_err(|it| failed(ErrorKind::Other, it))?.error else {
-        return Ok(());
-    };
+    let unreadable = |cause| failed(ErrorKind::Other, cause);
+    let answer: Value = serde_json::from_slice(&answer.payload).map_err(unreadable)?;
+    let Some(error) = answer.get("error") else { return Ok(answer) };
     let kind = match (error["code"].as_u64(), error["err_code"].as_u64()) {
         (Some(404), _) => ErrorKind::NotFound,
         // The name is taken, or the expected version is not the last.
@@ -65,29 +64,25 @@ pub(crate) fn check(answer: &Message) -> Result<()> {
 impl Connection {
     pub fn new(url: &mut BrokerUrl) -> Result<Self> {
         url.without_options()?;
-        let (login, hosts) = url.address().rsplit_once('@').unwrap_or(("", url.address()));
-        let servers =
-            hosts.trim_end_matches('/').split(',').map(str::parse).collect::<Result<_, _>>();
+        let servers = url.hosts().split(',').map(str::parse).collect::<Result<_, _>>();
         Ok(Self {
             servers: servers.map_err(|_| errors::bad_url("write each server as HOST:PORT"))?,
-            login: login.to_owned(),
+            login: url.login(),
             creds: url.take("creds")?,
-            tls: TlsClient::new(TlsFiles::take(url, "natss")?),
-            requires_tls: url.scheme() == "natss",
+            tls: TlsClient::take(url, "natss")?,
             complaints: broadcast::Sender::new(256),
             client: Reconnecting::new(TIMEOUT),
         })
     }
 
     async fn connect(&self, lost: Disconnect) -> Result<Client> {
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let bad_file = |_| errors::bad_url("option `creds`: no credentials file can be read there");
         let options = ConnectOptions::new().max_reconnects(self.servers.len());
-        let options = match (&self.creds, self.login.split_once(':')) {
+        let options = match (&self.creds, self.login.clone()) {
             (Some(path), _) => options.credentials_file(path).await.map_err(bad_file)?,
-            (_, Some((user, secret))) => options.user_and_password(decode(user), decode(secret)),
-            _ if self.login.is_empty() => options,
-            _ => options.token(decode(&self.login)),
+            (_, Some((user, Some(password)))) => options.user_and_password(user, password),
+            (_, Some((token, None))) => options.token(token),
+            (_, None) => options,
         };
         let complaints = self.complaints.clone();
         let hear = move |event| {
@@ -103,21 +98,19 @@ impl Connection {
         let refusal = |cause: ConnectError| match cause.kind() {
             Authentication | AuthorizationViolation => failed(ErrorKind::Denied, cause),
             _ if !is_certificate_error(&cause) => unavailable(cause),
-            _ if self.requires_tls => failed(ErrorKind::Denied, cause),
+            _ if self.tls.is_some() => failed(ErrorKind::Denied, cause),
             _ => errors::bad_url("the server needs TLS; use `natss://`"),
         };
         let open = async |it: ConnectOptions| it.connect(&self.servers).await.map_err(refusal);
-        match self.requires_tls {
-            true => self.tls.connect(|tls| open(options.tls_client_config((*tls).clone()))).await,
-            // With no settings of ours, the client would panic in a program with two rustls providers.
-            false => {
-                open(options.tls_client_config(TlsClient::trusting_nobody()).tls_optional()).await
-            }
+        if let Some(tls) = &self.tls {
+            return tls.connect(|config| open(options.tls_client_config((*config).clone()))).await;
         }
+        // With no settings of ours, the client would panic in a program with two rustls providers.
+        open(options.tls_client_config(TlsClient::trusting_nobody()).tls_optional()).await
     }
 
-    /// `work` publishes to subjects that start with `subject`, or to that alone if it ends with `"`.
-    pub async fn call<T, F>(&self, subject: &str, work: impl FnOnce(Client) -> F) -> Result<T>
+    /// `filter` covers the subjects that `work` publishes to.
+    pub async fn call<T, F>(&self, filter: &str, work: impl FnOnce(Client) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -126,7 +119,7 @@ impl Connection {
         let refusal = async {
             loop {
                 let text = complaints.recv().await.unwrap_or_default();
-                if text.contains(&format!("\"{subject}")) || text.contains("\"_INBOX.") {
+                if text.split('"').any(|it| covers(filter, it) || covers("_INBOX.>", it)) {
                     return Err(failed(ErrorKind::Denied, text));
                 }
             }
@@ -137,12 +130,16 @@ impl Connection {
         }
     }
 
+    pub async fn request(&self, subject: String, headers: HeaderMap, body: Bytes) -> Result<Value> {
+        let ask = async |client: Client| {
+            client.request_with_headers(subject.clone(), headers, body).await.map_err(unavailable)
+        };
+        parse(&self.call(&subject, ask).await?)
+    }
+
     /// Calls JetStream's API. `body` is null if there is none.
-    pub async fn api(&self, action: String, body: Value) -> Result<Value> {
+    pub async fn api(&self, action: &str, body: Value) -> Result<Value> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let subject = format!("$JS.API.{action}");
-        let ask = async |it: Client| it.request(subject.clone(), body).await.map_err(unavailable);
-        let answer = self.call(&format!("{subject}\""), ask).await?;
-        check(&answer).and(serde_json::from_slice(&answer.payload).map_err(unavailable))
+        self.request(format!("$JS.API.{action}"), HeaderMap::new(), body).await
     }
 }

@@ -7,7 +7,7 @@ mod connection;
 mod order;
 mod queue;
 mod records;
-mod sender;
+mod stream;
 mod topology;
 mod wire;
 

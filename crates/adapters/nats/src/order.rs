@@ -18,9 +18,8 @@ impl Position {
         // The longer form has a domain and an account before the names.
         let start = if handle.bytes().filter(|byte| *byte == b'.').count() > 8 { 6 } else { 4 };
         let mut numbers = handle.split('.').skip(start).map(|number| number.parse().unwrap_or(0));
-        let [deliveries, in_stream, in_consumer, stored_ns] =
-            [0; 4].map(|it| numbers.next().unwrap_or(it));
-        Self { deliveries, in_stream, in_consumer, stored_ns }
+        let mut next = || numbers.next().unwrap_or(0);
+        Self { deliveries: next(), in_stream: next(), in_consumer: next(), stored_ns: next() }
     }
 }
 
@@ -32,7 +31,8 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    pub fn admit(&mut self, Position { in_stream, in_consumer, .. }: Position) -> bool {
+    pub fn admit(&mut self, handle: &str) -> bool {
+        let Position { in_stream, in_consumer, .. } = Position::of(handle);
         let expected = self.redeliveries.pop_front();
         let is_next = expected.map_or(in_stream > self.newest, |next| in_stream == next);
         (self.last_delivery, self.newest) = (self.last_delivery + 1, self.newest.max(in_stream));

@@ -1,6 +1,7 @@
 //! A pull consumer, as a queue with visibility timeouts.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::connection::{failed, unavailable};
 use crate::order::{Cursor, Position};
-use crate::sender::Stream;
+use crate::stream::{Stream, filters};
 use crate::wire;
 
 /// A stop and a handover both wait for the last pull.
@@ -37,96 +38,73 @@ fn read(message: async_nats::Message, stream: &Stream, is_partition: bool) -> Re
     if !stream.subjects.iter().any(|ours| **ours == *message.subject) {
         envelope.message.headers_mut().append("nats-subject", Some(message.subject.as_bytes()));
     }
-    let mut received =
-        ReceivedMessage::new(envelope, handle, UNIX_EPOCH + Duration::from_nanos(stored_ns));
-    (received.id, received.redeliveries) =
-        ((stored_ns ^ in_stream.reverse_bits()).to_string(), deliveries.saturating_sub(1) as u32);
+    let stored_at = UNIX_EPOCH + Duration::from_nanos(stored_ns);
+    let mut received = ReceivedMessage::new(envelope, handle, stored_at);
+    received.id = (stored_ns ^ in_stream.reverse_bits()).to_string();
+    received.redeliveries = deliveries.saturating_sub(1) as u32;
     received
 }
 
-pub(crate) struct Consumer {
-    stream: Stream,
+struct Consumer {
+    stream: Arc<Stream>,
     /// `STREAM.CONSUMER`, as the API has it.
     path: String,
     /// What `CONSUMER.INFO` said.
     opened: Value,
-    /// A scan of dead letters has nothing to wait for.
-    waits: bool,
     /// The size of the largest message in the last pull that had any.
     largest: AtomicUsize,
     /// Only a partition has one.
     cursor: Mutex<Option<Cursor>>,
 }
 
-fn is_set(config: &Value, name: &str) -> bool {
-    !config[name].is_null() && config[name] != -1 && config[name] != false
+pub(crate) async fn open_queue(stream: Arc<Stream>, name: &str) -> Result<Arc<dyn Queue>> {
+    let path = format!("{}.{name}", stream.name);
+    let opened = stream.connection.api(&format!("CONSUMER.INFO.{path}"), Value::Null).await?;
+    let config = &opened["config"];
+    let lossy = ["max_deliver", "backoff", "deliver_subject", "headers_only"];
+    let is_off = |it: &Value| it.is_null() || *it == -1 || *it == false;
+    if config["ack_policy"] != "explicit" || !lossy.iter().all(|name| is_off(&config[name])) {
+        let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
+        return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
+    }
+    Ok(Arc::new(Consumer { stream, path, opened, largest: (1 << 20).into(), cursor: None.into() }))
 }
 
 impl Consumer {
-    pub async fn open(stream: Stream, name: &str, waits: bool) -> Result<Self> {
-        let path = format!("{}.{name}", stream.name);
-        let opened = stream.connection.api(format!("CONSUMER.INFO.{path}"), Value::Null).await?;
-        let (config, lossy) =
-            (&opened["config"], ["max_deliver", "backoff", "deliver_subject", "headers_only"]);
-        if config["ack_policy"] != "explicit" || lossy.iter().any(|name| is_set(config, name)) {
-            let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
-            return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
-        }
-        Ok(Self {
-            stream,
-            path,
-            opened,
-            waits,
-            largest: (1 << 20).into(),
-            cursor: Mutex::default(),
-        })
-    }
-
     fn ack_wait(&self) -> Duration {
         Duration::from_nanos(number(&self.opened["config"]["ack_wait"]))
     }
 
     async fn info(&self) -> Result<Value> {
-        self.stream.connection.api(format!("CONSUMER.INFO.{}", self.path), Value::Null).await
+        self.stream.connection.api(&format!("CONSUMER.INFO.{}", self.path), Value::Null).await
     }
 
-    /// With `no_wait`, it returns the messages that are there.
+    /// With `no_wait`, it returns as soon as it has any, or at once if other pulls will take them all.
     async fn pull(&self, max: usize, no_wait: bool) -> Result<Vec<ReceivedMessage>> {
         let (stream, mut largest, is_partition) = (&self.stream, 1, self.cursor.lock().is_some());
         let fitting = PULL_BYTES / stream.subjects.len().max(1) / self.largest.load(Relaxed);
         let max = max.min(self.fetch_limit()).min(fitting).max(1);
         let mut received = Vec::with_capacity(max);
-        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
+        let next = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
+        let request = json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
         let pulling = async |client: Client| {
-            let (inbox, subject) = (client.new_inbox(), subject.clone());
+            let (inbox, body) = (client.new_inbox(), request.to_string().into());
             let mut answers = client.subscribe(inbox.clone()).await.map_err(unavailable)?;
-            let request =
-                json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
-            client
-                .publish_with_reply(subject, inbox, request.to_string().into())
-                .await
-                .map_err(unavailable)?;
-            while received.len() < max
-                && let Some(answer) = answers.next().await
-            {
+            client.publish_with_reply(next.clone(), inbox, body).await.map_err(unavailable)?;
+            while received.len() < max {
+                let Some(answer) = answers.next().await else { break };
+                let why = answer.description.as_deref().unwrap_or_default();
                 match answer.status.filter(|_| answer.reply.is_none()) {
-                    None => {
-                        largest = largest.max(answer.length);
-                        self.largest.store(largest, Relaxed);
-                        received.push(read(answer, stream, is_partition));
-                    }
+                    None => largest = largest.max(answer.length),
                     Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
-                    Some(code) => {
-                        return Err(unavailable(format!(
-                            "a pull got {code} {}",
-                            answer.description.unwrap_or_default()
-                        )));
-                    }
+                    Some(code) => return Err(unavailable(format!("a pull got {code} {why}"))),
                 }
+                self.largest.store(largest, Relaxed);
+                received.push(read(answer, stream, is_partition));
             }
             Ok(())
         };
-        match stream.connection.call(&format!("{subject}\""), pulling).await {
+        match stream.connection.call(&next, pulling).await {
             // Only its description tells that the consumer was deleted.
             Err(error) if received.is_empty() => self.info().await.and(Err(error)),
             _ => Ok(received),
@@ -142,7 +120,7 @@ impl Consumer {
             }
             client.request(last.clone(), body.clone()).await.map(drop).map_err(unavailable)
         };
-        vec![self.stream.connection.call("$JS.ACK.", answering).await; handles.len()]
+        vec![self.stream.connection.call("$JS.ACK.>", answering).await; handles.len()]
     }
 }
 
@@ -160,10 +138,6 @@ impl Queue for Consumer {
         ["max_batch", "max_ack_pending"].into_iter().filter_map(limit).fold(512, u64::min) as usize
     }
 
-    fn most_fetches(&self) -> usize {
-        2
-    }
-
     fn fetches_ahead(&self) -> bool {
         true
     }
@@ -172,14 +146,13 @@ impl Queue for Consumer {
         &self,
         max: usize,
         timeout: Duration,
-        _: Duration,
+        wait: Duration,
     ) -> Result<Vec<ReceivedMessage>> {
         let mut received = self.pull(max, true).await?;
-        if received.is_empty() && self.waits {
+        if received.is_empty() && wait >= 2 * LONGEST_WAIT {
             received = self.pull(1, false).await?;
         }
-        let is_next =
-            |cursor: &mut Cursor| received.iter().all(|it| cursor.admit(Position::of(&it.handle)));
+        let is_next = |cursor: &mut Cursor| received.iter().all(|it| cursor.admit(&it.handle));
         let handles = || Vec::from_iter(received.iter().map(|one| one.handle.clone()));
         if !self.cursor.lock().as_mut().is_none_or(is_next) {
             self.set_visibility(&handles(), Duration::ZERO).await;
@@ -193,8 +166,8 @@ impl Queue for Consumer {
     /// Takes every unfinished message, and gives them back in order. Only their handles stay in memory.
     async fn take_over(&self) -> Result<bool> {
         let (info, mut taken, mut is_whole) = (self.info().await?, BTreeMap::new(), true);
-        let [mut last_delivery, newest] =
-            ["consumer_seq", "stream_seq"].map(|it| number(&info["delivered"][it]));
+        let delivered = |name| number(&info["delivered"][name]);
+        let (mut last_delivery, newest) = (delivered("consumer_seq"), delivered("stream_seq"));
         let unfinished = number(&info["num_ack_pending"]) as usize;
         while is_whole && let missing @ 1.. = unfinished.saturating_sub(taken.len()) {
             // A new message, or none, means that an earlier owner's timeout has yet to end.
@@ -231,15 +204,9 @@ impl Queue for Consumer {
     }
 
     fn missed(&self) -> u64 {
-        let is_filtered = ["filter_subject", "filter_subjects"]
-            .iter()
-            .any(|it| is_set(&self.opened["config"], it));
+        let first = number(&self.stream.info["state"]["first_seq"]);
         let next = number(&self.opened["delivered"]["stream_seq"]) + 1;
-        if is_filtered {
-            0
-        } else {
-            number(&self.stream.info["state"]["first_seq"]).saturating_sub(next)
-        }
+        if filters(&self.opened).is_empty() { first.saturating_sub(next) } else { 0 }
     }
 
     async fn retention(&self) -> Result<Option<Duration>> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use async_nats::{Client, HeaderMap};
+use async_nats::HeaderMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrybus_adapter_kit::{VersionedStore, found, unless};
@@ -10,7 +10,7 @@ use ferrybus_core::adapter::async_trait;
 use ferrybus_core::{ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::connection::{Connection, check, failed, unavailable};
+use crate::connection::{Connection, failed};
 
 /// The connection, and the stream's name.
 pub(crate) struct State(pub Arc<Connection>, pub String);
@@ -18,15 +18,11 @@ pub(crate) struct State(pub Arc<Connection>, pub String);
 #[async_trait]
 impl VersionedStore for State {
     async fn get(&self, key: &str) -> Result<Option<(Bytes, u64)>> {
-        let (Self(connection, stream), request) =
-            (self, json!({"last_by_subj": format!("{}.{key}", self.1)}));
-        let Some(answer) =
-            found(connection.api(format!("STREAM.MSG.GET.{stream}"), request).await)?
-        else {
-            return connection
-                .api(format!("STREAM.INFO.{stream}"), Value::Null)
-                .await
-                .map(|_| None);
+        let Self(connection, stream) = self;
+        let last = json!({"last_by_subj": format!("{stream}.{key}")});
+        let [get, info] = ["MSG.GET", "INFO"].map(|verb| format!("STREAM.{verb}.{stream}"));
+        let Some(answer) = found(connection.api(&get, last).await)? else {
+            return connection.api(&info, Value::Null).await.map(|_| None);
         };
         let value = BASE64_STANDARD.decode(answer["message"]["data"].as_str().unwrap_or_default());
         let value = value.map_err(|cause| failed(ErrorKind::Format, cause))?;
@@ -36,9 +32,6 @@ impl VersionedStore for State {
     async fn compare_and_set(&self, key: &str, version: Option<u64>, value: Bytes) -> Result<bool> {
         let (subject, mut headers) = (format!("{}.{key}", self.1), HeaderMap::new());
         headers.insert("Nats-Expected-Last-Subject-Sequence", version.unwrap_or(0).to_string());
-        let write = async |client: Client| {
-            check(&client.request_with_headers(subject, headers, value).await.map_err(unavailable)?)
-        };
-        Ok(unless(ErrorKind::Conflict, self.0.call(&self.1, write).await)?.is_some())
+        Ok(unless(ErrorKind::Conflict, self.0.request(subject, headers, value).await)?.is_some())
     }
 }

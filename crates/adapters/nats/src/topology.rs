@@ -5,32 +5,23 @@ use std::sync::Arc;
 use ferrybus_adapter_kit::{
     DEAD, Queue, QueueBroker, QueueSender, QueueSettings, RETRY, VersionedStore, found,
 };
-use ferrybus_core::adapter::{BrokerUrl, Capabilities, Names, Resource, async_trait, errors};
+use ferrybus_core::adapter::{BrokerUrl, Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{ErrorKind, Result, Topic};
+use futures_util::future::try_join_all;
 use serde_json::{Map, Value, json};
 
 use crate::connection::{Connection, failed};
-use crate::queue::Consumer;
+use crate::queue::open_queue;
 use crate::records::State;
-use crate::sender::{Stream, takes};
+use crate::stream::{PARTITIONS, Stream, texts};
 use crate::wire::HEADER_ROOM;
 
 /// The one consumer of a group's own stream.
 const READER: &str = "ferrybus";
-const PARTITIONS: &str = "ferrybus-partitions";
 
 /// NATS allows no `.` in a name, and ferrybus no `~`.
 fn escape(name: String) -> String {
     name.replace('.', "~")
-}
-
-/// A topic's stream says how many partitions it has, or 0 if it is unordered. Someone else's may not.
-fn partitions(info: &Value) -> Option<u16> {
-    info["config"]["metadata"][PARTITIONS].as_str()?.parse().ok()
-}
-
-fn resource(kind: &'static str, name: &str, settings: Value) -> Resource {
-    Resource::new(kind, name).with_settings(settings.as_object().into_iter().flatten())
 }
 
 /// What [`Nats`](crate::Nats) knows of its server.
@@ -49,23 +40,9 @@ impl JetStream {
         escape(self.names.of_group(topic, group, role))
     }
 
-    async fn stream(&self, name: String, chosen: Option<&str>) -> Result<Stream> {
-        let info = self.connection.api(format!("STREAM.INFO.{name}"), Value::Null).await?;
-        let own = json!({"filter_subjects": info["config"]["subjects"]});
-        let listed =
-            own["filter_subjects"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let mut offered = chosen.into_iter().chain(listed.filter(|_| chosen.is_none()));
-        let literal = offered.find(|it| !it.contains(['*', '>']) && takes(&own, it));
-        let subjects = match partitions(&info) {
-            Some(count @ 1..) => (0..count).map(|number| format!("{name}.{number}")).collect(),
-            _ => Vec::from_iter(literal.map(str::to_owned)),
-        };
-        Ok(Stream { connection: self.connection.clone(), name, subjects, info: info.into() })
-    }
-
     async fn topic_stream(&self, topic: &str) -> Result<Stream> {
         let chosen = self.subjects.iter().find(|it| it.0 == topic).map(|it| &*it.1);
-        self.stream(escape(self.names.plain(topic)), chosen).await
+        Stream::open(&self.connection, escape(self.names.plain(topic)), chosen).await
     }
 
     fn consumer_names(&self, topic: &str, group: &str, partitions: u16) -> Vec<String> {
@@ -73,23 +50,25 @@ impl JetStream {
         each.chain((partitions == 0).then(|| self.name(topic, group, "main"))).collect()
     }
 
-    fn new_stream(&self, name: &str, subject: String, mut config: Value) -> Resource {
-        (config["subjects"], config["num_replicas"]) = (json!([subject]), self.replicas.into());
-        resource("stream", name, config)
+    /// Its subject is its name, with this ending.
+    fn new_stream(&self, name: &str, ending: &str, mut config: Value) -> Resource {
+        config["subjects"] = json!([format!("{name}{ending}")]);
+        config["num_replicas"] = self.replicas.into();
+        Resource::new("stream", name).with_settings(config.as_object().into_iter().flatten())
     }
 
     fn new_consumer(&self, stream: &str, name: &str, mut config: Value) -> Resource {
         (config["ack_policy"], config["max_ack_pending"]) = ("explicit".into(), (-1).into());
-        config["durable_name"] = name.into();
+        (config["durable_name"], config["stream"]) = (name.into(), stream.into());
         config["ack_wait"] = json!(self.settings.visibility_timeout.as_nanos());
-        resource("consumer", name, config).with_settings([("stream", json!(stream))])
+        Resource::new("consumer", name).with_settings(config.as_object().into_iter().flatten())
     }
 
     /// Calls the API on a stream or a consumer.
     async fn ask(&self, verb: &str, resource: &Resource) -> Result<()> {
         let setting = |it: &(String, String)| (it.0.clone(), it.1.parse().unwrap_or_default());
-        let (mut config, name) =
-            (Map::from_iter(resource.settings().iter().map(setting)), resource.name());
+        let mut config = Map::from_iter(resource.settings().iter().map(setting));
+        let name = resource.name();
         config.insert("name".into(), name.into());
         let (action, body) = match config.remove("stream") {
             Some(Value::String(stream)) => {
@@ -98,10 +77,8 @@ impl JetStream {
             }
             _ => (format!("STREAM.{verb}.{name}"), config.into()),
         };
-        self.connection
-            .api(action, if verb == "CREATE" { body } else { Value::Null })
-            .await
-            .map(drop)
+        let body = if verb == "CREATE" { body } else { Value::Null };
+        self.connection.api(&action, body).await.map(drop)
     }
 }
 
@@ -113,7 +90,7 @@ impl QueueBroker for JetStream {
         let (connection, names) = (Arc::new(Connection::new(url)?), url.names());
         let (replicas, subjects) = (url.take("replicas")?, url.take_pairs("subject")?);
         url.finish()?;
-        let client = connection.call("\"", async |client| Ok(client)).await?;
+        let client = connection.call("$JS.API.INFO", async |client| Ok(client)).await?;
         let (server, max_payload) = (client.server_info(), client.max_payload());
         if !client.is_server_compatible(2, 11, 0) || !server.jetstream {
             let has = format!("{} with JetStream set to {}", server.version, server.jetstream);
@@ -132,44 +109,32 @@ impl QueueBroker for JetStream {
         capabilities.counts_deliveries = true;
     }
 
-    async fn topic_resources(&self, topic: &Topic) -> Result<Vec<Resource>> {
-        let existing =
-            found(self.topic_stream(topic.name()).await)?.and_then(|it| partitions(&it.info));
-        if existing.is_some_and(|count| (count > 0) != topic.is_ordered()) {
-            return Err(errors::order_mismatch(topic));
-        }
-        let name = escape(self.names.plain(topic.name()));
+    fn topic_resources(&self, topic: &Topic) -> Vec<Resource> {
         let (end, count) = if topic.is_ordered() { (".*", topic.partitions()) } else { ("", 0) };
         let metadata = json!({PARTITIONS: count.to_string()});
         let config = json!({"retention": "interest", "discard": "new", "metadata": metadata});
-        Ok(vec![self.new_stream(&name, format!("{name}{end}"), config)])
+        vec![self.new_stream(&escape(self.names.plain(topic.name())), end, config)]
     }
 
     async fn group_resources(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
         let (name, state) = (topic.name(), self.name(topic.name(), group, "state"));
-        let mut all =
-            vec![self.new_stream(&state, format!("{state}.*"), json!({"max_msgs_per_subject": 1}))];
+        let mut all = vec![self.new_stream(&state, ".*", json!({"max_msgs_per_subject": 1}))];
         for role in if topic.is_ordered() { &[DEAD][..] } else { &[DEAD, RETRY] } {
-            let (stream, config) =
-                (self.name(name, group, role), json!({"retention": "workqueue", "discard": "new"}));
-            all.push(self.new_stream(&stream, stream.clone(), config));
+            let stream = self.name(name, group, role);
+            let config = json!({"retention": "workqueue", "discard": "new"});
+            all.push(self.new_stream(&stream, "", config));
             all.push(self.new_consumer(&stream, READER, json!({"deliver_policy": "all"})));
         }
-        let (stream, info) = (
-            escape(self.names.plain(name)),
-            found(self.topic_stream(name).await)?.map(|it| it.info),
-        );
+        let existing = found(self.topic_stream(name).await)?;
         let declared = if topic.is_ordered() { topic.partitions() } else { 0 };
-        let count = info.as_ref().map_or(declared, |info| partitions(info).unwrap_or(0));
-        let is_queue = info.is_some_and(|info| info["config"]["retention"] == "workqueue");
+        let count = existing.as_ref().map_or(declared, |it| it.partitions.unwrap_or(0));
+        let is_queue = existing.is_some_and(|it| it.info["config"]["retention"] == "workqueue");
+        let stream = escape(self.names.plain(name));
+        let start = if is_queue { "all" } else { "new" };
         for (number, consumer) in self.consumer_names(name, group, count).iter().enumerate() {
             let filter = if count > 0 { format!("{stream}.{number}") } else { String::new() };
-            let start = if is_queue { "all" } else { "new" };
-            all.push(self.new_consumer(
-                &stream,
-                consumer,
-                json!({"deliver_policy": start, "filter_subject": filter}),
-            ));
+            let config = json!({"deliver_policy": start, "filter_subject": filter});
+            all.push(self.new_consumer(&stream, consumer, config));
         }
         Ok(all)
     }
@@ -184,22 +149,18 @@ impl QueueBroker for JetStream {
 
     async fn delete(&self, resource: &Resource) -> Result<()> {
         // A reader goes with its stream, and stays if that is someone else's.
-        if resource.name() == READER && resource.kind() == "consumer" {
-            Ok(())
-        } else {
-            self.ask("DELETE", resource).await
-        }
+        let is_reader = resource.name() == READER && resource.kind() == "consumer";
+        if is_reader { Ok(()) } else { self.ask("DELETE", resource).await }
     }
 
     async fn queue_names(&self) -> Result<Vec<String>> {
         let mut all = Vec::new();
         loop {
-            let page =
-                self.connection.api("STREAM.NAMES".into(), json!({"offset": all.len()})).await?;
-            let Some(names) = page["streams"].as_array().filter(|it| !it.is_empty()) else {
+            let page = self.connection.api("STREAM.NAMES", json!({"offset": all.len()})).await?;
+            if page["streams"][0].is_null() {
                 return Ok(all);
-            };
-            all.extend(names.iter().map(|it| it.as_str().unwrap_or_default().replace('~', ".")));
+            }
+            all.extend(texts(&page["streams"]).map(|name| name.replace('~', ".")));
         }
     }
 
@@ -208,17 +169,14 @@ impl QueueBroker for JetStream {
     }
 
     async fn partitions(&self, topic: &str, group: &str) -> Result<Vec<Arc<dyn Queue>>> {
-        let stream = self.topic_stream(topic).await?;
-        let names = self.consumer_names(topic, group, partitions(&stream.info).unwrap_or(0));
-        let opening =
-            Vec::from_iter(names.iter().map(|it| Consumer::open(stream.clone(), it, true)));
-        let consumers = futures_util::future::try_join_all(opening).await?;
-        Ok(consumers.into_iter().map(|consumer| Arc::new(consumer) as _).collect())
+        let stream = Arc::new(self.topic_stream(topic).await?);
+        let names = self.consumer_names(topic, group, stream.partitions.unwrap_or(0));
+        try_join_all(Vec::from_iter(names.iter().map(|it| open_queue(stream.clone(), it)))).await
     }
 
     async fn group_queue(&self, topic: &str, group: &str, role: &str) -> Result<Arc<dyn Queue>> {
-        let stream = self.stream(self.name(topic, group, role), None).await?;
-        Ok(Arc::new(Consumer::open(stream, READER, role != DEAD).await?))
+        let stream = Stream::open(&self.connection, self.name(topic, group, role), None).await?;
+        open_queue(stream.into(), READER).await
     }
 
     fn store(&self, topic: &str, group: &str) -> Arc<dyn VersionedStore> {
@@ -226,7 +184,7 @@ impl QueueBroker for JetStream {
     }
 
     async fn ping(&self) -> Result<()> {
-        self.connection.api("INFO".into(), Value::Null).await.map(drop)
+        self.connection.api("INFO", Value::Null).await.map(drop)
     }
 
     async fn close(&self) {

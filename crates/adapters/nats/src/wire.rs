@@ -47,16 +47,13 @@ pub(crate) fn encode(envelope: &Envelope) -> (HeaderMap, Bytes) {
 }
 
 pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes, key: Option<String>) -> Envelope {
-    let all = headers.into_iter().flat_map(HeaderMap::iter);
-    let attributes = all
-        .flat_map(|(name, values)| values.iter().map(move |value| (name.as_ref(), value.as_str())));
-    let attributes = attributes.map(|(name, value): (&str, &str)| {
-        let value = if name.starts_with("ce-") && value.contains('%') {
-            percent_decode_str(value).into()
-        } else {
-            Cow::from(value.as_bytes())
-        };
-        (if matches!(name, DATA_TYPE | EVENT_FORMAT) { CONTENT_TYPE } else { name }, value)
+    let attributes = headers.into_iter().flat_map(HeaderMap::iter).flat_map(|(name, values)| {
+        let name: &str = name.as_ref();
+        let ours = if matches!(name, DATA_TYPE | EVENT_FORMAT) { CONTENT_TYPE } else { name };
+        values.iter().map(move |value| match value.as_str() {
+            text if name.starts_with("ce-") => (ours, percent_decode_str(text).into()),
+            text => (ours, Cow::from(text.as_bytes())),
+        })
     });
     decode_attributes(attributes, body, key)
 }

@@ -139,7 +139,6 @@ impl Adapter for PubSub {
         let replays = self.replays(paths, group).await;
         let is_ordered = replays.as_ref().is_ok_and(|queue| queue.is_ordered);
         let replays = replays.map(|queue| Arc::new(queue) as _);
-        // Pub/Sub does not say how many a subscription holds.
         let records = self.records(topic, group).map(Arc::from);
         let (topic, group, retention) = (topic.to_owned(), group.to_owned(), dead.retention);
         Ok(Arc::new(QueueDeadLetters {

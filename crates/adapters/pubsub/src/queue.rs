@@ -56,6 +56,10 @@ impl Queue for PubSubQueue {
         MOST_PULLED
     }
 
+    fn most_fetches(&self) -> usize {
+        32
+    }
+
     /// Google may deliver messages to a pull just as it times out, so pulls must seldom do that.
     fn long_poll(&self) -> Option<Duration> {
         Some(Duration::from_secs(20))

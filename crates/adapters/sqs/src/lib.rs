@@ -116,7 +116,7 @@ impl Adapter for Sqs {
         Ok(Arc::new(QueueDeadLetters {
             topic: topic.to_owned(),
             group: group.to_owned(),
-            records: None,
+            records: self.records(topic, group).map(Arc::from),
             retention: permitted(dead.retention().await)?.flatten(),
             dead,
             replays: Ok(retries),

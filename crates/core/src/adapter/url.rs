@@ -3,6 +3,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use percent_encoding::percent_decode_str;
+
 use super::broker_name::default_broker_name;
 use super::errors::bad_url;
 use super::{Names, Provision};
@@ -81,6 +83,18 @@ impl BrokerUrl {
     /// What stands between `://` and `?`, as written. It may hold credentials.
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    /// The address after its login, with no `/` at the end.
+    pub fn hosts(&self) -> &str {
+        self.address.rsplit('@').next().unwrap_or_default().trim_end_matches('/')
+    }
+
+    /// The user and the password of `USER[:PASSWORD]@`, percent-decoded.
+    pub fn login(&self) -> Option<(String, Option<String>)> {
+        let mut parts = self.address.rsplit_once('@')?.0.splitn(2, ':');
+        let mut next = || Some(percent_decode_str(parts.next()?).decode_utf8_lossy().into_owned());
+        Some((next()?, next()))
     }
 
     /// The URL without its options, for a client that reads `USER:PASSWORD@HOST/PATH` itself.
@@ -189,6 +203,16 @@ mod tests {
             ("kafka", "a:1,b:2", Provision::Verify)
         );
         assert_eq!(url.names().plain("orders"), "test--orders");
+    }
+
+    #[test]
+    fn a_login_is_decoded_and_kept_apart_from_the_hosts() {
+        let read =
+            |url| BrokerUrl::parse(url).map(|it| (it.login(), it.hosts().to_owned())).unwrap();
+        let login = Some(("a:b".into(), Some("c@d:e/".into())));
+        assert_eq!(read("nats://a%3Ab:c@d:e%2F@h:1,i:2/?namespace=n"), (login, "h:1,i:2".into()));
+        assert_eq!(read("nats://token@h"), (Some(("token".into(), None)), "h".into()));
+        assert_eq!(read("nats://h:1"), (None, "h:1".into()));
     }
 
     #[test]

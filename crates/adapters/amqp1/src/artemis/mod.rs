@@ -7,7 +7,7 @@ pub(crate) mod shards;
 use std::sync::Arc;
 
 use fe2o3_amqp::sasl_profile::SaslProfile;
-use ferrybus_adapter_kit::{QueueSettings, TlsClient, TlsFiles};
+use ferrybus_adapter_kit::{QueueSettings, TlsClient};
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, errors::bad_url};
 use percent_encoding::percent_decode_str;
@@ -21,7 +21,7 @@ pub(crate) fn open(
     url: &mut BrokerUrl,
     settings: QueueSettings,
 ) -> Result<(Arc<Peer>, Arc<dyn Admin>)> {
-    let (files, is_secure) = (TlsFiles::take(url, "amqp1s")?, url.scheme() == "amqp1s");
+    let tls = TlsClient::take(url, "amqp1s")?;
     let form = || bad_url("it must be `amqp1://USER:PASSWORD@HOST:PORT`");
     let parsed = Url::parse(&url.without_options()?).map_err(|_| form())?;
     let host = parsed.host_str().filter(|host| !host.contains(',') && parsed.path().len() <= 1);
@@ -34,8 +34,7 @@ pub(crate) fn open(
             password: text(parsed.password().unwrap_or_default()),
         },
     };
-    let port = parsed.port().unwrap_or(if is_secure { 5671 } else { 5672 });
-    let tls = is_secure.then(|| TlsClient::new(files));
+    let port = parsed.port().unwrap_or(if tls.is_some() { 5671 } else { 5672 });
     let peer = Peer::new(host, port, tls, Login::Sasl(profile), settings.visibility_timeout / 2);
     Ok((peer.clone(), Arc::new(Artemis::new(peer, url.names()))))
 }
