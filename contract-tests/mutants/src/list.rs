@@ -243,7 +243,7 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_stop_repeats_nothing_that_finished_behind_a_waiting_message",
         edits: &[(
             "kit/subscription.rs",
-            "[[]]for number in numbers",
+            "[[]]for number in batch.iter().filter",
             "if BUG { let newest = batch.iter().map(|it| it.position()).max();
                  for (number, entry) in in_flight.entries.iter().filter(|it| Some(*it.0) < newest) {
                  select(&mut selection, *number, entry); } }",

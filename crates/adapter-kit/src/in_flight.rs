@@ -7,6 +7,8 @@ use ferrybus_core::Error;
 use ferrybus_core::adapter::{Delivery, Demand};
 use foldhash::HashMap;
 
+use crate::FetchSettings;
+
 /// A poll beside others is not worth a request for fewer messages.
 const SMALLEST_POLL: usize = 10;
 /// How many retries may wait here for their last moments.
@@ -32,16 +34,13 @@ pub(crate) struct Entry {
 
 /// The polls of one queue.
 struct Polls {
-    limit: usize,
-    max_width: usize,
+    settings: FetchSettings,
     running: usize,
     requested: usize,
     /// How many may run at once. It grows while they come back full, and is 1 on an idle queue.
     width: usize,
     failed_at: Option<Instant>,
-    was_full: bool,
     is_revoked: bool,
-    fetches_ahead: bool,
 }
 
 #[derive(Default)]
@@ -59,19 +58,16 @@ pub(crate) struct InFlight {
 }
 
 impl InFlight {
-    /// Takes the most that one poll can return and the most polls at once. Returns the feed's number.
-    pub fn add_feed(&mut self, limit: usize, max_width: usize, fetches_ahead: bool) -> u64 {
+    /// Returns the feed's number.
+    pub fn add_feed(&mut self, settings: FetchSettings) -> u64 {
         self.last_feed += 1;
         let polls = Polls {
-            limit,
-            max_width,
+            settings,
             running: 0,
             requested: 0,
             width: 1,
             failed_at: None,
-            was_full: false,
             is_revoked: false,
-            fetches_ahead,
         };
         self.polls.insert(self.last_feed, polls);
         self.last_feed
@@ -139,7 +135,7 @@ impl InFlight {
     pub fn plan_polls_ahead(&mut self, wanted: usize, now: Instant) -> Vec<(u64, usize)> {
         match wanted.saturating_sub(self.ready.len()) {
             0 => Vec::new(),
-            room => self.plan(room, now, |polls| polls.fetches_ahead && polls.was_full),
+            room => self.plan(room, now, |polls| polls.settings.ahead && polls.width > 1),
         }
     }
 
@@ -153,7 +149,8 @@ impl InFlight {
         for (feed, polls) in self.polls.iter_mut().filter(|it| !it.1.is_revoked && picks(it.1)) {
             let rests = polls.failed_at.is_some_and(|at| now < at + ERROR_PAUSE);
             while !rests && polls.running < polls.width && self.waiting.len() < MOST_WAITING {
-                let share = wanted.div_ceil(polls.width).max(SMALLEST_POLL).min(polls.limit);
+                let share =
+                    wanted.div_ceil(polls.width).max(SMALLEST_POLL).min(polls.settings.limit);
                 let count = share.min(wanted.saturating_sub(polls.requested));
                 if polls.running > 0 && count < SMALLEST_POLL {
                     break;
@@ -173,12 +170,11 @@ impl InFlight {
         polls.requested -= asked;
         polls.width = match got {
             Some(got) if 2 * got >= asked.min(2 * SMALLEST_POLL) => {
-                polls.max_width.min(polls.width + 1)
+                polls.settings.overlap.min(polls.width + 1)
             }
             Some(1..) => polls.width,
             _ => polls.width.div_ceil(2),
         };
-        polls.was_full = got == Some(asked);
         polls.failed_at = got.is_none().then_some(now);
         self.has_failed |= got.is_none();
     }
@@ -204,7 +200,7 @@ mod tests {
 
     fn one_feed() -> (InFlight, u64, Instant) {
         let mut in_flight = InFlight::default();
-        let feed = in_flight.add_feed(10, 32, false);
+        let feed = in_flight.add_feed(FetchSettings { overlap: 32, ..FetchSettings::new(10) });
         (in_flight, feed, Instant::now())
     }
 
@@ -223,15 +219,16 @@ mod tests {
     }
 
     #[test]
-    fn a_feed_is_polled_ahead_only_after_a_full_poll_and_within_the_demand() {
-        let (mut in_flight, now) = (InFlight::default(), Instant::now());
-        let (eager, other) = (in_flight.add_feed(10, 1, true), in_flight.add_feed(10, 1, false));
-        assert_eq!(in_flight.plan_polls(10, now), [(eager, 10), (other, 10)]);
-        [eager, other].into_iter().for_each(|feed| in_flight.polled(feed, 10, Some(10), now));
-        assert_eq!(in_flight.plan_polls_ahead(7, now), [(eager, 7)]);
-        assert_eq!(in_flight.plan_polls_ahead(7, now), []);
-        in_flight.polled(eager, 7, Some(6), now);
-        assert_eq!(in_flight.plan_polls_ahead(7, now), []);
+    fn a_feed_is_polled_ahead_only_on_a_backlog_and_within_the_demand() {
+        let (mut in_flight, other, now) = one_feed();
+        let eager =
+            in_flight.add_feed(FetchSettings { overlap: 2, ahead: true, ..FetchSettings::new(10) });
+        assert_eq!(in_flight.plan_polls(10, now), [(other, 10), (eager, 10)]);
+        [other, eager].into_iter().for_each(|feed| in_flight.polled(feed, 10, Some(10), now));
+        assert_eq!(in_flight.plan_polls_ahead(15, now), [(eager, 10)]);
+        assert_eq!(in_flight.plan_polls_ahead(15, now), []);
+        in_flight.polled(eager, 10, Some(0), now);
+        assert_eq!(in_flight.plan_polls_ahead(15, now), []);
     }
 
     #[test]

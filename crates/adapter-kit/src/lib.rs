@@ -75,7 +75,7 @@ pub use endpoint::{is_endpoint, is_loopback, is_loopback_host};
 pub use envelope::{Envelope, native_key};
 pub use names::{hashed_name, is_hashed};
 pub use partitioned::{PartitionedSubscription, Partitions};
-pub use queue::{Queue, QueueSender, ReceivedMessage, in_chunks};
+pub use queue::{FetchSettings, Queue, QueueSender, ReceivedMessage, in_chunks};
 pub use reconnecting::{Disconnect, Reconnecting};
 pub use replay::{in_waves, replay_claimed};
 pub use results::{found, permitted, unless};

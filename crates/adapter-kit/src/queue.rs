@@ -39,6 +39,30 @@ impl ReceivedMessage {
     }
 }
 
+/// How a [`Queue`] is fetched from. Start from [`FetchSettings::new`], and set what differs.
+#[derive(Clone, Copy, Debug)]
+pub struct FetchSettings {
+    /// The most messages that one fetch can return.
+    pub limit: usize,
+    /// How many fetches may overlap. More than 1 is safe only if a key's messages never come in
+    /// different fetches. A queue of [`Partitions`](crate::Partitions) always gets one at a time.
+    pub overlap: usize,
+    /// Whether to fetch the next messages while the runtime works on the last. That is faster on a
+    /// nearby broker, and an instance then holds up to twice as many.
+    pub ahead: bool,
+    /// How long an idle consumer's fetch waits, if it must be so long that a stop has to abandon it.
+    pub long_poll: Option<Duration>,
+    /// How many fetches in a row must find nothing before the queue counts as empty.
+    pub misses_when_empty: u32,
+}
+
+impl FetchSettings {
+    /// One fetch at a time, when the runtime has room.
+    pub fn new(limit: usize) -> Self {
+        Self { limit, overlap: 1, ahead: false, long_poll: None, misses_when_empty: 1 }
+    }
+}
+
 /// Where envelopes can be sent.
 ///
 /// Calls may overlap, and each must end by itself, even on a silent network. A batch may have any
@@ -70,8 +94,8 @@ pub trait QueueSender: Send + Sync + 'static {
 /// The rules for calls are those of [`QueueSender`].
 #[async_trait]
 pub trait Queue: QueueSender {
-    /// The most messages that one `fetch` can return.
-    fn fetch_limit(&self) -> usize;
+    /// How to use `fetch`.
+    fn fetch_settings(&self) -> FetchSettings;
 
     /// Receives up to `max` messages, and hides them for `timeout`. If there are none, it waits for
     /// about `wait`. A `Conflict` says that every message in flight has been taken back, and
@@ -99,28 +123,6 @@ pub trait Queue: QueueSender {
     /// How many messages the broker had dropped, unread by this queue's group, when it was opened.
     fn missed(&self) -> u64 {
         0
-    }
-
-    /// How many fetches may overlap. More than 1 is safe only if a key's messages never come in
-    /// different fetches. A queue of [`Partitions`](crate::Partitions) always gets one at a time.
-    fn most_fetches(&self) -> usize {
-        1
-    }
-
-    /// Whether to fetch the next messages while the runtime works on the last. That is faster on a
-    /// nearby broker, and an instance then holds up to twice as many.
-    fn fetches_ahead(&self) -> bool {
-        false
-    }
-
-    /// How long an idle consumer's fetch waits, if it must be so long that a stop has to abandon it.
-    fn long_poll(&self) -> Option<Duration> {
-        None
-    }
-
-    /// How many fetches in a row must find nothing before the queue counts as empty.
-    fn misses_when_empty(&self) -> u32 {
-        1
     }
 
     /// How long it keeps a message, if that is known not to be for ever.

@@ -17,7 +17,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::scan_marker::ScanMarker;
-use crate::{Queue, QueueSettings, ReceivedMessage, Spool, permitted, replay_claimed};
+use crate::{
+    FetchSettings, Queue, QueueSettings, ReceivedMessage, Spool, permitted, replay_claimed,
+};
 
 /// Pub/Sub's longest visibility timeout.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -146,15 +148,17 @@ impl QueueScan {
     }
 
     async fn take_all(&mut self, restore: Restore<'_>, began: SystemTime) -> Result<()> {
-        let (newest, most) = (began + CLOCK_SKEW, self.dead.fetch_limit());
+        let FetchSettings { limit, overlap, misses_when_empty, .. } = self.dead.fetch_settings();
+        let newest = began + CLOCK_SKEW;
         let (mut width, mut misses, mut taken) = (1, 0, 0);
-        while misses < self.dead.misses_when_empty() {
+        while misses < misses_when_empty {
             if taken >= MOST_LETTERS {
                 self.partial = Some(format!("a listing ends at {MOST_LETTERS} dead letters"));
                 return Ok(());
             }
             let round =
-                join_all((0..width).map(|_| self.dead.fetch(most, self.timeout, FETCH_WAIT))).await;
+                join_all((0..width).map(|_| self.dead.fetch(limit, self.timeout, FETCH_WAIT)))
+                    .await;
             let (mut found, mut outcome) = (Vec::new(), Ok(()));
             for fetch in round {
                 match fetch {
@@ -172,7 +176,7 @@ impl QueueScan {
             outcome?;
             // Newer ones may never stop coming.
             misses = if found.iter().all(|one| one.stored_at > newest) { misses + 1 } else { 0 };
-            width = (2 * found.len() / most).clamp(1, MOST_FETCHES.min(self.dead.most_fetches()));
+            width = (2 * found.len() / limit).clamp(1, MOST_FETCHES.min(overlap));
             taken += found.len();
             self.held_from_before += found.iter().filter(|it| it.stored_at < began).count() as u64;
             for one in found {

@@ -19,7 +19,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use crate::in_flight::{Entry, InFlight, Stage};
-use crate::{Envelope, Queue, QueueSender, QueueSettings, ReceivedMessage};
+use crate::{Envelope, FetchSettings, Queue, QueueSender, QueueSettings, ReceivedMessage};
 
 /// A stop waits this long for the last poll.
 const POLL_WAIT: Duration = Duration::from_secs(2);
@@ -118,17 +118,17 @@ impl QueueSubscription {
         let subscription = Self { shared, closed, _close_on_drop };
         for (topic, queues) in subscription.shared.topics.iter().enumerate() {
             for queue in &queues.feeds {
-                subscription.add_feed(topic, queue.clone(), queue.most_fetches());
+                subscription.add_feed(topic, queue.clone(), queue.fetch_settings().overlap);
             }
         }
         subscription
     }
 
     /// Starts to consume a queue, under a lease of its own. Returns the feed's number.
-    pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>, most_fetches: usize) -> u64 {
+    pub(crate) fn add_feed(&self, topic: usize, queue: Arc<dyn Queue>, overlap: usize) -> u64 {
         let (shared, lease) = (&self.shared, self.shared.request.monitor.lease());
         let mut in_flight = shared.in_flight.lock();
-        let number = in_flight.add_feed(queue.fetch_limit(), most_fetches, queue.fetches_ahead());
+        let number = in_flight.add_feed(FetchSettings { overlap, ..queue.fetch_settings() });
         shared.feeds.lock().insert(number, Feed { queue, topic, lease });
         shared.arrived.notify_one();
         number
@@ -195,13 +195,14 @@ impl Shared {
     async fn poll(self: Arc<Self>, number: u64, count: usize) {
         let Some(feed) = self.feed(number) else { return };
         let (queue, timeout) = (&feed.queue, self.settings.visibility_timeout);
+        let long_poll = queue.fetch_settings().long_poll;
         let abandon = async {
             self.closing.cancelled().await;
             tokio::time::sleep(LAST_ANSWER).await;
         };
         let result = tokio::select! {
-            result = queue.fetch(count, timeout, queue.long_poll().unwrap_or(POLL_WAIT)) => result,
-            () = abandon, if queue.long_poll().is_some() => return,
+            result = queue.fetch(count, timeout, long_poll.unwrap_or(POLL_WAIT)) => result,
+            () = abandon, if long_poll.is_some() => return,
         };
         let got = result.as_ref().ok().map(Vec::len);
         let (mut parked, mut unwanted) = (BTreeMap::<u64, Vec<String>>::new(), Vec::new());
@@ -396,14 +397,10 @@ impl Subscription for QueueSubscription {
     }
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
-        let mut numbers =
-            Vec::from_iter(batch.iter().filter(|it| is_own(**it)).map(|it| it.position()));
-        // A broker with a log deletes most cheaply in the order of delivery.
-        numbers.sort();
         let mut selection = Selection::new();
         {
             let mut in_flight = self.shared.in_flight.lock();
-            for number in numbers {
+            for number in batch.iter().filter(|it| is_own(**it)).map(|it| it.position()) {
                 if let Some(entry) = in_flight.entries.get_mut(&number) {
                     entry.stage = Stage::Deleting;
                     select(&mut selection, number, entry);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_adapter_kit::{
-    Envelope, Queue, QueueDeadLetters, QueueSender, QueueSettings, ReceivedMessage,
+    Envelope, FetchSettings, Queue, QueueDeadLetters, QueueSender, QueueSettings, ReceivedMessage,
 };
 use ferrybus_core::adapter::{
     DeadLetterScan, DeadLetterStore, GroupRecords, Narrowing, Resolution, async_trait,
@@ -42,8 +42,8 @@ impl QueueSender for Operator {
 
 #[async_trait]
 impl Queue for Operator {
-    fn fetch_limit(&self) -> usize {
-        10
+    fn fetch_settings(&self) -> FetchSettings {
+        FetchSettings::new(10)
     }
 
     async fn fetch(&self, _: usize, _: Duration, _: Duration) -> Result<Vec<ReceivedMessage>> {

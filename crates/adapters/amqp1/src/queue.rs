@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use fe2o3_amqp::Receiver;
 use fe2o3_amqp::types::messaging::Source;
-use ferrybus_adapter_kit::{Envelope, Queue, QueueSender, QueueSettings, ReceivedMessage};
+use ferrybus_adapter_kit::{
+    Envelope, FetchSettings, Queue, QueueSender, QueueSettings, ReceivedMessage,
+};
 use ferrybus_core::adapter::async_trait;
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::join_all;
@@ -194,8 +196,8 @@ impl QueueSender for AmqpQueue {
 
 #[async_trait]
 impl Queue for AmqpQueue {
-    fn fetch_limit(&self) -> usize {
-        MOST_CREDIT
+    fn fetch_settings(&self) -> FetchSettings {
+        FetchSettings::new(MOST_CREDIT)
     }
 
     async fn message_count(&self) -> Result<Option<u64>> {

@@ -14,7 +14,8 @@ use aws_sdk_sqs::types::{
     SendMessageBatchRequestEntry,
 };
 use ferrybus_adapter_kit::{
-    Envelope, Queue, QueueSender, ReceivedMessage, decode_attributes, decode_verbatim, in_chunks,
+    Envelope, FetchSettings, Queue, QueueSender, ReceivedMessage, decode_attributes,
+    decode_verbatim, in_chunks,
 };
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{async_trait, unix_millis};
@@ -170,12 +171,8 @@ impl SqsQueue {
 
 #[async_trait]
 impl Queue for SqsQueue {
-    fn fetch_limit(&self) -> usize {
-        BATCH_ENTRIES
-    }
-
-    fn most_fetches(&self) -> usize {
-        32
+    fn fetch_settings(&self) -> FetchSettings {
+        FetchSettings { overlap: 32, ..FetchSettings::new(BATCH_ENTRIES) }
     }
 
     async fn retention(&self) -> Result<Option<Duration>> {

@@ -13,6 +13,7 @@ use serde_json::Value;
 use tokio::sync::broadcast;
 
 const TIMEOUT: Duration = Duration::from_secs(9);
+pub(crate) const PULL: &str = "$JS.API.CONSUMER.MSG.NEXT";
 
 pub(crate) struct Connection {
     servers: Vec<ServerAddr>,
@@ -21,7 +22,8 @@ pub(crate) struct Connection {
     tls: Option<TlsClient>,
     /// The errors that the server sends by themselves.
     complaints: broadcast::Sender<String>,
-    pub client: Reconnecting<Client>,
+    /// Deliveries have a connection of their own, so that they hold up no other answer.
+    pub clients: [Reconnecting<Client>; 2],
 }
 
 pub(crate) fn failed(kind: ErrorKind, cause: impl Into<BoxError>) -> Error {
@@ -71,7 +73,7 @@ impl Connection {
             creds: url.take("creds")?,
             tls: TlsClient::take(url, "natss")?,
             complaints: broadcast::Sender::new(256),
-            client: Reconnecting::new(TIMEOUT),
+            clients: [TIMEOUT; 2].map(Reconnecting::new),
         })
     }
 
@@ -114,6 +116,7 @@ impl Connection {
     where
         F: Future<Output = Result<T>>,
     {
+        let client = &self.clients[usize::from(filter.starts_with(PULL))];
         let mut complaints = self.complaints.subscribe();
         // A missing right gets no answer and no code, but only a complaint that quotes the subject.
         let refusal = async {
@@ -125,7 +128,7 @@ impl Connection {
             }
         };
         tokio::select! {
-            result = self.client.call(|lost| self.connect(lost), work) => result,
+            result = client.call(|lost| self.connect(lost), work) => result,
             refused = refusal => refused,
         }
     }

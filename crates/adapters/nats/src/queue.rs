@@ -7,14 +7,14 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use async_nats::{Client, StatusCode};
 use bytes::Bytes;
-use ferrybus_adapter_kit::{Envelope, Queue, QueueSender, ReceivedMessage};
+use ferrybus_adapter_kit::{Envelope, FetchSettings, Queue, QueueSender, ReceivedMessage};
 use ferrybus_core::adapter::async_trait;
 use ferrybus_core::{ErrorKind, Result};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::connection::{failed, unavailable};
+use crate::connection::{PULL, failed, unavailable};
 use crate::order::{Cursor, Position};
 use crate::stream::{Stream, filters};
 use crate::wire;
@@ -24,6 +24,8 @@ const LONGEST_WAIT: Duration = Duration::from_millis(750);
 /// What the pulls of all partitions should come to. A pull's own `max_bytes` would not do: the server
 /// then reorders redeliveries, and in a cluster ends the pull before its messages have come.
 const PULL_BYTES: usize = 8 << 20;
+/// The server deals messages out among open pulls, so the next waits this long for half of the last.
+const TURN_WAIT: Duration = Duration::from_millis(20);
 
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or(0)
@@ -55,6 +57,7 @@ struct Consumer {
     largest: AtomicUsize,
     /// Only a partition has one.
     cursor: Mutex<Option<Cursor>>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 pub(crate) async fn open_queue(stream: Arc<Stream>, name: &str) -> Result<Arc<dyn Queue>> {
@@ -67,7 +70,8 @@ pub(crate) async fn open_queue(stream: Arc<Stream>, name: &str) -> Result<Arc<dy
         let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
         return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
     }
-    Ok(Arc::new(Consumer { stream, path, opened, largest: (1 << 20).into(), cursor: None.into() }))
+    let (largest, turn, cursor) = ((1 << 20).into(), ().into(), None.into());
+    Ok(Arc::new(Consumer { stream, path, opened, largest, turn, cursor }))
 }
 
 impl Consumer {
@@ -83,9 +87,10 @@ impl Consumer {
     async fn pull(&self, max: usize, no_wait: bool) -> Result<Vec<ReceivedMessage>> {
         let (stream, mut largest, is_partition) = (&self.stream, 1, self.cursor.lock().is_some());
         let fitting = PULL_BYTES / stream.subjects.len().max(1) / self.largest.load(Relaxed);
-        let max = max.min(self.fetch_limit()).min(fitting).max(1);
+        let max = max.min(self.fetch_settings().limit).min(fitting).max(1);
+        let mut turn = tokio::time::timeout(TURN_WAIT, self.turn.lock()).await.ok();
         let mut received = Vec::with_capacity(max);
-        let next = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
+        let next = format!("{PULL}.{}", self.path);
         let request = json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
         let pulling = async |client: Client| {
             let (inbox, body) = (client.new_inbox(), request.to_string().into());
@@ -101,6 +106,7 @@ impl Consumer {
                 }
                 self.largest.store(largest, Relaxed);
                 received.push(read(answer, stream, is_partition));
+                turn.take_if(|_| 2 * received.len() >= max);
             }
             Ok(())
         };
@@ -133,13 +139,10 @@ impl QueueSender for Consumer {
 
 #[async_trait]
 impl Queue for Consumer {
-    fn fetch_limit(&self) -> usize {
-        let limit = |name: &str| self.opened["config"][name].as_u64().filter(|limit| *limit > 0);
-        ["max_batch", "max_ack_pending"].into_iter().filter_map(limit).fold(512, u64::min) as usize
-    }
-
-    fn fetches_ahead(&self) -> bool {
-        true
+    fn fetch_settings(&self) -> FetchSettings {
+        let limit = |name| self.opened["config"][name].as_u64().filter(|it| *it > 0).unwrap_or(512);
+        let most = limit("max_batch").min(limit("max_ack_pending"));
+        FetchSettings { overlap: 2, ahead: true, ..FetchSettings::new(most.min(512) as usize) }
     }
 
     async fn fetch(

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ferrybus_adapter_kit::{
     DEAD, Queue, QueueBroker, QueueSender, QueueSettings, RETRY, VersionedStore, found,
 };
-use ferrybus_core::adapter::{BrokerUrl, Capabilities, Names, Resource, async_trait};
+use ferrybus_core::adapter::{self, BrokerUrl, Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{ErrorKind, Result, Topic};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde_json::{Map, Value, json};
 
 use crate::connection::{Connection, failed};
@@ -107,6 +107,8 @@ impl QueueBroker for JetStream {
         capabilities.max_header_bytes = HEADER_ROOM / 4;
         capabilities.sends_in_flight = 8;
         capabilities.counts_deliveries = true;
+        // One that is out of turn makes the server rewrite a block of the stream.
+        capabilities.acknowledgement = adapter::Acknowledgement::InOrder;
     }
 
     fn topic_resources(&self, topic: &Topic) -> Vec<Resource> {
@@ -188,6 +190,6 @@ impl QueueBroker for JetStream {
     }
 
     async fn close(&self) {
-        self.connection.client.close().await;
+        join_all(self.connection.clients.iter().map(|client| client.close())).await;
     }
 }

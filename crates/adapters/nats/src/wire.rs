@@ -50,8 +50,9 @@ pub(crate) fn decode(headers: Option<&HeaderMap>, body: Bytes, key: Option<Strin
     let attributes = headers.into_iter().flat_map(HeaderMap::iter).flat_map(|(name, values)| {
         let name: &str = name.as_ref();
         let ours = if matches!(name, DATA_TYPE | EVENT_FORMAT) { CONTENT_TYPE } else { name };
+        let is_escaped = |value: &str| name.starts_with("ce-") && value.contains('%');
         values.iter().map(move |value| match value.as_str() {
-            text if name.starts_with("ce-") => (ours, percent_decode_str(text).into()),
+            text if is_escaped(text) => (ours, percent_decode_str(text).into()),
             text => (ours, Cow::from(text.as_bytes())),
         })
     });

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use ferrybus_adapter_kit::{
-    Envelope, Queue, QueueSender, ReceivedMessage, SubscriberCheck, decode_attributes,
-    decode_verbatim, in_chunks, permitted,
+    Envelope, FetchSettings, Queue, QueueSender, ReceivedMessage, SubscriberCheck,
+    decode_attributes, decode_verbatim, in_chunks, permitted,
 };
 use ferrybus_core::Result;
 use ferrybus_core::adapter::async_trait;
@@ -52,21 +52,14 @@ fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> ReceivedMe
 
 #[async_trait]
 impl Queue for PubSubQueue {
-    fn fetch_limit(&self) -> usize {
-        MOST_PULLED
-    }
-
-    fn most_fetches(&self) -> usize {
-        32
-    }
-
-    /// Google may deliver messages to a pull just as it times out, so pulls must seldom do that.
-    fn long_poll(&self) -> Option<Duration> {
-        Some(Duration::from_secs(20))
-    }
-
-    fn misses_when_empty(&self) -> u32 {
-        if self.clients.is_emulator { 1 } else { 6 }
+    fn fetch_settings(&self) -> FetchSettings {
+        FetchSettings {
+            overlap: 32,
+            // Google may deliver messages to a pull just as it times out, so pulls must seldom do that.
+            long_poll: Some(Duration::from_secs(20)),
+            misses_when_empty: if self.clients.is_emulator { 1 } else { 6 },
+            ..FetchSettings::new(MOST_PULLED)
+        }
     }
 
     async fn retention(&self) -> Result<Option<Duration>> {

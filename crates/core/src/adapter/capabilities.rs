@@ -6,6 +6,9 @@ use std::time::Duration;
 pub enum Acknowledgement {
     /// One by one.
     Single,
+    /// One by one, but most cheaply in the order of the receipts. The runtime sorts them, and waits
+    /// up to 10 ms for an earlier message that is still running.
+    InOrder,
     /// By a position in a log, which covers everything before it.
     Cumulative,
 }

@@ -69,7 +69,7 @@ impl Demand {
     }
 }
 
-/// Names a delivery to the adapter that made it. The numbers mean nothing to the runtime.
+/// Names a delivery to the adapter that made it. The runtime only ever compares the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Receipt {
     source: u64,

@@ -37,10 +37,10 @@ pub(super) async fn report(
     );
 }
 
-fn begin_round<T>(engine: &Engine, pick: impl FnOnce(&mut ConsumerState) -> &mut Vec<T>) -> Vec<T> {
+fn begin_round<T>(engine: &Engine, pick: impl FnOnce(&mut ConsumerState) -> Vec<T>) -> Vec<T> {
     engine.update(|state| {
         state.settlements.under_way += 1;
-        take(pick(state))
+        pick(state)
     })
 }
 
@@ -69,7 +69,12 @@ async fn acknowledge(engine: &Engine, subscription: &dyn Subscription) {
     loop {
         engine.until(Need::Acks).await;
         let _ = tokio::time::timeout(ACK_LINGER, engine.until(Need::ManyAcks)).await;
-        let batch = begin_round(engine, |state| &mut state.settlements.acks);
+        let batch = begin_round(engine, |state| state.take_acks(Instant::now()));
+        if batch.is_empty() {
+            end_round(engine);
+            tokio::time::sleep(ACK_LINGER).await;
+            continue;
+        }
         let results =
             each_within(engine.bus.timeout, batch.len(), subscription.acknowledge(&batch)).await;
         let failed = batch.iter().zip(&results).filter(|(_, result)| result.is_err());
@@ -95,7 +100,7 @@ async fn retry(engine: &Engine, subscription: &dyn Subscription) {
     loop {
         engine.until(Need::Retries).await;
         let (slots, batch): (Vec<Slot>, Vec<Retry>) =
-            begin_round(engine, |state| &mut state.settlements.retries).into_iter().unzip();
+            begin_round(engine, |state| take(&mut state.settlements.retries)).into_iter().unzip();
         let results =
             each_within(engine.bus.timeout, batch.len(), subscription.retry(&batch)).await;
         let (now, mut failure) = (Instant::now(), None);
@@ -124,7 +129,7 @@ async fn bury(engine: &Engine, subscription: &dyn Subscription, alerts: mpsc::Se
     loop {
         let rejections = if waiting.is_empty() {
             engine.until(Need::Burials).await;
-            begin_round(engine, |state| &mut state.settlements.burials)
+            begin_round(engine, |state| take(&mut state.settlements.burials))
         } else {
             engine.update(|state| take(&mut state.settlements.burials))
         };

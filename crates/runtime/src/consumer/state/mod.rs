@@ -3,6 +3,7 @@
 //! It takes events and the time as arguments, and says what to do. It reads no clock, draws no
 //! random number and does no I/O.
 
+mod acks;
 mod backlogs;
 mod breaker;
 mod clock;
@@ -24,7 +25,7 @@ mod window;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::{Capabilities, Delays, Demand, LeaseState, Receipt};
+use ferrybus_core::adapter::{Acknowledgement, Capabilities, Delays, Demand, LeaseState, Receipt};
 use slab::Slab;
 use tokio::time::Instant;
 
@@ -70,6 +71,7 @@ pub(super) struct ConsumerState {
     remembered: Remembered,
     window: Window,
     delays: Delays,
+    acknowledgement: Acknowledgement,
     /// How many calls are running.
     running: usize,
     /// How many more messages may finish, less those that are running.
@@ -113,6 +115,7 @@ impl ConsumerState {
             rate: RateLimiter::new(settings.rate, now),
             remembered: Remembered::new(broker),
             delays: broker.delays,
+            acknowledgement: broker.acknowledgement,
             running: 0,
             quota: settings.max_messages.unwrap_or(usize::MAX),
             is_paused_by_caller: false,

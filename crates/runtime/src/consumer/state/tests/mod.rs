@@ -274,3 +274,20 @@ fn no_more_messages_finish_than_the_quota() {
     assert_eq!((calls.len(), h.state.settlements.acks.len()), (4, 3));
     assert!(h.state.meets(Need::QuotaReached));
 }
+
+#[test]
+fn acknowledgements_in_order_wait_a_moment_for_an_earlier_call_unless_it_has_a_key() {
+    let mut h = Harness::new(|_| {});
+    h.state.acknowledgement = Acknowledgement::InOrder;
+    ["k:0", "a", "b", "slow", "c"].into_iter().for_each(|text| h.admit(text));
+    let mut jobs = Vec::from_iter(std::iter::from_fn(|| h.take()));
+    for text in ["c", "b", "a"] {
+        let place = jobs.iter().position(|job| text_of(job) == text).unwrap();
+        h.finish(jobs.remove(place), Ends::Done);
+    }
+    let mut taken_after = |millis| {
+        let acks = h.state.take_acks(h.now + Duration::from_millis(millis));
+        Vec::from_iter(acks.iter().map(|it| h.texts[it.position() as usize].clone()))
+    };
+    assert_eq!([0, 9, 10].map(&mut taken_after), [vec!["a", "b"], vec![], vec!["c"]]);
+}
