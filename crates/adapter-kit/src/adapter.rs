@@ -113,11 +113,10 @@ impl<B: QueueBroker> QueueAdapter<B> {
         Ok(None)
     }
 
-    /// Fails if it exists with the other ordering.
-    async fn has_topic(&self, topic: &Topic) -> Result<bool> {
-        match found(self.broker.topic(topic.name()).await)?.map(|it| it.is_ordered()) {
-            Some(Some(is)) if is != topic.is_ordered() => Err(errors::order_mismatch(topic)),
-            existing => Ok(existing.is_some()),
+    async fn check_ordering(&self, topic: &Topic) -> Result<()> {
+        match found(self.broker.topic(topic.name()).await)?.and_then(|it| it.is_ordered()) {
+            Some(is) if is != topic.is_ordered() => Err(errors::order_mismatch(topic)),
+            _ => Ok(()),
         }
     }
 
@@ -171,13 +170,11 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
-        if self.has_topic(topic).await? {
-            return Ok(());
-        }
+        self.check_ordering(topic).await?;
         match self.ensure(self.broker.topic_resources(topic), mode).await? {
             Some(_) => Err(errors::missing_topic(topic.name())),
             // Someone else may have made it in the meantime, with the other ordering.
-            None => self.has_topic(topic).await.map(drop),
+            None => self.check_ordering(topic).await,
         }
     }
 
@@ -187,7 +184,7 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn missing(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
-        self.has_topic(topic).await?;
+        self.check_ordering(topic).await?;
         let mut resources = self.broker.topic_resources(topic);
         resources.extend(self.broker.group_resources(topic, group).await?);
         self.absent(resources).await
@@ -198,7 +195,7 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
     }
 
     async fn delete_topic(&self, topic: &Topic) -> Result<()> {
-        self.has_topic(topic).await?;
+        self.check_ordering(topic).await?;
         self.delete_all(self.broker.topic_resources(topic)).await
     }
 

@@ -79,9 +79,20 @@ impl QueueScan {
         // A later count would include those that never stop coming.
         let began = SystemTime::now();
         let count = permitted(dead.message_count().await)?.flatten();
-        let records = records.ok_or_else(|| Error::new(ErrorKind::Config, "it has no records"));
         // A scan that can count leaves one too, for an operator who has no right to count.
-        let marker = async { ScanMarker::create(records?, timeout_of(settings)).await }.await;
+        let marker = match records {
+            Some(records) => ScanMarker::create(records, timeout_of(settings)).await,
+            None => Err(Error::new(ErrorKind::NotFound, "the group has no records")),
+        };
+        match &marker {
+            Err(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::NotFound) => {
+                tracing::debug!(%error, "the listing is not noted in the group's records");
+            }
+            // Those who cannot count would replay past what this scan holds.
+            Err(error) if count.is_none() || error.is_temporary() => return Err(error.clone()),
+            Err(error) => tracing::warn!(%error, "cannot note the listing in the group's records"),
+            Ok(_) => {}
+        }
         let is_another_open = async || marker.clone()?.is_another_open().await;
         let was_another_open = if count.is_none() { is_another_open().await } else { Ok(false) };
         let mut scan =

@@ -19,6 +19,8 @@ struct Broker {
     letters: Mutex<BTreeMap<String, bool>>,
     records: Mutex<BTreeMap<String, String>>,
     replayed: Mutex<usize>,
+    /// What the next write of records fails with.
+    outage: Mutex<Option<Error>>,
 }
 
 #[derive(Clone)]
@@ -79,6 +81,7 @@ impl GroupRecords for Operator {
 
     async fn write(&self, changes: &BTreeMap<String, Option<String>>) -> Result<()> {
         allow(self.has_records)?;
+        self.broker.outage.lock().take().map_or(Ok(()), Err)?;
         let mut records = self.broker.records.lock();
         records.retain(|name, _| !changes.contains_key(name));
         records.extend(changes.iter().filter_map(|(name, it)| Some((name.clone(), it.clone()?))));
@@ -135,4 +138,14 @@ async fn a_replay_needs_the_count_or_the_records_and_a_discard_neither() -> Resu
     resolve(&Operator { may_count: true, ..neither.clone() }, Resolution::Replay).await?;
     assert_eq!(*neither.broker.replayed.lock(), 1);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_listing_that_fails_to_note_itself_hides_nothing() {
+    for may_count in [false, true] {
+        let operator = Operator { broker: Arc::default(), may_count, has_records: true };
+        *operator.broker.outage.lock() = Some(Error::new(ErrorKind::Unavailable, "down"));
+        assert_eq!(scan(&operator).await.err().map(|it| it.kind()), Some(ErrorKind::Unavailable));
+        assert!(operator.broker.letters.lock()["0"]);
+    }
 }

@@ -13,7 +13,6 @@ use serde_json::Value;
 use tokio::sync::broadcast;
 
 const TIMEOUT: Duration = Duration::from_secs(9);
-pub(crate) const PULL: &str = "$JS.API.CONSUMER.MSG.NEXT";
 
 pub(crate) struct Connection {
     servers: Vec<ServerAddr>,
@@ -22,8 +21,7 @@ pub(crate) struct Connection {
     tls: Option<TlsClient>,
     /// The errors that the server sends by themselves.
     complaints: broadcast::Sender<String>,
-    /// Deliveries have a connection of their own, so that they hold up no other answer.
-    pub clients: [Reconnecting<Client>; 2],
+    pub client: Reconnecting<Client>,
 }
 
 pub(crate) fn failed(kind: ErrorKind, cause: impl Into<BoxError>) -> Error {
@@ -73,7 +71,7 @@ impl Connection {
             creds: url.take("creds")?,
             tls: TlsClient::take(url, "natss")?,
             complaints: broadcast::Sender::new(256),
-            clients: [TIMEOUT; 2].map(Reconnecting::new),
+            client: Reconnecting::new(TIMEOUT),
         })
     }
 
@@ -116,7 +114,6 @@ impl Connection {
     where
         F: Future<Output = Result<T>>,
     {
-        let client = &self.clients[usize::from(filter.starts_with(PULL))];
         let mut complaints = self.complaints.subscribe();
         // A missing right gets no answer and no code, but only a complaint that quotes the subject.
         let refusal = async {
@@ -128,7 +125,7 @@ impl Connection {
             }
         };
         tokio::select! {
-            result = client.call(|lost| self.connect(lost), work) => result,
+            result = self.client.call(|lost| self.connect(lost), work) => result,
             refused = refusal => refused,
         }
     }

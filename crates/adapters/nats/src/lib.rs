@@ -1,7 +1,6 @@
 //! The NATS JetStream adapter of ferrybus, and the example of `docs/adapters.md`.
 //!
-//! It uses only public API. It implements the kit's `QueueBroker`, `Queue` and `VersionedStore`, and
-//! the kit makes an adapter of them.
+//! It uses only public API: the kit makes an adapter of its `QueueBroker`, `Queue` and `VersionedStore`.
 
 mod connection;
 mod order;

@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::connection::{PULL, failed, unavailable};
+use crate::connection::{Connection, failed, unavailable};
 use crate::order::{Cursor, Position};
 use crate::stream::{Stream, filters};
 use crate::wire;
@@ -47,7 +47,8 @@ fn read(message: async_nats::Message, stream: &Stream, is_partition: bool) -> Re
     received
 }
 
-struct Consumer {
+pub(crate) struct Consumer {
+    pulls: Arc<Connection>,
     stream: Arc<Stream>,
     /// `STREAM.CONSUMER`, as the API has it.
     path: String,
@@ -60,21 +61,21 @@ struct Consumer {
     turn: tokio::sync::Mutex<()>,
 }
 
-pub(crate) async fn open_queue(stream: Arc<Stream>, name: &str) -> Result<Arc<dyn Queue>> {
-    let path = format!("{}.{name}", stream.name);
-    let opened = stream.connection.api(&format!("CONSUMER.INFO.{path}"), Value::Null).await?;
-    let config = &opened["config"];
-    let lossy = ["max_deliver", "backoff", "deliver_subject", "headers_only"];
-    let is_off = |it: &Value| it.is_null() || *it == -1 || *it == false;
-    if config["ack_policy"] != "explicit" || !lossy.iter().all(|name| is_off(&config[name])) {
-        let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
-        return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
-    }
-    let (largest, turn, cursor) = ((1 << 20).into(), ().into(), None.into());
-    Ok(Arc::new(Consumer { stream, path, opened, largest, turn, cursor }))
-}
-
 impl Consumer {
+    pub async fn open(pulls: Arc<Connection>, stream: Arc<Stream>, name: &str) -> Result<Self> {
+        let path = format!("{}.{name}", stream.name);
+        let opened = pulls.api(&format!("CONSUMER.INFO.{path}"), Value::Null).await?;
+        let lossy = ["max_deliver", "backoff", "deliver_subject", "headers_only"];
+        let is_on = |it: &Value| !it.is_null() && *it != -1 && *it != false;
+        let config = &opened["config"];
+        if config["ack_policy"] != "explicit" || lossy.iter().any(|name| is_on(&config[name])) {
+            let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
+            return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
+        }
+        let (largest, turn, cursor) = ((1 << 20).into(), ().into(), None.into());
+        Ok(Self { pulls, stream, path, opened, largest, turn, cursor })
+    }
+
     fn ack_wait(&self) -> Duration {
         Duration::from_nanos(number(&self.opened["config"]["ack_wait"]))
     }
@@ -90,7 +91,7 @@ impl Consumer {
         let max = max.min(self.fetch_settings().limit).min(fitting).max(1);
         let mut turn = tokio::time::timeout(TURN_WAIT, self.turn.lock()).await.ok();
         let mut received = Vec::with_capacity(max);
-        let next = format!("{PULL}.{}", self.path);
+        let next = format!("$JS.API.CONSUMER.MSG.NEXT.{}", self.path);
         let request = json!({"batch": max, "no_wait": no_wait, "expires": LONGEST_WAIT.as_nanos()});
         let pulling = async |client: Client| {
             let (inbox, body) = (client.new_inbox(), request.to_string().into());
@@ -110,7 +111,7 @@ impl Consumer {
             }
             Ok(())
         };
-        match stream.connection.call(&next, pulling).await {
+        match self.pulls.call(&next, pulling).await {
             // Only its description tells that the consumer was deleted.
             Err(error) if received.is_empty() => self.info().await.and(Err(error)),
             _ => Ok(received),
@@ -152,6 +153,7 @@ impl Queue for Consumer {
         wait: Duration,
     ) -> Result<Vec<ReceivedMessage>> {
         let mut received = self.pull(max, true).await?;
+        // It may have returned at once. A consumer has time for a pull that waits, and a scan has not.
         if received.is_empty() && wait >= 2 * LONGEST_WAIT {
             received = self.pull(1, false).await?;
         }

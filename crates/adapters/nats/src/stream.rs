@@ -41,7 +41,9 @@ impl Stream {
     pub async fn open(via: &Arc<Connection>, name: String, chosen: Option<&str>) -> Result<Self> {
         let info = via.api(&format!("STREAM.INFO.{name}"), Value::Null).await?;
         let listed = Vec::from_iter(texts(&info["config"]["subjects"]));
-        let fits = |it: &&str| !it.contains(['*', '>']) && listed.iter().any(|all| covers(all, it));
+        // A mirror lists none, and gets what is published to its origin.
+        let takes = |it: &str| listed.is_empty() || listed.iter().any(|all| covers(all, it));
+        let fits = |it: &&str| !it.contains(['*', '>']) && takes(it);
         let literal = chosen.or(listed.iter().copied().find(fits)).filter(fits);
         let count = info["config"]["metadata"][PARTITIONS].as_str().and_then(|it| it.parse().ok());
         let subjects = match count {

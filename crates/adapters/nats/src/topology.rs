@@ -7,11 +7,10 @@ use ferrybus_adapter_kit::{
 };
 use ferrybus_core::adapter::{self, BrokerUrl, Capabilities, Names, Resource, async_trait};
 use ferrybus_core::{ErrorKind, Result, Topic};
-use futures_util::future::{join_all, try_join_all};
 use serde_json::{Map, Value, json};
 
 use crate::connection::{Connection, failed};
-use crate::queue::open_queue;
+use crate::queue::Consumer;
 use crate::records::State;
 use crate::stream::{PARTITIONS, Stream, texts};
 use crate::wire::HEADER_ROOM;
@@ -27,6 +26,8 @@ fn escape(name: String) -> String {
 /// What [`Nats`](crate::Nats) knows of its server.
 pub struct JetStream {
     connection: Arc<Connection>,
+    /// Pulls never wait behind acknowledgements. Heartbeats go here too, and so stop if pulls do.
+    pulls: Arc<Connection>,
     names: Names,
     settings: QueueSettings,
     /// The subject to publish to, by topic.
@@ -87,6 +88,7 @@ impl QueueBroker for JetStream {
     const SCHEMES: &'static [&'static str] = &["nats", "natss"];
 
     async fn connect(url: &mut BrokerUrl, settings: QueueSettings) -> Result<Self> {
+        let pulls = Arc::new(Connection::new(&mut url.clone())?);
         let (connection, names) = (Arc::new(Connection::new(url)?), url.names());
         let (replicas, subjects) = (url.take("replicas")?, url.take_pairs("subject")?);
         url.finish()?;
@@ -98,7 +100,7 @@ impl QueueBroker for JetStream {
             return Err(failed(ErrorKind::Config, text));
         }
         let replicas = replicas.unwrap_or(if server.cluster.is_some() { 3 } else { 1 });
-        Ok(Self { connection, names, settings, subjects, replicas, max_payload })
+        Ok(Self { connection, pulls, names, settings, subjects, replicas, max_payload })
     }
 
     fn set_capabilities(&self, capabilities: &mut Capabilities) {
@@ -173,16 +175,18 @@ impl QueueBroker for JetStream {
     async fn partitions(&self, topic: &str, group: &str) -> Result<Vec<Arc<dyn Queue>>> {
         let stream = Arc::new(self.topic_stream(topic).await?);
         let names = self.consumer_names(topic, group, stream.partitions.unwrap_or(0));
-        try_join_all(Vec::from_iter(names.iter().map(|it| open_queue(stream.clone(), it)))).await
+        let open = |name| Consumer::open(self.pulls.clone(), stream.clone(), String::as_str(name));
+        let consumers = futures_util::future::try_join_all(names.iter().map(open)).await?;
+        Ok(consumers.into_iter().map(|consumer| Arc::new(consumer) as _).collect())
     }
 
     async fn group_queue(&self, topic: &str, group: &str, role: &str) -> Result<Arc<dyn Queue>> {
         let stream = Stream::open(&self.connection, self.name(topic, group, role), None).await?;
-        open_queue(stream.into(), READER).await
+        Ok(Arc::new(Consumer::open(self.pulls.clone(), stream.into(), READER).await?))
     }
 
     fn store(&self, topic: &str, group: &str) -> Arc<dyn VersionedStore> {
-        Arc::new(State(self.connection.clone(), self.name(topic, group, "state")))
+        Arc::new(State(self.pulls.clone(), self.name(topic, group, "state")))
     }
 
     async fn ping(&self) -> Result<()> {
@@ -190,6 +194,6 @@ impl QueueBroker for JetStream {
     }
 
     async fn close(&self) {
-        join_all(self.connection.clients.iter().map(|client| client.close())).await;
+        tokio::join!(self.connection.client.close(), self.pulls.client.close());
     }
 }

@@ -92,7 +92,8 @@ impl BrokerUrl {
 
     /// The user and the password of `USER[:PASSWORD]@`, percent-decoded.
     pub fn login(&self) -> Option<(String, Option<String>)> {
-        let mut parts = self.address.rsplit_once('@')?.0.splitn(2, ':');
+        let mut parts =
+            self.address.rsplit_once('@').filter(|it| !it.0.is_empty())?.0.splitn(2, ':');
         let mut next = || Some(percent_decode_str(parts.next()?).decode_utf8_lossy().into_owned());
         Some((next()?, next()))
     }

@@ -70,6 +70,7 @@ async fn acknowledge(engine: &Engine, subscription: &dyn Subscription) {
         engine.until(Need::Acks).await;
         let _ = tokio::time::timeout(ACK_LINGER, engine.until(Need::ManyAcks)).await;
         let batch = begin_round(engine, |state| state.take_acks(Instant::now()));
+        // They all wait for an earlier call, and nothing signals when that ends.
         if batch.is_empty() {
             end_round(engine);
             tokio::time::sleep(ACK_LINGER).await;

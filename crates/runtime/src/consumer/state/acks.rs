@@ -20,8 +20,11 @@ impl ConsumerState {
             return acks;
         }
         acks.sort();
+        if self.running == 0 {
+            return acks;
+        }
         let mut first_running = BTreeMap::new();
-        for (_, message) in self.messages.iter().take_while(|_| self.running > 0) {
+        for (_, message) in &self.messages {
             // A key's messages start late, and would hold the others back one after another.
             if matches!(message.phase, Phase::Running { since } if now < since + ORDER_PATIENCE)
                 && message.key().is_none()
