@@ -156,7 +156,9 @@ async fn a_foreign_stream_is_read_in_order_and_published_to_by_its_subject(
 async fn a_consumer_that_would_drop_messages_is_refused(t: Fixture) -> Result<()> {
     let client = client(&t).await?;
     let stream = their_stream(&t, &client, json!({})).await?;
-    for (name, policy, most) in [("few", "explicit", 5), ("careless", "none", -1)] {
+    for (name, policy, most, setting) in
+        [("few", "explicit", 5, "max_deliver=5"), ("careless", "none", -1, "ack_policy")]
+    {
         let config = json!({"durable_name": name, "ack_policy": policy, "max_deliver": most});
         let request = json!({"stream_name": stream, "config": config}).to_string();
         ask(&client, format!("$JS.API.CONSUMER.CREATE.{stream}.{name}"), &[], request).await?;
@@ -169,7 +171,8 @@ async fn a_consumer_that_would_drop_messages_is_refused(t: Fixture) -> Result<()
             .err()
             .context("it started")?;
         ensure!(
-            refusal.kind() == ErrorKind::Config && refusal.to_string().contains(name),
+            refusal.kind() == ErrorKind::Config
+                && [name, setting].iter().all(|it| refusal.to_string().contains(it)),
             "{refusal}"
         );
     }

@@ -67,10 +67,10 @@ impl Consumer {
         let opened = pulls.api(&format!("CONSUMER.INFO.{path}"), Value::Null).await?;
         let lossy = ["max_deliver", "backoff", "deliver_subject", "headers_only"];
         let is_on = |it: &Value| !it.is_null() && *it != -1 && *it != false;
-        let config = &opened["config"];
-        if config["ack_policy"] != "explicit" || lossy.iter().any(|name| is_on(&config[name])) {
-            let needs = format!("needs explicit acknowledgements, and none of {lossy:?}");
-            return Err(failed(ErrorKind::Config, format!("consumer `{name}` {needs}")));
+        let wrong = (opened["config"]["ack_policy"] != "explicit").then_some("ack_policy");
+        if let Some(it) = wrong.or(lossy.into_iter().find(|it| is_on(&opened["config"][it]))) {
+            let text = format!("consumer `{name}` cannot have {it}={}", opened["config"][it]);
+            return Err(failed(ErrorKind::Config, text));
         }
         let (largest, turn, cursor) = ((1 << 20).into(), ().into(), None.into());
         Ok(Self { pulls, stream, path, opened, largest, turn, cursor })

@@ -78,7 +78,7 @@ impl Stream {
             }
             Ok(())
         };
-        let advice = "needs a `subject` option that it takes, with no wildcard";
+        let advice = "needs a `subject` option, TOPIC:SUBJECT, that it takes, with no wildcard";
         match &self.subjects[..] {
             [] => Err(failed(ErrorKind::Config, format!("stream `{}` {advice}", self.name))),
             [only] => self.connection.call(only, publishing).await,
