@@ -71,7 +71,7 @@ impl RabbitMqBuilder {
         }
         let ordered_prefetch = url.take("ordered_prefetch")?.unwrap_or(ORDERED_PREFETCH);
         let routing = Routing::take(&mut url)?.into();
-        let tls = ferrybus_adapter_kit::TlsFiles::take(&mut url, "amqps")?;
+        let tls = ferrybus_adapter_kit::TlsClient::take(&mut url, "amqps")?;
         url.finish()?;
         let rabbit = RabbitMq {
             link: Arc::new(Link::new(&url, heartbeat, tls, self.client_properties)?),

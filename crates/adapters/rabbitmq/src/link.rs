@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use ferrybus_adapter_kit::{TlsClient, TlsFiles};
+use ferrybus_adapter_kit::TlsClient;
 use ferrybus_core::adapter::{BrokerUrl, errors};
 use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::future::join_all;
@@ -85,7 +85,7 @@ impl Link {
     pub fn new(
         url: &BrokerUrl,
         heartbeat: Duration,
-        tls: TlsFiles,
+        tls: Option<TlsClient>,
         client_properties: Vec<(String, String)>,
     ) -> Result<Self> {
         let whole = url.without_options()?;
@@ -96,7 +96,6 @@ impl Link {
         }
         let node = |host| parse_node(&[&whole[..start], host, &whole[end..]].concat(), heartbeat);
         let nodes = whole[start..end].split(',').map(node).collect::<Result<_>>()?;
-        let tls = (url.scheme() == "amqps").then(|| TlsClient::new(tls));
         let mut properties = ConnectionProperties::default();
         for (name, value) in client_properties {
             let name = ShortString::try_new(name).map_err(|cause| {
