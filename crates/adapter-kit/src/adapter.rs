@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Resource,
-    Sender, Signal, Subscribe, Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision,
+    Resource, Sender, Signal, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{ErrorKind, Message, Result, Topic};
 use futures_util::future::try_join_all;
@@ -243,6 +243,13 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
         counts.backlog = try_join_all(waiting).await?.into_iter().sum();
         counts.dead_letters = self.queue(topic, group, DEAD).await?.message_count().await?;
         Ok(counts)
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        let mut queues = self.partitions(topic, group).await?;
+        queues.extend(found(self.queue(topic, group, RETRY).await)?);
+        let peeks = Vec::from_iter(queues.iter().map(|queue| queue.peek(max)));
+        Ok(Peeked::oldest(try_join_all(peeks).await?.concat(), max))
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use ferrybus_core::Result;
-use ferrybus_core::adapter::async_trait;
+use ferrybus_core::adapter::{Peeked, async_trait, errors};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 
@@ -134,6 +134,11 @@ pub trait Queue: QueueSender {
     /// between two operators who replay from a queue of dead letters at once.
     async fn message_count(&self) -> Result<Option<u64>> {
         Ok(None)
+    }
+
+    /// Up to `max` of its messages, oldest first, if the broker can show them without a delivery.
+    async fn peek(&self, _max: usize) -> Result<Vec<Peeked>> {
+        Err(errors::unimplemented("Queue::peek"))
     }
 
     /// Why it may hold more than the `seen` that a scan has received.

@@ -1,6 +1,8 @@
 use crate::{Codec, Topic};
 
 /// A named, versioned contract between services. Implement it with the derive of the same name.
+///
+/// Its payload is JSON unless it names another [`Codec`], so it also derives serde's traits.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an integration event",
     note = "derive `IntegrationEvent` for it; a domain event must be translated into one before it is published"

@@ -41,6 +41,6 @@ async fn main() -> ferrybus::Result<()> {
         .on_batch(100, Duration::from_millis(50), count)
         .layer(MapRequestLayer::new(announce))
         .max_messages(250)
-        .run_until(tokio::signal::ctrl_c())
+        .run_until(ferrybus::shutdown_signal())
         .await
 }

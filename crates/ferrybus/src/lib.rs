@@ -61,7 +61,7 @@ mod schemes;
 pub use bytes::Bytes;
 #[cfg(feature = "amqp1")]
 pub use ferrybus_amqp1::Amqp1;
-pub use ferrybus_core::adapter::Counts;
+pub use ferrybus_core::adapter::{Counts, Peeked};
 #[doc(hidden)]
 pub use ferrybus_core::escape_controls;
 pub use ferrybus_core::{
@@ -82,15 +82,16 @@ pub use ferrybus_pubsub::PubSub;
 #[cfg(feature = "rabbitmq")]
 pub use ferrybus_rabbitmq::{RabbitMq, RabbitMqBuilder};
 pub use ferrybus_runtime::{
-    Audit, AuditFile, AuditRecord, Batch, BatchResult, Bus, Consumer, Context, DeadLetters,
-    Dispatcher, DomainHandler, HandlerError, HandlerResult, Health, Incoming, Publish, ResultExt,
-    RunningConsumer, Scan, Selection, Unhandled, middleware,
+    Audit, AuditFile, AuditRecord, Batch, BatchResult, Bus, Component, Consumer, Context,
+    DeadLetters, Dispatcher, DomainHandler, GroupStatus, Handler, HandlerError, HandlerResult,
+    Health, Incoming, Outgoing, Publish, ResultExt, RunningConsumer, RunningService, Scan,
+    Selection, Service, Stop, Unhandled, middleware, shutdown_signal,
 };
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use ferrybus_sql::Sql;
 #[cfg(feature = "sqs")]
 pub use ferrybus_sqs::Sqs;
-pub use schemes::{connect, register_scheme};
+pub use schemes::{connect, missing_feature, register_scheme};
 
 #[cfg(feature = "eventstore")]
 #[doc(inline)]
@@ -126,15 +127,3 @@ pub mod database {
     #[doc(inline)]
     pub use ferrybus_database::{Database, Dialect, Schema, connect};
 }
-
-/// Compiles and runs the pages' code.
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/deploys.md")]
-#[doc = include_str!("../../../docs/outages.md")]
-struct Consumers;
-
-#[cfg(all(doctest, feature = "eventstore", feature = "postgres"))]
-#[doc = include_str!("../../../docs/databases.md")]
-#[doc = include_str!("../../../docs/other-clients.md")]
-#[doc = include_str!("../../../docs/event-sourcing.md")]
-struct Databases;

@@ -120,18 +120,35 @@ where
 /// | Any other | See [`register_scheme`] |
 ///
 /// Every URL takes `?namespace=NAME`, which prefixes every resource, and `?provision=false`, which
-/// makes a missing topic or group an error. An unreachable broker is an error within 10 s.
+/// makes a missing topic or group an error.
+///
+/// # Errors
+/// - `Config`: the URL is wrong, or needs a feature that this build lacks.
+/// - `Unavailable` or `Timeout`, within 10 s: the broker cannot be reached.
+/// - `Denied`: the broker refused the login.
 pub async fn connect(url: &str) -> Result<Bus> {
     let parsed = BrokerUrl::parse(url)?;
     let open = OPENERS.read().get(parsed.scheme()).cloned();
     open.ok_or_else(|| no_adapter(parsed.scheme()))?(url.to_owned()).await
 }
 
+/// The feature that [`connect`] needs for this URL, if this build lacks it. A program that passes its
+/// own features on can then tell its users how to build it.
+pub fn missing_feature(url: &str) -> Option<&'static str> {
+    let url = BrokerUrl::parse(url).ok()?;
+    feature_of(url.scheme()).filter(|_| !OPENERS.read().contains_key(url.scheme()))
+}
+
+fn feature_of(scheme: &str) -> Option<&'static str> {
+    FEATURES.iter().find(|(_, schemes)| schemes.contains(&scheme)).map(|(feature, _)| *feature)
+}
+
 fn no_adapter(scheme: &str) -> Error {
-    errors::bad_url(match FEATURES.iter().find(|(_, schemes)| schemes.contains(&scheme)) {
-        Some((feature, _)) => {
-            format!("`{scheme}://` needs the `{feature}` feature, which this build lacks")
-        }
+    errors::bad_url(match feature_of(scheme) {
+        Some(feature) => format!(
+            "`{scheme}://` needs the `{feature}` feature, which this build lacks; \
+             run `cargo add ferrybus --features {feature}`"
+        ),
         None => {
             let known = Vec::from_iter(OPENERS.read().keys().cloned());
             format!("unknown scheme `{scheme}`; use {}", known.join(", "))

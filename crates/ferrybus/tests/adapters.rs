@@ -54,6 +54,7 @@ async fn a_closed_port_is_among_the_sources() {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka, rabbitmq, amqp1, nats"]
 async fn a_refused_login_has_the_clients_error_and_no_password() {
     for (server, url, words) in [
         ("kafka", "kafka://ada:hunter2@127.0.0.1:19098?sasl=plain", "Authentication"),
@@ -61,7 +62,7 @@ async fn a_refused_login_has_the_clients_error_and_no_password() {
         ("amqp1", "amqp1://artemis:hunter2@127.0.0.1:15772", "SaslError"),
         ("nats", "nats://nats:hunter2@127.0.0.1:14222", "AuthorizationViolation"),
     ] {
-        let Some(_) = url_of(server) else { continue };
+        url_of(server);
         let error = ferrybus::connect(url).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Denied, "{error}");
         let source = sources(&error)[0];
@@ -93,9 +94,10 @@ async fn the_source_of_an_aws_refusal_leaves_out_the_raw_response() {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka, rabbitmq, amqp1, sqs, kinesis, pubsub"]
 async fn each_adapter_has_the_name_that_its_url_gives() -> ferrybus::Result<()> {
     for server in ["kafka", "rabbitmq", "amqp1", "sqs", "kinesis", "pubsub"] {
-        let Some(url) = url_of(server) else { continue };
+        let url = url_of(server);
         let separator = if url.contains('?') { '&' } else { '?' };
         for option in ["namespace=shop", "broker_name=live"] {
             let url = format!("{url}{separator}{option}");

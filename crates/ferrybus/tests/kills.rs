@@ -4,6 +4,7 @@
 mod common;
 
 use std::collections::HashMap;
+use std::process::ExitCode;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -11,8 +12,10 @@ use ferrybus::inbox::Inbox;
 use ferrybus::outbox::{Outbox, OutboxExt};
 use ferrybus::sqlx::{self, PgPool, Postgres, Transaction};
 use ferrybus::{BoxError, Context, HandlerResult, IntegrationEvent, Topic};
+use libtest_mimic::{Arguments, Completion, Trial};
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
+use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
 use crate::common::eventually;
@@ -132,14 +135,9 @@ impl Run {
 }
 
 async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
-    let urls = match scheme {
-        "pgbouncer" => common::pgbouncer().await.zip(common::brokers::url_of(scheme)),
-        _ => common::postgres().await.zip(common::server(scheme)),
-    };
-    let Some((database, broker)) = urls else {
-        assert!(std::env::var_os("CI").is_none(), "FERRYBUS_TEST_URLS lacks postgres or {scheme}");
-        println!("SKIPPED {scheme}: FERRYBUS_TEST_URLS lacks it or postgres");
-        return Ok(());
+    let (database, broker) = match scheme {
+        "pgbouncer" => (common::pgbouncer().await, common::brokers::url_of(scheme)),
+        _ => (common::postgres().await, common::server(scheme)),
     };
     let (pool, broker) = (
         PgPool::connect(&database).await?,
@@ -199,19 +197,34 @@ async fn test(scheme: &str, options: &str) -> Result<(), BoxError> {
     Ok(())
 }
 
-#[tokio::main]
-async fn main() -> Result<(), BoxError> {
+fn trial(server: &'static str, scheme: &'static str, options: &'static str) -> Trial {
+    Trial::ignorable_test(
+        format!("each_order_is_charged_once_through_kills_on_{server}"),
+        move || {
+            let has_both =
+                |it| common::find_server(it).and(common::find_server("postgres")).is_some();
+            if !(has_both(scheme) || server == "pgbouncer" && common::has_pgbouncer()) {
+                return Ok(Completion::ignored_with(format!("needs postgres, {server}")));
+            }
+            Runtime::new()?.block_on(test(scheme, options))?;
+            Ok(Completion::Completed)
+        },
+    )
+}
+
+fn main() -> Result<ExitCode, BoxError> {
     if let (Ok(role), [_, database, broker]) =
         (std::env::var("FERRYBUS_ROLE"), &Vec::from_iter(std::env::args())[..])
     {
         // Standard input ends with the parent.
         std::thread::spawn(|| std::process::exit(std::io::stdin().lines().count() as i32));
-        return play(&role, database, broker).await;
+        return Runtime::new()?.block_on(play(&role, database, broker)).map(|()| ExitCode::SUCCESS);
     }
-    tokio::try_join!(
-        test("kafka", "&session_timeout=6s"),
-        test("amqp", ""),
-        test("pgbouncer", "&lease=2s")
-    )
-    .map(drop)
+    let trials = vec![
+        trial("kafka", "kafka", "&session_timeout=6s"),
+        trial("rabbitmq", "amqp", ""),
+        trial("pgbouncer", "pgbouncer", "&lease=2s"),
+    ];
+    let arguments = Arguments { test_threads: Some(trials.len()), ..Arguments::from_args() };
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -12,8 +12,9 @@ use ferrybus::{Context, ErrorKind, HandlerError, Kafka, Message, Topic};
 use crate::brokers::{brokers, url_of};
 
 /// The folder of the certificates, if the server is running.
-fn certificates_of(server: &str) -> Option<String> {
-    url_of(server).map(|_| brokers(&["certificates"]).expect("the certificates are made"))
+fn certificates_of(server: &str) -> String {
+    url_of(server);
+    brokers(&["certificates"]).expect("the certificates are made")
 }
 
 /// Publishes, consumes and lists dead letters, which between them use every kind of connection.
@@ -41,8 +42,9 @@ async fn is_refused(url: &str, words: &str) {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn kafka_takes_a_client_certificate() {
-    let Some(tls) = certificates_of("kafka") else { return };
+    let tls = certificates_of("kafka");
     let url = |host, ca, holder| {
         format!(
             "kafkas://{host}:19096?tls_ca={tls}/{ca}.pem&tls_cert={tls}/{holder}.pem&tls_key={tls}/{holder}.key"
@@ -55,8 +57,9 @@ async fn kafka_takes_a_client_certificate() {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn kafka_takes_each_sasl_mechanism() {
-    let Some(tls) = certificates_of("kafka") else { return };
+    let tls = certificates_of("kafka");
     for sasl in ["plain", "scram-sha-256", "scram-sha-512"] {
         let url = |password| {
             format!("kafkas://ada:{password}@127.0.0.1:19097?sasl={sasl}&tls_ca={tls}/ca.pem")
@@ -67,8 +70,9 @@ async fn kafka_takes_each_sasl_mechanism() {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn kafka_sends_a_password_in_the_clear_to_loopback() {
-    let Some(_) = url_of("kafka") else { return };
+    url_of("kafka");
     works("kafka://ada:p%40ss%2Fword@127.0.0.1:19098?sasl=plain").await;
 }
 
@@ -96,8 +100,9 @@ async fn kafka_refuses_to_send_a_password_in_the_clear_to_another_host() {
 }
 
 #[tokio::test]
+#[ignore = "needs rabbitmq"]
 async fn rabbitmq_takes_a_private_ca_and_a_client_certificate() {
-    let Some(tls) = certificates_of("rabbitmq") else { return };
+    let tls = certificates_of("rabbitmq");
     let url = |server, ca, holder| {
         format!(
             "amqps://guest:{server}:15674?tls_ca={tls}/{ca}.pem&tls_cert={tls}/{holder}.pem&tls_key={tls}/{holder}.key"
@@ -111,8 +116,9 @@ async fn rabbitmq_takes_a_private_ca_and_a_client_certificate() {
 }
 
 #[tokio::test]
+#[ignore = "needs nats-tls"]
 async fn nats_takes_a_private_ca_and_a_client_certificate() {
-    let Some(tls) = certificates_of("nats-tls") else { return };
+    let tls = certificates_of("nats-tls");
     let url = |server, ca, holder| {
         format!(
             "natss://nats:{server}:14223?tls_ca={tls}/{ca}.pem&tls_cert={tls}/{holder}.pem&tls_key={tls}/{holder}.key"
@@ -130,8 +136,9 @@ async fn nats_takes_a_private_ca_and_a_client_certificate() {
 }
 
 #[tokio::test]
+#[ignore = "needs nats"]
 async fn nats_needs_only_the_documented_rights_and_names_a_missing_one() -> ferrybus::Result<()> {
-    let Some(_) = url_of("nats") else { return Ok(()) };
+    url_of("nats");
     let connect = async |user, options| {
         ferrybus::connect(&format!(
             "nats://{user}:{user}@127.0.0.1:14222?namespace=rights{options}"
@@ -167,8 +174,9 @@ async fn nats_needs_only_the_documented_rights_and_names_a_missing_one() -> ferr
 
 /// It runs itself again, in a process whose system trusts the test CA.
 #[tokio::test]
+#[ignore = "needs rabbitmq, amqp1"]
 async fn a_private_ca_replaces_the_systems() {
-    let (Some(tls), Some(_)) = (certificates_of("rabbitmq"), url_of("amqp1")) else { return };
+    let (tls, _) = (certificates_of("rabbitmq"), url_of("amqp1"));
     let system = format!("{tls}/ca.pem");
     if std::env::var("SSL_CERT_FILE").as_ref() != Ok(&system) {
         let mut child = Command::new(std::env::current_exe().unwrap());
@@ -188,8 +196,9 @@ async fn a_private_ca_replaces_the_systems() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres-tls"]
 async fn postgres_takes_a_private_ca_and_a_client_certificate() {
-    let Some(tls) = certificates_of("postgres-tls") else { return };
+    let tls = certificates_of("postgres-tls");
     let url = |server, database, ca| {
         format!(
             "postgres://postgres:{server}:15433/{database}?sslmode=verify-full&sslrootcert={tls}/{ca}.pem"
@@ -208,8 +217,9 @@ async fn postgres_takes_a_private_ca_and_a_client_certificate() {
 }
 
 #[tokio::test]
+#[ignore = "needs amqp1"]
 async fn artemis_takes_a_private_ca() {
-    let Some(tls) = certificates_of("amqp1") else { return };
+    let tls = certificates_of("amqp1");
     let url = |server, ca| format!("amqp1s://artemis:{server}:15771?tls_ca={tls}/{ca}.pem");
     works(&url("artemis@127.0.0.1", "ca")).await;
     is_refused(&url("hunter2@127.0.0.1", "ca"), "password").await;
@@ -218,8 +228,9 @@ async fn artemis_takes_a_private_ca() {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn the_cloud_clients_distrust_a_private_ca() {
-    let Some(_) = certificates_of("kafka") else { return };
+    certificates_of("kafka");
     for url in
         ["sqs://us-east-1?account=000000000000&", "kinesis://us-east-1?", "pubsub://ferrybus-test?"]
     {

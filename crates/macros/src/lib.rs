@@ -3,7 +3,7 @@
 use proc_macro::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Expr, LitInt, LitStr, Member, Type, parse_macro_input};
+use syn::{DeriveInput, Expr, ExprLit, Lit, LitInt, LitStr, Type, parse_macro_input};
 
 /// Implements `IntegrationEvent`, from an `#[event(...)]` attribute.
 ///
@@ -12,8 +12,31 @@ use syn::{DeriveInput, Expr, LitInt, LitStr, Member, Type, parse_macro_input};
 /// | `name = "order.placed"` | The event's type on the wire. Required. |
 /// | `topic = ORDERS` | A constant `Topic`. Required. |
 /// | `key = order_id` | A field that implements `Display`. Required on an ordered topic. |
+/// | `key = customer.id`, `key = account()` | A nested field, or a method that takes `&self`. |
 /// | `version = 2` | The default is 1. |
 /// | `codec = RawBytes` | The default is `Json`. |
+///
+/// ```
+/// use ferrybus::{IntegrationEvent, Topic};
+/// use serde::{Deserialize, Serialize};
+///
+/// const TRANSFERS: Topic = Topic::ordered("transfers");
+///
+/// #[derive(Serialize, Deserialize, IntegrationEvent)]
+/// #[event(name = "transfer.booked", version = 2, topic = TRANSFERS, key = account())]
+/// struct Booked {
+///     bank: u16,
+///     number: u64,
+/// }
+///
+/// impl Booked {
+///     fn account(&self) -> String {
+///         format!("{}/{}", self.bank, self.number)
+///     }
+/// }
+///
+/// assert_eq!(Booked { bank: 7, number: 42 }.key().as_deref(), Some("7/42"));
+/// ```
 #[proc_macro_derive(IntegrationEvent, attributes(event))]
 pub fn derive_integration_event(input: TokenStream) -> TokenStream {
     let input = parse_macro_input!(input as DeriveInput);
@@ -33,8 +56,27 @@ struct Settings {
     name: Option<LitStr>,
     version: Option<LitInt>,
     topic: Option<Expr>,
-    key: Option<Member>,
+    key: Option<Expr>,
     codec: Option<Type>,
+}
+
+/// A key is written as what would follow `self.`.
+fn check_key(key: Expr) -> syn::Result<Expr> {
+    let mut start = &key;
+    loop {
+        start = match start {
+            Expr::Field(field) => &field.base,
+            Expr::MethodCall(call) => &call.receiver,
+            Expr::Call(call) => &call.func,
+            Expr::Path(name) if name.path.get_ident().is_some_and(|it| it != "self") => break,
+            Expr::Lit(ExprLit { lit: Lit::Int(_) | Lit::Float(_), .. }) => break,
+            _ => {
+                let advice = "write the key as `field`, `field.inner` or `method()`";
+                return Err(syn::Error::new(key.span(), advice));
+            }
+        };
+    }
+    Ok(key)
 }
 
 fn read_settings(input: &DeriveInput) -> syn::Result<Settings> {
@@ -46,7 +88,7 @@ fn read_settings(input: &DeriveInput) -> syn::Result<Settings> {
                 "name" => settings.name.replace(meta.value()?.parse()?).is_some(),
                 "version" => settings.version.replace(meta.value()?.parse()?).is_some(),
                 "topic" => settings.topic.replace(meta.value()?.parse()?).is_some(),
-                "key" => settings.key.replace(meta.value()?.parse()?).is_some(),
+                "key" => settings.key.replace(check_key(meta.value()?.parse()?)?).is_some(),
                 "codec" => settings.codec.replace(meta.value()?.parse()?).is_some(),
                 _ => {
                     return Err(meta.error("expected `name`, `version`, `topic`, `key` or `codec`"));

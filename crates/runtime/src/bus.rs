@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::handled_types::{HandledTypes, TypeKey, changes};
 use crate::health::ConsumerStatus;
+use crate::outgoing::{Outgoing, PublishHook};
 use crate::publish::Publisher;
 use crate::support::within;
 use crate::telemetry::stamp;
@@ -27,11 +28,28 @@ pub(crate) fn no_records() -> Error {
 }
 
 /// A connection to a broker. Clones are cheap, and share it.
+///
+/// ```
+/// use ferrybus::{Message, Topic};
+///
+/// const MAIL: Topic = Topic::unordered("mail");
+///
+/// # #[tokio::main]
+/// # async fn main() -> ferrybus::Result<()> {
+/// let bus = ferrybus::connect("memory://").await?.with_source("/signup");
+/// bus.provision(&MAIL, "mailer").await?;
+/// bus.publish_message(&MAIL, Message::new("welcome")).await?;
+/// assert_eq!(bus.counts("mail", "mailer").await?.backlog, Some(1));
+/// bus.close().await;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Bus {
     pub(crate) shared: Arc<Shared>,
     pub(crate) source: Arc<str>,
     pub(crate) timeout: Duration,
+    pub(crate) hooks: Arc<[PublishHook]>,
 }
 
 pub(crate) struct Shared {
@@ -59,7 +77,8 @@ impl Bus {
             reporters: Mutex::default(),
             isolation: Arc::default(),
         };
-        Self { shared: Arc::new(shared), source: PROGRAM.clone(), timeout: Duration::from_secs(30) }
+        let (timeout, hooks) = (Duration::from_secs(30), Arc::default());
+        Self { shared: Arc::new(shared), source: PROGRAM.clone(), timeout, hooks }
     }
 
     /// Sets the CloudEvents `source` of what this handle publishes. The default is `/` and the
@@ -78,6 +97,31 @@ impl Bus {
         self
     }
 
+    /// Calls `hook` on each message that this handle publishes, so that it can add headers. Hooks run
+    /// in the publishing task, in the order in which they were added.
+    ///
+    /// Consumers and relays that are made from this handle have its hooks. A message that a handler
+    /// adds to an outbox passes them at once, and every outbox message passes its relay's.
+    ///
+    /// ```
+    /// # fn example(bus: ferrybus::Bus) -> ferrybus::Bus {
+    /// bus.with_publish_hook(|outgoing| {
+    ///     outgoing.add_header("region", "eu");
+    ///     if let Some(tenant) = outgoing.cause().and_then(|cause| cause.headers().get("tenant")) {
+    ///         outgoing.add_header("tenant", tenant);
+    ///     }
+    /// })
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn with_publish_hook(
+        mut self,
+        hook: impl Fn(&mut Outgoing<'_>) + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks = self.hooks.iter().cloned().chain([Arc::new(hook) as PublishHook]).collect();
+        self
+    }
+
     /// An event that cannot be encoded fails as any other publish of its key does.
     pub(crate) fn encode<E: IntegrationEvent>(
         &self,
@@ -89,13 +133,23 @@ impl Bus {
         Message::from_event(event).map_or_else(refuse, publish)
     }
 
-    pub(crate) fn enqueue(&self, topic: &Topic, mut message: Message) -> Publish {
+    pub(crate) fn enqueue(
+        &self,
+        topic: &Topic,
+        mut message: Message,
+        cause: Option<&Message>,
+    ) -> Publish {
+        Outgoing::pass_through(&self.hooks, topic, &mut message, cause);
         stamp(Some(self.shared.capabilities.system), topic, &mut message, &self.source);
         self.shared.publisher.enqueue(topic, message, self.timeout)
     }
 
     /// Creates the topic and the group if they are missing, even with `provision=false`. The group
     /// gets everything that is published from then on.
+    ///
+    /// # Errors
+    /// `Config` for a bad name, `OrderMismatch` if the topic exists with the other ordering, and
+    /// `Denied` without the right to create what is missing.
     pub async fn provision(&self, topic: &Topic, group: &str) -> Result<()> {
         self.prepare(topic, group, Provision::Create).await
     }
@@ -133,7 +187,10 @@ impl Bus {
     }
 
     /// Deletes a group from a topic, with its backlog, retries and dead letters. A resource with an
-    /// `alias` is someone else's, and stays.
+    /// `alias` is someone else's, and stays. A running instance creates the group again.
+    ///
+    /// # Errors
+    /// `Denied` without the right to delete. A missing group is no error.
     pub async fn delete_group(&self, topic: &Topic, group: &str) -> Result<()> {
         topic.validate()?;
         check_name("group", group)?;
@@ -147,6 +204,9 @@ impl Bus {
     }
 
     /// Asks the broker for a sign of life, for up to 3 s.
+    ///
+    /// # Errors
+    /// `Unavailable` or `Timeout` if there is none, and `Closed` after [`close`](Self::close).
     pub async fn ping(&self) -> Result<()> {
         if self.shared.publisher.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the bus is closed"));

@@ -55,6 +55,7 @@ pub(crate) const RECEIVING: &str = "receive messages";
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Condition {
     PausedByCaller,
+    PausedByOperator,
     Outage,
     Unavailable,
     BlockedKeys,

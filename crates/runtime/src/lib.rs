@@ -7,15 +7,19 @@ mod bus;
 mod consumer;
 mod dead_letters;
 mod domain;
+mod groups;
 mod handled_types;
 mod handler;
 mod health;
 mod health_reporter;
 pub mod middleware;
+mod outgoing;
+mod peek;
 mod propagation;
 mod publish;
 mod publishing;
-mod status;
+mod service;
+mod shutdown;
 mod support;
 mod telemetry;
 
@@ -23,15 +27,22 @@ pub use bus::Bus;
 pub use consumer::{Consumer, RunningConsumer, Unhandled};
 pub use dead_letters::{Audit, AuditFile, AuditRecord, DeadLetters, Scan, Selection};
 pub use domain::{Dispatcher, DomainHandler};
-pub use handler::{Batch, BatchResult, Context, HandlerError, HandlerResult, Incoming, ResultExt};
+pub use groups::GroupStatus;
+pub use handler::{
+    Batch, BatchResult, Context, Handler, HandlerError, HandlerResult, Incoming, ResultExt,
+};
 pub use health::Health;
+pub use outgoing::Outgoing;
 pub use publish::Publish;
+pub use service::{Component, RunningService, Service, Stop};
+pub use shutdown::shutdown_signal;
 
 /// For the patterns of this workspace. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::dead_letters::edited_at;
-    pub use crate::handler::caused_by_current;
+    pub use crate::handler::{caused_by_current, context_for_test};
     pub use crate::health_reporter::HealthReporter;
     pub use crate::publishing::prepare;
+    pub use crate::service::{Part, Stage};
 }

@@ -2,6 +2,34 @@
 //!
 //! A handler's failure is the service's error: [`HandlerError::from`](crate::HandlerError) reads
 //! it, and [`into_boxed`](crate::HandlerError::into_boxed) makes one. Any other error is retried.
+//!
+//! A layer passes typed data to handlers as an extension of each message:
+//!
+//! ```
+//! use ferrybus::middleware::Request;
+//! use ferrybus::{Consumer, Context, HandlerResult, Message, Topic};
+//! use tower::util::MapRequestLayer;
+//!
+//! struct Tenant(String);
+//!
+//! fn find_tenants(mut request: Request) -> Request {
+//!     for incoming in request.messages_mut() {
+//!         let name = incoming.message().headers().get_str("tenant").unwrap_or("public");
+//!         incoming.insert_extension(Tenant(name.to_owned()));
+//!     }
+//!     request
+//! }
+//!
+//! async fn handle(_: Message, cx: Context) -> HandlerResult {
+//!     let Tenant(name) = cx.extension().ok_or("no tenant")?;
+//!     println!("for {name}");
+//!     Ok(())
+//! }
+//!
+//! fn add(consumer: Consumer) -> Consumer {
+//!     consumer.layer(MapRequestLayer::new(find_tenants)).on_raw(&Topic::unordered("jobs"), handle)
+//! }
+//! ```
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -59,6 +87,14 @@ impl Request {
     pub fn messages(&self) -> &[Incoming] {
         match &self.messages {
             Messages::One(message) => std::slice::from_ref(message),
+            Messages::Many(messages) => messages,
+        }
+    }
+
+    /// The messages of this call, to [attach values](Incoming::insert_extension) to.
+    pub fn messages_mut(&mut self) -> &mut [Incoming] {
+        match &mut self.messages {
+            Messages::One(message) => std::slice::from_mut(message),
             Messages::Many(messages) => messages,
         }
     }

@@ -4,15 +4,20 @@ use ferrybus_core::adapter::Capabilities;
 use ferrybus_core::{IntegrationEvent, Message, Result, Topic};
 
 use crate::bus::{Bus, PROGRAM};
+use crate::outgoing::Outgoing;
 use crate::publish::{check_key, check_message, publishing_to};
 use crate::telemetry::stamp;
-use crate::{Publish, handler};
+use crate::{Incoming, Publish, handler};
 
 /// Checks and stamps a message as publishing would, for one that is stored first. No broker is
 /// known yet, so the limit on its size is the highest of any default.
 pub fn prepare(topic: &Topic, message: Message) -> Result<Message> {
     let (mut message, mut limits) = (handler::caused_by_current(message), Capabilities::new(""));
     limits.max_message_bytes = 16 << 20;
+    if let Some(current) = handler::current() {
+        let hooks = &current.received.origin.bus.hooks;
+        Outgoing::pass_through(hooks, topic, &mut message, Some(current.message()));
+    }
     stamp(None, topic, &mut message, &PROGRAM);
     let checked =
         topic.validate().and(check_key(topic, &message)).and(check_message(&message, &limits));
@@ -24,6 +29,36 @@ impl Bus {
     ///
     /// The call itself queues the event, so the order of calls is the order of publishing, and
     /// dropping the future takes nothing back. Events that are queued together are sent together.
+    ///
+    /// ```
+    /// # use ferrybus::{IntegrationEvent, Topic};
+    /// const ORDERS: Topic = Topic::ordered("orders");
+    ///
+    /// #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+    /// #[event(name = "order.placed", topic = ORDERS, key = id)]
+    /// struct OrderPlaced {
+    ///     id: u32,
+    /// }
+    ///
+    /// # #[tokio::main]
+    /// # async fn main() -> ferrybus::Result<()> {
+    /// # let bus = ferrybus::connect("memory://").await?;
+    /// # bus.provision(&ORDERS, "billing").await?;
+    /// // Queue them all first, so that they share batches.
+    /// let queued: Vec<_> = (1..=100).map(|id| bus.publish(&OrderPlaced { id })).collect();
+    /// for stored in queued {
+    ///     stored.await?;
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// - `NoGroup`: no group would get the event, so start a consumer or provision a group first.
+    /// - `InvalidMessage` or `TooLarge`: it cannot be sent as it is.
+    /// - `Timeout`: the broker did not answer, and **may have stored it**.
+    /// - `Unavailable`, `Overloaded`, `Denied` or `Closed`: the broker or the bus cannot take it.
+    /// - `EarlierSendFailed`: it was held back, to keep its key's order.
     pub fn publish<E: IntegrationEvent>(&self, event: &E) -> Publish {
         self.encode(event, |message| self.publish_message(E::TOPIC, message))
     }
@@ -57,6 +92,8 @@ impl Bus {
 
     /// Publishes a message of your own making, in the same way as [`publish`](Self::publish).
     pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
-        self.enqueue(topic, handler::caused_by_current(message))
+        let current = if self.hooks.is_empty() { None } else { handler::current() };
+        let cause = current.as_ref().map(Incoming::message);
+        self.enqueue(topic, handler::caused_by_current(message), cause)
     }
 }

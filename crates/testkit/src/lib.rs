@@ -5,6 +5,8 @@
 mod compatibility;
 #[cfg(feature = "schema")]
 mod contracts;
+mod recorder;
+mod test_bus;
 
 #[cfg(feature = "schema")]
 pub use contracts::Contracts;
@@ -12,3 +14,4 @@ pub use contracts::Contracts;
 pub use ferrybus_patterns::testkit::{Fault, Run, SagaTest};
 #[cfg(feature = "eventstore")]
 pub use ferrybus_patterns::testkit::{Given, When, given, personal, stored_event};
+pub use test_bus::{TestBus, TestContext};

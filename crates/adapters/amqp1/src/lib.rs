@@ -30,7 +30,7 @@ use ferrybus_core::adapter::{
 };
 use ferrybus_core::{Result, Topic};
 
-use crate::admin::{DEAD, Entity};
+use crate::admin::{DEAD, Entity, KeyAffinity};
 pub use crate::client::Amqp1;
 use crate::sender::TopicSender;
 
@@ -110,6 +110,13 @@ impl Adapter for Amqp1 {
 
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
         topology::counts(self, topic, group).await
+    }
+
+    async fn instances(&self, topic: &str, group: &str) -> Result<Option<u64>> {
+        // Service Bus does not say how many receivers a subscription has.
+        let KeyAffinity::Shards = self.admin.key_affinity() else { return Ok(None) };
+        let main = Entity::Subscription { topic: topic.to_owned(), group: group.to_owned() };
+        Ok(self.admin.describe(&main).await?.map(|facts| facts.subscribers))
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -209,6 +209,18 @@ impl Admin {
         Ok(list)
     }
 
+    pub async fn members(&self, group: String) -> Result<u64> {
+        let admin = self.0.clone();
+        blocking(move || {
+            let count = |it: &Client| native::member_count(it.inner(), &group, REQUEST_TIMEOUT);
+            admin.retrying(FAILOVER, count).or_else(|cause| match code_of(&cause) {
+                Some(Code::GroupIdNotFound) => Ok(0),
+                _ => Err(failed(cause).context("cannot describe the group")),
+            })
+        })
+        .await
+    }
+
     /// Returns `false` if a running member is subscribed to one of the topics.
     pub async fn delete_offsets(
         &self,

@@ -16,8 +16,10 @@ mod dead_letters;
 mod eager_flush;
 mod errors;
 mod group;
+mod group_view;
 mod native;
 mod native_headers;
+mod peek;
 mod producer;
 mod producer_client;
 mod progress;
@@ -25,6 +27,7 @@ mod reader;
 mod records;
 mod records_cache;
 mod reports;
+mod rewind;
 mod security;
 mod sender;
 mod start;
@@ -35,9 +38,10 @@ mod waiting;
 mod wire;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Peeked,
     Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
 };
 use ferrybus_core::{ErrorKind, Result, Topic};
@@ -122,6 +126,18 @@ impl Adapter for Kafka {
 
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
         counts::of(self, topic, group).await
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        peek::oldest(self, topic, group, max).await
+    }
+
+    async fn instances(&self, _: &str, group: &str) -> Result<Option<u64>> {
+        self.admin.members(self.config.names.plain(group)).await.map(Some)
+    }
+
+    async fn rewind(&self, topic: &str, group: &str, time: SystemTime) -> Result<()> {
+        rewind::to(self, topic, group, time).await
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -88,6 +88,35 @@ pub(crate) fn topic_id<C: ClientContext>(
     }
 }
 
+/// How many members a consumer group has.
+pub(crate) fn member_count<C: ClientContext>(
+    client: &Client<C>,
+    group: &str,
+    timeout: Duration,
+) -> KafkaResult<u64> {
+    let group = CString::new(group)?;
+    // SAFETY: the request copies the name, and what is read belongs to the event.
+    unsafe {
+        let event = request(client, timeout, |options, queue| {
+            let mut groups = [group.as_ptr()];
+            c::rd_kafka_DescribeConsumerGroups(
+                client.native_ptr(),
+                groups.as_mut_ptr(),
+                1,
+                options,
+                queue,
+            );
+        })?;
+        let (result, mut count) = (c::rd_kafka_event_DescribeConsumerGroups_result(event.0), 0);
+        let groups = c::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+        if count == 0 || (*groups).is_null() {
+            return Ok(0);
+        }
+        check_error(c::rd_kafka_ConsumerGroupDescription_error(*groups))?;
+        Ok(c::rd_kafka_ConsumerGroupDescription_member_count(*groups) as u64)
+    }
+}
+
 /// Deletes a group's commits in these partitions, of which there is at least one.
 pub(crate) fn delete_offsets<C: ClientContext>(
     client: &Client<C>,

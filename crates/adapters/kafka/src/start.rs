@@ -97,28 +97,42 @@ impl Start {
         }
         // The ends come first, so that nothing published between the two questions is skipped.
         let ends = offsets_at(consumer, &partitions, Offset::End)?;
-        let (starts, mut marks) = (offsets_at(consumer, &partitions, wanted)?, Vec::new());
+        let starts = offsets_at(consumer, &partitions, wanted)?;
         for (end, mut start) in ends.elements().into_iter().zip(starts.elements()) {
             if start.offset() == Offset::End {
                 start.set_offset(end.offset()).map_err(failed)?;
             }
-            let offsets = OffsetTracker::resume(start.offset().to_raw().unwrap_or(0) as u64, "");
-            let text = checkpoint::write(&offsets, id).map(|(_, text)| text);
-            start.set_metadata(text.as_deref().unwrap_or_default());
-            marks.push((records::mark(true, start.partition()), text));
         }
-        match retrying(FAILOVER, || consumer.commit(&starts, CommitMode::Sync)) {
-            Ok(()) => Ok(records.map(|records| records.send(marks))),
-            // A running group takes commits from its members alone.
-            Err(cause)
-                if matches!(
-                    cause.rdkafka_error_code(),
-                    Some(Code::UnknownMemberId | Code::RebalanceInProgress)
-                ) =>
-            {
-                Err(Error::new(ErrorKind::Conflict, "the group is running").with_source(cause))
-            }
-            Err(cause) => Err(failed(cause)),
+        commit_from_outside(consumer, &starts, id, records)
+    }
+}
+
+/// Commits and marks these offsets of a source topic, with nothing finished beyond them. It blocks,
+/// and returns the write of the marks.
+pub(crate) fn commit_from_outside<C: ConsumerContext>(
+    consumer: &BaseConsumer<C>,
+    starts: &TopicPartitionList,
+    id: TopicId,
+    records: Option<&Records>,
+) -> Result<Option<BoxFuture<'static, Vec<Result<()>>>>> {
+    let mut marks = Vec::new();
+    for mut start in starts.elements() {
+        let offsets = OffsetTracker::resume(start.offset().to_raw().unwrap_or(0) as u64, "");
+        let text = checkpoint::write(&offsets, id).map(|(_, text)| text);
+        start.set_metadata(text.as_deref().unwrap_or_default());
+        marks.push((records::mark(true, start.partition()), text));
+    }
+    match retrying(FAILOVER, || consumer.commit(starts, CommitMode::Sync)) {
+        Ok(()) => Ok(records.map(|records| records.send(marks))),
+        // A running group takes commits from its members alone.
+        Err(cause)
+            if matches!(
+                cause.rdkafka_error_code(),
+                Some(Code::UnknownMemberId | Code::RebalanceInProgress)
+            ) =>
+        {
+            Err(Error::new(ErrorKind::Conflict, "the group is running").with_source(cause))
         }
+        Err(cause) => Err(failed(cause)),
     }
 }

@@ -75,3 +75,10 @@ pub(crate) fn take_trailer<const N: usize>(
     *message.headers_mut() = own.iter().copied().collect();
     (message, values)
 }
+
+/// A retry or a replay as it was published. No published header has the trailer's prefix.
+pub(crate) fn without_trailer(mut message: Message) -> Message {
+    let own = message.headers().iter().filter(|(name, _)| !name.starts_with("ferrybus-")).collect();
+    *message.headers_mut() = own;
+    message
+}

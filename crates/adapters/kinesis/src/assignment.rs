@@ -63,7 +63,11 @@ mod tests {
     /// An owner of "" means that the shard has ended.
     fn roster(members: &[&str], claims: &[(&str, &str)]) -> Roster {
         let pulse = Heartbeat { count: 0, timeout: Duration::ZERO };
-        let claim = |owner: &str| Claim { owner: Some(owner.into()), is_ended: owner.is_empty() };
+        let claim = |owner: &str| Claim {
+            owner: Some(owner.into()),
+            is_ended: owner.is_empty(),
+            checkpoint: None,
+        };
         Roster {
             members: members.iter().map(|id| ((*id).into(), pulse)).collect(),
             claims: claims.iter().map(|(id, owner)| ((*id).into(), claim(owner))).collect(),

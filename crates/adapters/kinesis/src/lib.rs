@@ -8,6 +8,7 @@ mod assignment;
 mod client;
 mod cursor;
 mod member;
+mod operator;
 mod reader;
 mod records;
 mod shards;
@@ -19,11 +20,12 @@ mod topology;
 mod wire;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ferrybus_adapter_kit::{Queue, QueueDeadLetters, TargetedSender, found, permitted};
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision,
-    Resource, Sender, Subscribe, Subscription, async_trait,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked,
+    Provision, Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -105,6 +107,18 @@ impl Adapter for Kinesis {
         let mut counts = Counts::default();
         counts.dead_letters = Some(self.queue(topic, group, DEAD).await?.count().await?);
         Ok(counts)
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        operator::peek(self, topic, group, max).await
+    }
+
+    async fn instances(&self, topic: &str, group: &str) -> Result<Option<u64>> {
+        operator::live_instances(&self.leases(topic, group).await?).await.map(Some)
+    }
+
+    async fn rewind(&self, topic: &str, group: &str, time: SystemTime) -> Result<()> {
+        operator::rewind(self, topic, group, time).await
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -157,6 +157,18 @@ impl Stream {
         Ok(answer?.shard_iterator)
     }
 
+    /// An iterator that starts with the first record from this time on.
+    pub async fn iterator_at(
+        &self,
+        shard: &str,
+        time: std::time::SystemTime,
+    ) -> Result<Option<String>> {
+        let request = self.client.get_shard_iterator().stream_name(&self.name).shard_id(shard);
+        let request =
+            request.shard_iterator_type(ShardIteratorType::AtTimestamp).timestamp(time.into());
+        Ok(request.send().await.map_err(failed).map_err(in_transition)?.shard_iterator)
+    }
+
     /// `None` if the iterator has expired.
     pub async fn read(&self, iterator: &str, limit: usize) -> Result<Option<GetRecordsOutput>> {
         // The SDK would repeat a throttled read sooner than the shard allows.

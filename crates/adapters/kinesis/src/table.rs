@@ -44,6 +44,7 @@ pub(crate) struct Claim {
     pub owner: Option<String>,
     /// The shard is closed, and its last record has finished.
     pub is_ended: bool,
+    pub checkpoint: Option<Checkpoint>,
 }
 
 #[derive(Debug, Default)]
@@ -62,6 +63,11 @@ fn number(item: &Item, name: &str) -> u64 {
 
 fn flag(item: &Item, name: &str) -> Option<bool> {
     item.get(name)?.as_bool().ok().copied()
+}
+
+fn checkpoint(item: &Item) -> Option<Checkpoint> {
+    let (skip, runs) = (number(item, "skip_count"), text(item, "runs")?);
+    Some(Checkpoint { anchor: text(item, "anchor")?, skip, runs })
 }
 
 fn key(group: &str, item: &str) -> Option<Item> {
@@ -172,7 +178,8 @@ impl Leases {
                 );
             } else {
                 let is_ended = flag(&item, "is_ended") == Some(true);
-                roster.claims.insert(name, Claim { owner: text(&item, "held_by"), is_ended });
+                let (owner, checkpoint) = (text(&item, "held_by"), checkpoint(&item));
+                roster.claims.insert(name, Claim { owner, is_ended, checkpoint });
             }
         }
         Ok(roster)
@@ -238,12 +245,8 @@ impl Leases {
             .expression_attribute_values(":us", S(member.into()))
             .expression_attribute_values(":gone", S(gone.unwrap_or(member).into()))
             .return_values(ReturnValue::AllNew);
-        let checkpoint = |item: Item| {
-            let (skip, runs) = (number(&item, "skip_count"), text(&item, "runs")?);
-            Some(Checkpoint { anchor: text(&item, "anchor")?, skip, runs })
-        };
         let answer = unless(ErrorKind::Conflict, request.send().await.map_err(failed))?;
-        Ok(answer.map(|answer| answer.attributes.and_then(checkpoint)))
+        Ok(answer.map(|answer| answer.attributes.as_ref().and_then(checkpoint)))
     }
 
     /// Returns `false` if the shard is no longer held under this claim's token.
@@ -267,6 +270,19 @@ impl Leases {
             .condition_expression("claim_id = :claim")
             .expression_attribute_values(":claim", S(token.into()));
         held(request.send().await.map_err(failed))
+    }
+
+    /// Moves a shard's checkpoint, and takes the shard from whoever holds it.
+    pub async fn reset(&self, shard: &str, to: Checkpoint) -> Result<()> {
+        let request = self
+            .update(shard)
+            .update_expression(
+                "SET anchor = :anchor, skip_count = :skip, runs = :runs REMOVE held_by, claim_id, is_ended",
+            )
+            .expression_attribute_values(":anchor", S(to.anchor))
+            .expression_attribute_values(":skip", N(to.skip.to_string()))
+            .expression_attribute_values(":runs", S(to.runs));
+        request.send().await.map(drop).map_err(failed)
     }
 
     /// Members go first, so that none writes a checkpoint afterwards.

@@ -37,6 +37,10 @@ impl Store {
 
 #[async_trait]
 impl DeadLetterStore for Store {
+    fn takes_any_headers(&self) -> bool {
+        true
+    }
+
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
         let unread = 0..self.memory.broker.next_number();
         Ok(Box::new(Scan { store: self.clone(), unread, page: HashMap::new() }))

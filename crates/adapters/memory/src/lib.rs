@@ -14,8 +14,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Sender, Subscribe,
-    Subscription, async_trait, errors,
+    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision, Sender,
+    Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -106,6 +106,10 @@ impl Adapter for Memory {
         self.with_queue(topic, group, |queue| {
             Counts::new(queue.unfinished() as u64, queue.dead.len() as u64)
         })
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        self.with_queue(topic, group, |queue| queue.peek(max))
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

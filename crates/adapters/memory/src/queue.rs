@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
-use ferrybus_core::adapter::Demand;
+use ferrybus_core::adapter::{Demand, Peeked};
 use ferrybus_core::{DeadLetter, FailureRecord, Message};
 use tokio::time::Instant;
 
@@ -54,6 +54,13 @@ impl Queue {
 
     pub fn unfinished(&self) -> usize {
         self.ready.len() + self.delayed.len() + self.taken.len()
+    }
+
+    pub fn peek(&self, max: usize) -> Vec<Peeked> {
+        let delayed = self.delayed.iter().map(|((_, number), entry)| (number, entry));
+        let taken = self.taken.iter().map(|(number, (_, entry))| (number, entry));
+        let all = BTreeMap::from_iter(self.ready.iter().take(max).chain(delayed).chain(taken));
+        all.values().take(max).map(|entry| Peeked::new(entry.message.clone(), None)).collect()
     }
 
     pub fn next_due(&self) -> Option<Instant> {

@@ -4,6 +4,7 @@
 
 mod connection;
 mod order;
+mod peek;
 mod queue;
 mod records;
 mod stream;

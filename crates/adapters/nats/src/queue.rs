@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use async_nats::{Client, StatusCode};
 use bytes::Bytes;
 use ferrybus_adapter_kit::{Envelope, FetchSettings, Queue, QueueSender, ReceivedMessage};
-use ferrybus_core::adapter::async_trait;
+use ferrybus_core::adapter::{Peeked, async_trait};
 use ferrybus_core::{ErrorKind, Result};
 use futures_util::StreamExt;
 use parking_lot::Mutex;
@@ -206,6 +206,10 @@ impl Queue for Consumer {
 
     async fn delete(&self, handles: &[String]) -> Vec<Result<()>> {
         self.answer(handles, Bytes::new()).await
+    }
+
+    async fn peek(&self, max: usize) -> Result<Vec<Peeked>> {
+        crate::peek::oldest(&self.stream, &self.opened, max).await
     }
 
     fn missed(&self) -> u64 {

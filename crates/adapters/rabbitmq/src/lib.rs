@@ -103,6 +103,10 @@ impl Adapter for RabbitMq {
         topology::counts(self, topic, group).await
     }
 
+    async fn instances(&self, topic: &str, group: &str) -> Result<Option<u64>> {
+        topology::instances(self, topic, group).await
+    }
+
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {
         Ok(Arc::new(dead_letters::Store::of_group(self, topic, group).await?))
     }

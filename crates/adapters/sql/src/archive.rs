@@ -134,6 +134,10 @@ impl Store {
 
 #[async_trait]
 impl DeadLetterStore for Store {
+    fn takes_any_headers(&self) -> bool {
+        true
+    }
+
     fn replays_to_all(&self) -> bool {
         self.origin.as_ref().is_some_and(|origin| origin.replays_to_all())
     }

@@ -20,6 +20,10 @@ pub(crate) struct Store {
 
 #[async_trait]
 impl DeadLetterStore for Store {
+    fn takes_any_headers(&self) -> bool {
+        true
+    }
+
     async fn scan(&self, _: &Narrowing) -> Result<Box<dyn DeadLetterScan>> {
         let unread = 0..=self.sql.database.last_dead_letter(self.queue).await?;
         Ok(Box::new(Scan { store: self.clone(), unread }))

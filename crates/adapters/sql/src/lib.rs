@@ -20,13 +20,14 @@ mod subscription;
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, Archive, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, Archive, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision,
+    Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Result, Topic};
 use ferrybus_database::{Dialect, Statement};
 
 pub use crate::client::Sql;
+use crate::database::Columns;
 
 #[async_trait]
 impl Adapter for Sql {
@@ -119,6 +120,30 @@ impl Adapter for Sql {
         let count = Statement::new(sql).number(self.queue(topic, group).await?.id);
         let row = self.database.read(count).await?.remove(0);
         Ok(Counts::new(row.number(0)? as u64, row.number(1)? as u64))
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        let sql = "SELECT key, headers, payload FROM ferrybus_messages WHERE id IN (
+            SELECT id FROM ferrybus_messages WHERE owner IS NULL AND queue = $1
+            UNION ALL SELECT id FROM ferrybus_messages WHERE owner IS NOT NULL AND queue = $1
+            ORDER BY id LIMIT $2) ORDER BY id";
+        let select = Statement::new(sql).number(self.queue(topic, group).await?.id);
+        let rows = self.database.read(select.number(max as i64)).await?;
+        let peeked = rows.into_iter().map(|row| {
+            let (key, headers, payload) = (row.bytes(0)?, row.bytes(1)?, row.bytes(2)?);
+            let columns = Columns { key, headers: headers.unwrap_or_default(), payload };
+            Ok(Peeked::new(columns.into_message(), None))
+        });
+        peeked.collect()
+    }
+
+    async fn instances(&self, _: &str, group: &str) -> Result<Option<u64>> {
+        let sql = self.database.dialect().pick(
+            "SELECT count(*) FROM ferrybus_instances WHERE group_name = $1 AND expires_at > now()",
+            "SELECT count(*) FROM ferrybus_instances WHERE group_name = $1 AND expires_at > {now}",
+        );
+        let count = Statement::new(sql).text(&*self.names.plain(group));
+        Ok(Some(self.database.read(count).await?.remove(0).number(0)? as u64))
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

@@ -26,6 +26,12 @@ pub trait DeadLetterStore: Send + Sync {
         false
     }
 
+    /// Whether it stores a key and headers of any size that a message can have. If not, an import
+    /// refuses those over [`max_header_bytes`](super::Capabilities::max_header_bytes) before it stores any.
+    fn takes_any_headers(&self) -> bool {
+        false
+    }
+
     /// Starts a scan. It may leave out those that `wanted` rules out.
     async fn scan(&self, wanted: &Narrowing) -> Result<Box<dyn DeadLetterScan>>;
 

@@ -11,7 +11,7 @@ pub fn missing_topic(topic: &str) -> Error {
 
 /// The group does not exist on this topic, and may not be created.
 pub fn missing_group(topic: &str, group: &str) -> Error {
-    let advice = "check both names, or provision the group";
+    let advice = "check both names and the URL's `namespace` and `alias`, or provision the group";
     Error::new(
         ErrorKind::NotFound,
         format!("group `{group}` does not exist on topic `{topic}`; {advice}"),
@@ -84,6 +84,12 @@ pub fn missing_records(resource: &Resource) -> Error {
 /// it, or says that it is missing.
 pub fn group_deleted(topic: &str) -> Error {
     Error::new(ErrorKind::Unavailable, format!("the group was deleted from topic `{topic}`"))
+}
+
+/// The operation needs the group to have no instance.
+pub fn group_running(group: &str) -> Error {
+    let advice = "stop every instance first, paused ones too";
+    Error::new(ErrorKind::Conflict, format!("group `{group}` is running; {advice}"))
 }
 
 /// What a method that the adapter left out returns. `method` is written `Trait::method`.

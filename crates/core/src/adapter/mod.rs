@@ -18,6 +18,7 @@ pub mod ladder;
 mod lease;
 mod names;
 mod offsets;
+mod peeked;
 mod records;
 mod resource;
 mod subscription;
@@ -34,6 +35,7 @@ pub use dead_letters::{
 pub use lease::{Lease, LeaseState, Monitor, Signal};
 pub use names::Names;
 pub use offsets::OffsetTracker;
+pub use peeked::Peeked;
 pub use records::{CRASH_RECORD_LIFE, CRASH_RECORD_PREFIX, GroupRecords};
 pub use resource::Resource;
 pub use subscription::{
@@ -170,6 +172,24 @@ pub trait Adapter: Send + Sync + 'static {
     /// Counts a group's messages, and hides none to do so. The default knows neither number.
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
         self.dead_letters(topic, group).await.map(|_| Counts::default())
+    }
+
+    /// Up to `max` of the group's unfinished messages, oldest first, where the broker can show them
+    /// without a delivery. It takes, hides and changes none.
+    async fn peek(&self, _topic: &str, _group: &str, _max: usize) -> Result<Vec<Peeked>> {
+        Err(errors::unimplemented("Adapter::peek"))
+    }
+
+    /// How many instances of the group are running, if the broker tells.
+    async fn instances(&self, _topic: &str, _group: &str) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// For a [log](Capabilities::retains_history): moves the group back, in each partition, to the
+    /// first message that was stored at or after `time`. It never moves the group forward, and
+    /// fails with [`errors::group_running`] while the group has an instance.
+    async fn rewind(&self, _topic: &str, _group: &str, _time: SystemTime) -> Result<()> {
+        Err(errors::unimplemented("Adapter::rewind"))
     }
 
     /// Finds a group's dead letters. The topic's ordering is whatever it was created with.

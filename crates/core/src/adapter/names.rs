@@ -45,6 +45,11 @@ impl Names {
         self.aliases.values().any(|theirs| theirs == resource)
     }
 
+    /// Whether any resource is someone else's.
+    pub fn has_aliases(&self) -> bool {
+        !self.aliases.is_empty()
+    }
+
     /// The name of a topic or a group by itself.
     pub fn plain(&self, name: &str) -> String {
         self.aliases.get(name).cloned().unwrap_or_else(|| format!("{}{name}", self.prefix))

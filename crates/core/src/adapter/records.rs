@@ -14,7 +14,7 @@ pub const CRASH_RECORD_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// types that they handle. Provisioning makes their place, and deleting the group deletes them.
 ///
 /// A name or a value has 1 to 48 lower-case letters, digits and `-`. Names that start with `type-`
-/// or `crash-` are the runtime's, and those with `scan-` the kit's. An adapter may use others. A missing
+/// or `crash-` are the runtime's, as is `paused`, and those with `scan-` the kit's. An adapter may use others. A missing
 /// place returns `NotFound`, and a missing right returns `Denied`. Both methods are cancel-safe, and may overlap.
 ///
 /// The few `crash-` names are rewritten at each start, and many times a second after a crash. So a

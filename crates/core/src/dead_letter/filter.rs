@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,6 +9,11 @@ use crate::adapter::Narrowing;
 use crate::{Cause, DeadLetter, FailureKind};
 
 /// Picks dead letters. One must meet every condition that is set.
+///
+/// ```
+/// # use ferrybus_core::{FailureKind, Filter};
+/// let bank_outage = Filter::all().kind(FailureKind::Transient).contains("503");
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
@@ -15,6 +21,24 @@ pub struct Filter {
     lower_case_text: Option<String>,
     topic: Option<String>,
     cause: Option<String>,
+    predicates: Vec<Predicate>,
+}
+
+#[derive(Clone)]
+struct Predicate(Arc<dyn Fn(&DeadLetter) -> bool + Send + Sync>);
+
+impl PartialEq for Predicate {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Predicate {}
+
+impl fmt::Debug for Predicate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Predicate")
+    }
 }
 
 impl Filter {
@@ -77,6 +101,12 @@ impl Filter {
         self
     }
 
+    /// This function returns `true` for it.
+    pub fn matching(mut self, holds: impl Fn(&DeadLetter) -> bool + Send + Sync + 'static) -> Self {
+        self.predicates.push(Predicate(Arc::new(holds)));
+        self
+    }
+
     /// The conditions that an index can serve.
     #[doc(hidden)]
     pub fn narrowing(&self) -> &Narrowing {
@@ -100,5 +130,6 @@ impl Filter {
             && self.topic.as_ref().is_none_or(|topic| topic == failure.topic())
             && self.cause.as_ref().is_none_or(|id| id == Cause::of(failure).id())
             && self.lower_case_text.as_ref().is_none_or(holds)
+            && self.predicates.iter().all(|predicate| predicate.0(letter))
     }
 }

@@ -1,12 +1,16 @@
 //! What does not depend on the broker, on the in-memory one.
 
 mod extension;
+mod handlers;
 mod paused_clock;
 mod pausing;
 mod publishing;
+mod service;
 #[cfg(feature = "sqlite")]
 mod sqlite_file;
 mod telemetry;
+#[cfg(feature = "testkit")]
+mod test_bus;
 
 use ferrybus::{IntegrationEvent, Topic};
 use serde::{Deserialize, Serialize};

@@ -9,12 +9,12 @@ pub fn brokers(arguments: &[&str]) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-/// The server's URL, if it is running. In CI it must be.
-pub fn url_of(server: &str) -> Option<String> {
-    let url = brokers(&["status", server]).and_then(|_| brokers(&["url", server]));
-    if url.is_none() {
-        assert!(std::env::var_os("CI").is_none(), "{server} is not running");
-        eprintln!("skipped: {server} is not running");
-    }
-    url
+pub fn is_running(server: &str) -> bool {
+    brokers(&["status", server]).is_some()
+}
+
+/// A test that calls this is marked `#[ignore = "needs SERVER"]`, and `scripts/test` runs it.
+pub fn url_of(server: &str) -> String {
+    assert!(is_running(server), "run `scripts/brokers up {server}` first");
+    brokers(&["url", server]).expect("a URL")
 }

@@ -190,8 +190,9 @@ async fn every_pool_leaves_the_read_only_server(cluster: &Cluster) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgres"]
 async fn a_failover_loses_nothing_and_leaves_no_pool_behind() {
-    let Some(broker) = common::postgres().await else { return };
+    let broker = common::postgres().await;
     let cluster = Cluster::start(3);
     tokio::join!(
         a_relay_deletes_only_what_it_sent(&cluster, &broker),

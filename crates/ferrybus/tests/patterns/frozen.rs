@@ -74,6 +74,7 @@ async fn handle(url: &str, messages: i64, handler_timeout: Duration) {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres, pgbouncer"]
 async fn an_inbox_moves_on_after_the_timeout_of_frozen_handlers() {
     if let Some(url) = url_to_freeze_on() {
         return handle(&url, FROZEN_HANDLERS, Duration::from_secs(8)).await;
@@ -113,6 +114,7 @@ async fn project_one(pool: &AnyPool) {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres, pgbouncer"]
 async fn a_projection_moves_on_from_a_frozen_process() {
     if let Some(url) = url_to_freeze_on() {
         return project_one(&connect(&url).await).await;
@@ -147,8 +149,9 @@ impl Projection<Any> for Unhurried {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_slow_batch_is_not_taken_for_a_frozen_one_and_a_hung_event_is_reported() {
-    let Some(url) = crate::common::postgres().await else { return };
+    let url = crate::common::postgres().await;
     let (store, accounts) = open(&connect(&url).await).await;
     accounts.stream("a").append(0, &crate::account::moves(1..=40)).await.unwrap();
     let model = store.project(Unhurried).await.unwrap();

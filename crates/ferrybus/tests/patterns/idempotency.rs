@@ -325,6 +325,7 @@ async fn a_commit_that_the_server_refuses_frees_the_key() {
 
 /// All the transactions are open together, and each spans a renewal of its key.
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgres, pgbouncer"]
 async fn serializable_transactions_commit_their_responses() {
     for url in postgres_urls().await {
         let (pool, together) = (connect(&url).await, Arc::new(tokio::sync::Barrier::new(5)));

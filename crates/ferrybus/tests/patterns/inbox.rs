@@ -221,6 +221,7 @@ async fn trouble_with_the_database_uses_no_attempt() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres, pgbouncer"]
 async fn a_message_that_always_costs_its_connection_is_dead_lettered() {
     async fn hang_up(_: Message, tx: &mut Tx, _: Context) -> HandlerResult {
         drop(sqlx::query("SELECT pg_terminate_backend(pg_backend_pid())").execute(&mut **tx).await);

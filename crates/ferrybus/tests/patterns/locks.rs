@@ -16,8 +16,7 @@ use crate::{Tx, connect, count, effect, effects, run};
 const JOBS: Topic = Topic::unordered("jobs");
 
 /// Callers give up sooner than by default, so a few seconds stand for minutes.
-async fn backends_stay_within_the_pool(url: Option<String>) {
-    let Some(url) = url else { return };
+async fn backends_stay_within_the_pool(url: String) {
     let (watcher, name) = (connect(&url).await, format!("n{:08x}", fastrand::u32(..)));
     let small = |user| format!("{url}&max_connections=2&application_name={name}{user}");
     let bus = ferrybus::connect(&small("bus")).await.expect("a bus");
@@ -44,6 +43,7 @@ async fn backends_stay_within_the_pool(url: Option<String>) {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres, pgbouncer"]
 async fn backends_that_wait_for_a_table_stay_within_max_connections() {
     tokio::join!(
         backends_stay_within_the_pool(common::postgres().await),
@@ -53,6 +53,7 @@ async fn backends_that_wait_for_a_table_stay_within_max_connections() {
 
 /// Only the first message has to wait for the lock, so the second could easily pass it.
 #[tokio::test]
+#[ignore = "needs postgres, pgbouncer"]
 async fn a_publish_does_not_overtake_one_that_timed_out() {
     const ORDERS: Topic = Topic::ordered("orders");
     for url in crate::postgres_urls().await {
@@ -80,8 +81,9 @@ async fn a_publish_does_not_overtake_one_that_timed_out() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_deadlock_is_temporary_and_keeps_its_sqlstate() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let pool = connect(&url).await;
     let outbox = Outbox::open(pool.clone()).await.unwrap();
     let deadlock = "CREATE FUNCTION deadlock() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE deadlock_detected; END';

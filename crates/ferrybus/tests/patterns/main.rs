@@ -17,6 +17,7 @@ mod projections;
 mod proxy;
 mod sagas;
 mod schema;
+mod service;
 mod streams;
 mod testkit;
 mod tls;
@@ -30,9 +31,14 @@ type Tx = Transaction<'static, Any>;
 async fn on_each(test: impl AsyncFn(AnyPool)) {
     let folder = tempfile::tempdir().expect("a folder");
     let sqlite = format!("sqlite://{}/app.db", folder.path().display());
-    for url in
-        [Some(sqlite), common::postgres().await, common::pgbouncer().await].into_iter().flatten()
-    {
+    let mut urls = vec![sqlite];
+    if common::find_server("postgres").is_some() {
+        urls.push(common::postgres().await);
+    }
+    if common::has_pgbouncer() {
+        urls.push(common::pgbouncer().await);
+    }
+    for url in urls {
         let pool = ferrybus::database::connect(&url).await.expect("a database");
         run(&pool, "CREATE TABLE effects (what text)").await;
         test(pool).await;
@@ -41,7 +47,7 @@ async fn on_each(test: impl AsyncFn(AnyPool)) {
 
 /// The URL of a new schema for each way to PostgreSQL.
 async fn postgres_urls() -> Vec<String> {
-    [common::postgres().await, common::pgbouncer().await].into_iter().flatten().collect()
+    vec![common::postgres().await, common::pgbouncer().await]
 }
 
 async fn connect(url: &str) -> AnyPool {

@@ -94,6 +94,7 @@ async fn until_a_writer_waits(pool: &AnyPool) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs postgres, pgbouncer"]
 async fn three_clients_take_turns_at_a_key_and_reach_a_typed_handler_in_order() {
     for url in postgres_urls().await {
         let (pool, mut other) = (connect(&url).await, client(&url).await);
@@ -132,8 +133,9 @@ async fn three_clients_take_turns_at_a_key_and_reach_a_typed_handler_in_order() 
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn the_hash_in_sql_is_the_one_in_rust() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let pool = connect(&url).await;
     Outbox::open(pool.clone()).await.unwrap();
     for length in 0..200 {
@@ -144,8 +146,9 @@ async fn the_hash_in_sql_is_the_one_in_rust() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn other_clients_can_schedule_and_are_told_what_is_wrong() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let (pool, mut other) = (connect(&url).await, client(&url).await);
     let outbox = Outbox::open(pool.clone()).await.unwrap();
     outbox.set_max_message_bytes(1000).await.unwrap();

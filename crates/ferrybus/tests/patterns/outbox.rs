@@ -203,8 +203,9 @@ async fn another_relay_takes_over_from_one_that_died() {
 
 /// SQLite has one writer, so none of this can happen there.
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_late_commit_is_not_skipped_and_an_open_transaction_stalls_only_its_key() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let shop = Shop::open(ferrybus::database::connect(&url).await.unwrap()).await;
     let _relay = shop.relay();
     let slow = shop.adding(&["a1"]).await;
@@ -251,10 +252,9 @@ async fn two_relays_that_publish_at_once_keep_the_order_of_first_arrivals() {
 
 /// The broker is PostgreSQL, which the first relay reaches through a proxy.
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_relay_that_has_lost_the_broker_blames_no_row_and_gives_way() {
-    let Some((database, broker)) = common::postgres().await.zip(common::postgres().await) else {
-        return;
-    };
+    let (database, broker) = (common::postgres().await, common::postgres().await);
     let proxy = Proxy::new(&broker).await;
     let shop = Shop::on(ferrybus::database::connect(&database).await.unwrap(), &broker).await;
     let cut_off = shop
@@ -300,8 +300,9 @@ async fn a_message_over_the_given_limit_is_refused_and_the_transaction_goes_on()
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn a_relay_gives_its_brokers_limit_to_its_own_outbox_alone() {
-    let Some(kafka) = common::server("kafka") else { return };
+    let kafka = common::server("kafka");
     let kafka = ferrybus::connect(&kafka).await.unwrap();
     let folder = tempfile::tempdir().unwrap();
     let other =

@@ -86,8 +86,9 @@ async fn an_erased_key_is_gone_from_the_file_of_sqlite() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn no_key_is_among_the_statistics_of_postgres() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let pool = connect(&url).await;
     run(&pool, "CREATE TABLE effects (what text)").await;
     load_version_1(&pool, "keys").await;

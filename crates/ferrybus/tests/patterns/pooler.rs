@@ -49,9 +49,10 @@ async fn work(url: &str) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs pgbouncer"]
 async fn no_statement_of_another_client_is_ever_run() {
     for options in ["", "&statement-cache-capacity=0"] {
-        let Some(url) = common::pgbouncer().await else { return };
+        let url = common::pgbouncer().await;
         let (pool, is_done) = (connect(&url).await, AtomicBool::new(false));
         run(&pool, "CREATE TABLE tally AS SELECT 0 AS n").await;
         let (client, connection) = tokio_postgres::connect(&shared(&url), NoTls).await.unwrap();
@@ -75,8 +76,9 @@ async fn no_statement_of_another_client_is_ever_run() {
 }
 
 #[tokio::test]
+#[ignore = "needs pgbouncer"]
 async fn no_setting_is_left_on_a_shared_connection() {
-    let Some(url) = common::pgbouncer().await else { return };
+    let url = common::pgbouncer().await;
     let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
     let isolation = "default_transaction_isolation = 'repeatable read'";
     run(
@@ -96,8 +98,9 @@ async fn no_setting_is_left_on_a_shared_connection() {
 }
 
 #[tokio::test]
+#[ignore = "needs pgbouncer-old"]
 async fn an_older_pgbouncer_is_refused_with_advice() {
-    let Some(url) = common::brokers::url_of("pgbouncer-old") else { return };
+    let url = common::brokers::url_of("pgbouncer-old");
     for url in [url.clone(), url.replace(":16434/postgres", ":16434/shared"), url] {
         let own = sqlx::PgPool::connect_lazy(&url).unwrap();
         for error in [

@@ -163,8 +163,9 @@ async fn a_projection_of_schema_1_goes_on_and_serves_until_its_next_version_is_b
 }
 
 #[tokio::test]
+#[ignore = "needs postgres, postgres-tls"]
 async fn a_projection_and_a_relay_go_on_after_a_restore_to_another_server() {
-    let Some(url) = crate::common::postgres().await else { return };
+    let url = crate::common::postgres().await;
     let (bus, topic) = (ferrybus::connect("memory://").await.unwrap(), Topic::unordered("t"));
     bus.provision(&topic, "g").await.unwrap();
     let deposit = async |url: &str| {

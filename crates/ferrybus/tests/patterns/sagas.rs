@@ -308,8 +308,9 @@ impl Agency {
 
 /// The reply is at the broker when the time runs out, and is held up by a lock on the inbox.
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_timeout_does_not_overtake_a_reply_that_waits_at_the_broker() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let agency = Agency::open(&connect(&url).await, &[]).await.unwrap();
     let _running = agency.warmed_up().await;
     let mut lock = agency.pool.begin().await.unwrap();
@@ -329,10 +330,9 @@ async fn a_timeout_does_not_overtake_a_reply_that_waits_at_the_broker() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn no_timeout_fires_while_the_broker_is_down() {
-    let Some((database, broker)) = common::postgres().await.zip(common::postgres().await) else {
-        return;
-    };
+    let (database, broker) = (common::postgres().await, common::postgres().await);
     let proxy = Proxy::new(&broker).await;
     let agency = Agency::on(&connect(&database).await, &proxy.url, &[]).await.unwrap();
     let _running = agency.warmed_up().await;

@@ -70,8 +70,9 @@ async fn an_outbox_of_schema_1_still_opens_whole() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn everything_works_in_a_database_that_publishes_all_its_tables() {
-    let Some(server) = common::server("postgres") else { return };
+    let server = common::server("postgres");
     let name = format!("d{:08x}", fastrand::u32(..));
     run(&connect(&server).await, &format!("CREATE DATABASE {name}")).await;
     let url = format!("{server}?dbname={name}");
@@ -99,6 +100,7 @@ async fn everything_works_in_a_database_that_publishes_all_its_tables() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds() {
     for (part, table, new_table, rights) in [
         ("outbox", "outbox_relay", "outbox_limits", ["SELECT", "UPDATE"]),
@@ -112,7 +114,7 @@ async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds(
             (format!("ALTER TABLE ferrybus_{table} OWNER"), rights.map(|right| (right, 1))),
             (format!("GRANT SELECT ON ferrybus_{table}"), [("SELECT", 1), (rights[1], 0)]),
         ] {
-            let Some(url) = common::postgres().await else { return };
+            let url = common::postgres().await;
             let (pool, role) = (connect(&url).await, format!("r{:08x}", fastrand::u32(..)));
             run(&pool, "CREATE TABLE effects (what text)").await;
             load_version_1(&pool, part).await;
@@ -130,8 +132,9 @@ async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds(
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn a_migration_waits_for_a_long_transaction_and_lets_others_pass_meanwhile() {
-    let Some(url) = common::postgres().await else { return };
+    let url = common::postgres().await;
     let pool = connect(&url).await;
     load_version_1(&pool, "outbox").await;
     let mut report = pool.begin().await.unwrap();
@@ -146,10 +149,11 @@ async fn a_migration_waits_for_a_long_transaction_and_lets_others_pass_meanwhile
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn an_archive_tells_apart_two_roles_with_schemas_of_their_own() {
-    let Some(server) = common::server("postgres") else { return };
+    let server = common::server("postgres");
     let (admin, topic) = (connect(&server).await, Topic::unordered("t"));
-    let (archive, mut queues) = (common::postgres().await.unwrap(), Vec::new());
+    let (archive, mut queues) = (common::postgres().await, Vec::new());
     let archive = ferrybus::connect(&archive).await.unwrap();
     for _ in 0..2 {
         let role = format!("r{:08x}", fastrand::u32(..));

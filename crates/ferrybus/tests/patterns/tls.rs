@@ -7,21 +7,19 @@ use crate::common::eventually;
 use crate::{connect, count, run};
 
 /// The database `template1` of this server asks for a client certificate.
-fn guarded(certificate: &str) -> Option<(String, String)> {
-    let (server, tls) = url_of("postgres-tls").zip(brokers(&["certificates"]))?;
+fn guarded(certificate: &str) -> (String, String) {
+    let (server, tls) = (url_of("postgres-tls"), brokers(&["certificates"]).expect("certificates"));
     let files =
         format!("sslrootcert={tls}/ca.pem&sslcert={certificate}.pem&sslkey={certificate}.key");
-    Some((
-        format!("{server}?dbname=template1&sslmode=verify-full&{}", files.replace("TLS", &tls)),
-        tls,
-    ))
+    (format!("{server}?dbname=template1&sslmode=verify-full&{}", files.replace("TLS", &tls)), tls)
 }
 
 #[tokio::test]
+#[ignore = "needs postgres-tls"]
 async fn a_client_certificate_is_read_again_for_each_connection() {
     let folder = tempfile::tempdir().unwrap();
     let current = format!("{}/current", folder.path().display());
-    let Some((url, tls)) = guarded(&current) else { return };
+    let (url, tls) = guarded(&current);
     let install = |holder| {
         for ending in ["pem", "key"] {
             std::fs::copy(format!("{tls}/{holder}.{ending}"), format!("{current}.{ending}"))
@@ -29,7 +27,7 @@ async fn a_client_certificate_is_read_again_for_each_connection() {
         }
     };
     install("client");
-    let (admin, name) = (connect(&url_of("postgres-tls").unwrap()).await, fastrand::u32(..));
+    let (admin, name) = (connect(&url_of("postgres-tls")).await, fastrand::u32(..));
     let bus = ferrybus::connect(&format!("{url}&application_name=n{name}")).await.unwrap();
     let ours = format!("pg_stat_activity WHERE application_name = 'n{name}'");
     assert!(count(&admin, &ours).await > 0);
@@ -43,8 +41,9 @@ async fn a_client_certificate_is_read_again_for_each_connection() {
 }
 
 #[tokio::test]
+#[ignore = "needs postgres-tls"]
 async fn another_program_on_the_machine_cannot_borrow_the_client_certificate() {
-    let Some((url, _)) = guarded("TLS/client") else { return };
+    let (url, _) = guarded("TLS/client");
     let pool = connect(&url).await;
     let known = pool.connect_options().database_url.to_string();
     PgConnection::connect(&known).await.unwrap();

@@ -26,13 +26,13 @@ struct Setup {
 }
 
 impl Setup {
-    async fn new(server: &str, port: u16) -> Result<Option<Self>> {
-        let Some(certificates) = certificates_of(server) else { return Ok(None) };
+    async fn new(server: &str, port: u16) -> Result<Self> {
+        let certificates = certificates_of(server);
         let upstream = Upstream { port, is_kafka: server == "kafka" };
         let proxy = Proxy::start(upstream, acceptor(&certificates, "ca", "server")?).await?;
         let setup = Self { certificates, files: TempDir::new()?, proxy };
         setup.install("ca", "client")?;
-        Ok(Some(setup))
+        Ok(setup)
     }
 
     fn url(&self, start: &str) -> String {
@@ -157,22 +157,25 @@ async fn bad_files_are_temporary(setup: &Setup, url: &str, bus: &Bus) -> Result 
 }
 
 #[tokio::test]
+#[ignore = "needs rabbitmq"]
 async fn rabbitmq_follows_a_rotation() -> Result {
-    let Some(setup) = Setup::new("rabbitmq", 15673).await? else { return Ok(()) };
+    let setup = Setup::new("rabbitmq", 15673).await?;
     let url = setup.url("amqps://guest:guest@");
     survives(&setup, &url, async |bus| bad_files_are_temporary(&setup, &url, bus).await).await
 }
 
 #[tokio::test]
+#[ignore = "needs amqp1"]
 async fn artemis_follows_a_rotation() -> Result {
-    let Some(setup) = Setup::new("amqp1", 15772).await? else { return Ok(()) };
+    let setup = Setup::new("amqp1", 15772).await?;
     let url = setup.url("amqp1s://artemis:artemis@");
     survives(&setup, &url, async |bus| bad_files_are_temporary(&setup, &url, bus).await).await
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn kafka_follows_a_rotation() -> Result {
-    let Some(setup) = Setup::new("kafka", 19092).await? else { return Ok(()) };
+    let setup = Setup::new("kafka", 19092).await?;
     let url = format!("{}&session_timeout=6s", setup.url("kafkas://"));
     survives(&setup, &url, async |bus| {
         setup.halve("cert")?;
@@ -187,8 +190,9 @@ async fn kafka_follows_a_rotation() -> Result {
 }
 
 #[tokio::test]
+#[ignore = "needs kafka"]
 async fn a_scan_of_kafkas_dead_letters_goes_on_after_a_rotation() -> Result {
-    let Some(setup) = Setup::new("kafka", 19092).await? else { return Ok(()) };
+    let setup = Setup::new("kafka", 19092).await?;
     let bus = ferrybus::connect(&setup.url("kafkas://")).await?;
     let refuse = async |_: Message, _: Context| Err(HandlerError::permanent("as planned"));
     let consumer = bus.consumer("g").on_raw(&TOPIC, refuse).max_messages(1).start().await?;

@@ -13,10 +13,49 @@ use crate::eventstore::{Aggregate, KEYS_SCHEMA, Projection, ReadModel, SCHEMA, S
 use crate::id::check_id;
 
 /// The events in one database. Clones are cheap, and share their inline projections.
+///
+/// ```
+/// use ferrybus::eventstore::{Aggregate, EventStore};
+/// use ferrybus::sqlx::AnyPool;
+/// use serde::{Deserialize, Serialize};
+///
+/// #[derive(Default)]
+/// struct Counter(u32);
+///
+/// #[derive(Serialize, Deserialize)]
+/// enum Event {
+///     Added { amount: u32 },
+/// }
+///
+/// impl Aggregate for Counter {
+///     const NAME: &'static str = "counter";
+///     type Command = u32;
+///     type Event = Event;
+///     type Error = &'static str;
+///
+///     fn decide(&self, &amount: &u32) -> Result<Vec<Event>, Self::Error> {
+///         self.0.checked_add(amount).ok_or("too much")?;
+///         Ok(vec![Event::Added { amount }])
+///     }
+///
+///     fn apply(&mut self, Event::Added { amount }: &Event) {
+///         self.0 += amount;
+///     }
+/// }
+///
+/// async fn count_a_visit(pool: AnyPool) -> Result<u64, ferrybus::BoxError> {
+///     let counters = EventStore::open(pool).await?.streams::<Counter>();
+///     Ok(counters.stream("visits").execute(&1).await?.version)
+/// }
+/// ```
 pub struct EventStore<DB: Database>(pub(crate) Arc<Shared<DB>>);
 
 impl<DB: Database> EventStore<DB> {
     /// Creates or upgrades its tables and that of the keys, as [`Schema::migrate`](ferrybus_database::Schema::migrate) does.
+    ///
+    /// # Errors
+    /// `Denied` without the right to create missing tables, `Format` if a newer release has upgraded
+    /// them, and `Unavailable` if the database cannot be reached.
     pub async fn open(pool: Pool<DB>) -> Result<Self> {
         let connections = Connections::open(pool).await?;
         connections.migrate(&SCHEMA).await?;

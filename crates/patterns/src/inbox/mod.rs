@@ -10,7 +10,7 @@ use ferrybus_core::adapter::unix_millis;
 use ferrybus_core::{Message, Result};
 use ferrybus_database::{Connections, Database, Row, Schema, Statement, failed, millis};
 use ferrybus_runtime::internal::edited_at;
-use ferrybus_runtime::{Context, HandlerError, HandlerResult};
+use ferrybus_runtime::{Context, Handler, HandlerError, HandlerResult};
 use futures_util::future::BoxFuture;
 use sqlx::{Pool, Transaction};
 
@@ -49,22 +49,30 @@ const SWEEP: &[&str] = &[
         WHERE horizon.group_name = ferrybus_inbox.group_name) RETURNING expires_at",
 ];
 
-/// An `async fn(Event, &mut Transaction<'static, DB>, Context<S>) -> Result<T, HandlerError>`. It is
-/// implemented for every such function.
-pub trait TransactionalHandler<'a, E, DB: Database, S, T = ()>:
-    Fn(E, &'a mut Transaction<'static, DB>, Context<S>) -> Self::Future + Send + Sync + 'static
+/// An `async fn(Event, &mut Transaction<'static, DB>, Context<S>) -> Result<T, R>`, or an async closure
+/// that names the types of its arguments. You never implement it.
+#[diagnostic::on_unimplemented(
+    message = "this function cannot be a transactional handler",
+    note = "write `async fn handle(event: E, tx: &mut Transaction<'static, {DB}>, cx: Context<S>) -> Result<_, HandlerError>`",
+    note = "a closure must be `async move |event: E, tx: &mut Transaction<'static, {DB}>, cx: Context<S>| {{ .. }}`, with all three types"
+)]
+pub trait TransactionalHandler<'a, E, DB: Database, S, T = (), R = HandlerError>:
+    FnOnce(E, &'a mut Transaction<'static, DB>, Context<S>) -> Self::Future
 {
     /// The function's future, which may borrow the transaction.
-    type Future: Future<Output = Result<T, HandlerError>> + Send + 'a;
+    type Future: Future<Output = Result<T, R>> + Send + 'a;
 }
 
-impl<'a, E, DB: Database, S, T, F, Fut> TransactionalHandler<'a, E, DB, S, T> for F
+impl<'a, E, DB: Database, S, T, R, F, Fut> TransactionalHandler<'a, E, DB, S, T, R> for F
 where
-    F: Fn(E, &'a mut Transaction<'static, DB>, Context<S>) -> Fut + Send + Sync + 'static,
-    Fut: Future<Output = Result<T, HandlerError>> + Send + 'a,
+    F: FnOnce(E, &'a mut Transaction<'static, DB>, Context<S>) -> Fut,
+    Fut: Future<Output = Result<T, R>> + Send + 'a,
 {
     type Future = Fut;
 }
+
+/// What a [`TransactionalHandler`] takes.
+pub(crate) type Arguments<E, DB, S> = (E, &'static mut Transaction<'static, DB>, Context<S>);
 
 /// When a message with this id can first have reached a handler, if it says.
 pub(crate) fn sent_at(message: &Message) -> Option<SystemTime> {
@@ -77,6 +85,22 @@ pub(crate) fn sent_at(message: &Message) -> Option<SystemTime> {
 }
 
 /// Remembers which messages each group has handled, in the database that the handlers write to.
+///
+/// ```
+/// use ferrybus::inbox::Inbox;
+/// use ferrybus::sqlx::{self, Any, AnyPool, Transaction};
+/// use ferrybus::{Bus, Consumer, Context, HandlerResult, Message, Topic};
+///
+/// async fn count(_: Message, tx: &mut Transaction<'static, Any>, _: Context) -> HandlerResult {
+///     sqlx::query("UPDATE totals SET visits = visits + 1").execute(&mut **tx).await?;
+///     Ok(())
+/// }
+///
+/// async fn counter(bus: &Bus, pool: AnyPool) -> ferrybus::Result<Consumer> {
+///     let inbox = Inbox::open(pool).await?;
+///     Ok(bus.consumer("counter").on_raw(&Topic::unordered("visits"), inbox.handler(count)))
+/// }
+/// ```
 pub struct Inbox<DB: Database> {
     gate: TransactionGate<DB>,
     retention: Duration,
@@ -89,6 +113,10 @@ pub struct Inbox<DB: Database> {
 
 impl<DB: Database> Inbox<DB> {
     /// Creates or upgrades its tables, as [`Schema::migrate`] does.
+    ///
+    /// # Errors
+    /// `Denied` without the right to create missing tables, `Format` if a newer release has upgraded
+    /// them, and `Unavailable` if the database cannot be reached.
     pub async fn open(pool: Pool<DB>) -> Result<Self> {
         Self::on(Connections::open(pool).await?).await
     }
@@ -138,14 +166,19 @@ impl<DB: Database> Inbox<DB> {
     /// record of the message all commit together, or not at all. It is not called for a message
     /// that its group has handled. Anything outside the transaction, such as `cx.publish`, may
     /// happen more than once.
-    pub fn handler<E, S, H>(
+    pub fn handler<E, S, H, R>(
         &self,
         handler: H,
-    ) -> impl Fn(E, Context<S>) -> BoxFuture<'static, HandlerResult> + Send + Sync + use<DB, E, S, H>
+    ) -> impl Fn(E, Context<S>) -> BoxFuture<'static, HandlerResult>
+    + Clone
+    + Send
+    + Sync
+    + use<DB, E, S, H, R>
     where
         E: Send + 'static,
         S: Send + Sync + 'static,
-        H: for<'a> TransactionalHandler<'a, E, DB, S>,
+        H: for<'a> TransactionalHandler<'a, E, DB, S, (), R> + Handler<Arguments<E, DB, S>, R>,
+        R: Into<HandlerError>,
     {
         let shared = Arc::new((self.clone(), handler));
         move |event, cx| {
@@ -163,7 +196,7 @@ impl<DB: Database> Inbox<DB> {
                     return Ok(admitted.tx.rollback().await.map_err(failed)?);
                 };
                 inbox.check_age(sent, recorded)?;
-                handler(event, &mut admitted.tx, cx).await?;
+                handler.clone()(event, &mut admitted.tx, cx).await.map_err(R::into)?;
                 admitted.commit().await
             })
         }

@@ -22,6 +22,10 @@ use super::relay::expect_commit;
 /// as caused by the handled message. The outbox must have been [opened](crate::outbox::Outbox::open).
 pub trait OutboxExt: sealed::Sealed {
     /// Adds an event. On an ordered topic, a key's events are published in the order of their commits.
+    ///
+    /// # Errors
+    /// `Config` outside a transaction, and `TooLarge` or `InvalidMessage` for an event that cannot be
+    /// published. After a failure of the database itself, roll the transaction back.
     fn publish<E: IntegrationEvent>(&mut self, event: &E) -> BoxFuture<'_, Result<()>> {
         self.add(E::TOPIC, Message::from_event(event), None)
     }

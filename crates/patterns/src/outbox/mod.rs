@@ -32,6 +32,24 @@ pub const SCHEMA: Schema = Schema::new(
 );
 
 /// The outbox in one database.
+///
+/// ```
+/// use ferrybus::outbox::{Outbox, OutboxExt};
+/// use ferrybus::sqlx::{self, AnyPool};
+/// use ferrybus::{BoxError, Bus, Message, Topic};
+///
+/// async fn sign_up(pool: &AnyPool, name: &str) -> Result<(), BoxError> {
+///     let mut tx = pool.begin().await?;
+///     sqlx::query("INSERT INTO users VALUES ($1)").bind(name).execute(&mut *tx).await?;
+///     tx.publish_message(&Topic::unordered("signups"), Message::new(name.to_owned())).await?;
+///     Ok(tx.commit().await?)
+/// }
+///
+/// async fn relay(bus: &Bus, pool: AnyPool) -> ferrybus::Result<()> {
+///     let outbox = Outbox::open(pool).await?;
+///     bus.service().with(outbox.relay(bus)).run().await
+/// }
+/// ```
 pub struct Outbox<DB: Database> {
     connections: Connections<DB>,
     /// Tells it from the outboxes of other databases.
@@ -40,6 +58,10 @@ pub struct Outbox<DB: Database> {
 
 impl<DB: Database> Outbox<DB> {
     /// Creates or upgrades its tables, as [`Schema::migrate`] does.
+    ///
+    /// # Errors
+    /// `Denied` without the right to create missing tables, `Format` if a newer release has upgraded
+    /// them, and `Unavailable` if the database cannot be reached.
     pub async fn open(pool: Pool<DB>) -> Result<Self> {
         let connections = Connections::open(pool).await?;
         connections.migrate(&SCHEMA).await?;

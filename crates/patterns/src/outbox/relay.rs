@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_database::{Connections, Database, Statement, millis};
-use ferrybus_runtime::Bus;
-use ferrybus_runtime::internal::HealthReporter;
+use ferrybus_runtime::internal::{HealthReporter, Part, Stage};
+use ferrybus_runtime::{Bus, Component};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -21,6 +21,8 @@ const ERROR_PAUSE: Duration = Duration::from_millis(500);
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// A topic that does not answer holds up a round for this long.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a relay in a service goes on after its stop, to publish what the last handlers committed.
+const DRAIN_TIME: Duration = Duration::from_secs(3);
 
 /// Changes whenever this process adds a row. sqlx has no hook for the commit, which mostly follows at once.
 static ADDED: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
@@ -43,6 +45,7 @@ pub struct Relay<DB: Database> {
     id: i64,
     lease: Duration,
     poll: Duration,
+    drain_time: Duration,
     /// A round has failed, and the broker has not answered since.
     is_troubled: AtomicBool,
 }
@@ -57,6 +60,7 @@ impl<DB: Database> Relay<DB> {
             id: fastrand::i64(1..),
             lease: Duration::from_secs(10),
             poll: Duration::from_millis(100),
+            drain_time: Duration::ZERO,
             is_troubled: AtomicBool::new(false),
         }
     }
@@ -73,7 +77,10 @@ impl<DB: Database> Relay<DB> {
     }
 
     /// Relays until `stop` ends, finishes its round, and lets another take over. It waits out any
-    /// trouble with the database or the broker, and fails only if one of them has been closed.
+    /// trouble with the database or the broker.
+    ///
+    /// # Errors
+    /// `Closed` if the pool or the bus has been closed.
     pub async fn run_until(self, stop: impl Future) -> Result<()> {
         let (stopping, has_lease) = (watch::Sender::new(false), watch::Sender::new(false));
         let waiting = async {
@@ -166,7 +173,7 @@ impl<DB: Database> Relay<DB> {
             };
             tokio::select! {
                 biased;
-                _ = stopping.wait_for(|is_stopping| *is_stopping) => return Ok(()),
+                _ = stopping.wait_for(|is_stopping| *is_stopping) => break,
                 () = waiting => {}
             }
             pause = match rounds.next().await {
@@ -186,6 +193,23 @@ impl<DB: Database> Relay<DB> {
                 }
             };
         }
+        let draining = async {
+            while *has_lease.borrow() && matches!(rounds.next().await, Ok(round::Found::Work)) {}
+        };
+        if !self.drain_time.is_zero() {
+            // What is left stays in the outbox, for the next relay.
+            let _ = timeout(self.drain_time, draining).await;
+        }
+        Ok(())
+    }
+}
+
+impl<DB: Database> Component for Relay<DB> {
+    fn into_part(self, _: &Bus) -> Part {
+        let relay = Self { drain_time: DRAIN_TIME, ..self };
+        Part::new(Stage::Followers, "the relay".to_owned(), |stop| async {
+            Ok(relay.run_until(stop))
+        })
     }
 }
 

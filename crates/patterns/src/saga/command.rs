@@ -12,7 +12,7 @@ pub trait Command: IntegrationEvent {
     type Refusal: Serialize + DeserializeOwned + Send;
 }
 
-/// A participant's answer. Trouble that may pass is no answer, but a handler's error.
+/// A participant's answer. A transient error is no answer: the handler returns it as an error.
 #[non_exhaustive]
 pub enum Reply<C: Command> {
     /// It took effect.

@@ -23,6 +23,26 @@ pub struct Plan {
 }
 
 /// One version of a business process, whose instances each hold a `D`. Clones are cheap.
+///
+/// ```
+/// # use ferrybus::saga::Command;
+/// # use ferrybus::{IntegrationEvent, Topic};
+/// # const STOCK: Topic = Topic::unordered("to-stock");
+/// # #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+/// # #[event(name = "stock.reserve", topic = STOCK)]
+/// # struct Reserve(String);
+/// # impl Command for Reserve { type Done = (); type Refusal = (); }
+/// # #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+/// # #[event(name = "stock.release", topic = STOCK)]
+/// # struct Release(String);
+/// # impl Command for Release { type Done = (); type Refusal = (); }
+/// use ferrybus::saga::{Saga, Step};
+///
+/// let reserve = Step::new("reserve", |sku: &String| Reserve(sku.clone()));
+/// let saga = Saga::builder("order", 1).step(reserve.compensate(|sku| Release(sku.clone()))).build()?;
+/// assert!(saga.mermaid().contains("reserve"));
+/// # Ok::<_, ferrybus::Error>(())
+/// ```
 pub struct Saga<D>(pub(crate) Arc<Plan>, PhantomData<fn(D)>);
 
 impl<D: Serialize + DeserializeOwned> Saga<D> {
@@ -88,7 +108,10 @@ impl<D: Serialize + DeserializeOwned> SagaBuilder<D> {
         self
     }
 
-    /// Refuses a shape in which an instance could end neither complete nor undone.
+    /// Ends the definition.
+    ///
+    /// # Errors
+    /// `Config` for a shape in which an instance could end neither complete nor undone.
     pub fn build(self) -> Result<Saga<D>> {
         let doing = format!("cannot define saga `{}`", self.0.name.escape_debug());
         self.0.check().map_err(|error| error.context(doing))?;

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use ferrybus_database::{Connections, Database, IDLE_LIMIT, Statement};
-use ferrybus_runtime::internal::caused_by_current;
-use ferrybus_runtime::{Bus, Context, HandlerError, HandlerResult, ResultExt};
+use ferrybus_runtime::internal::{Part, Stage, caused_by_current};
+use ferrybus_runtime::{
+    Bus, Component, Consumer, Context, HandlerError, HandlerResult, ResultExt, RunningConsumer,
+};
 use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,7 +42,10 @@ pub struct Orchestrator<DB: Database, D> {
 }
 
 impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
-    /// Creates or upgrades the tables of sagas, the outbox and the inbox. It refuses a definition
+    /// Creates or upgrades the tables of sagas, the outbox and the inbox.
+    ///
+    /// # Errors
+    /// Those of [`Outbox::open`](crate::outbox::Outbox::open), and `Config` for a definition
     /// whose steps differ from those that its version was first opened with.
     pub async fn open(pool: Pool<DB>, saga: Saga<D>) -> Result<Self> {
         let connections = Connections::open(pool).await?;
@@ -70,6 +75,9 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
 
     /// Starts an instance in your transaction. It returns `false`, and does nothing, if this saga has
     /// ever had one with this id.
+    ///
+    /// # Errors
+    /// `TooLarge` if the data has over 1 MiB of JSON. After any error, roll the transaction back.
     pub fn start<'a>(
         &'a self,
         tx: &'a mut Transaction<'_, DB>,
@@ -118,38 +126,59 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         bus: &Bus,
         stop: F,
     ) -> impl Future<Output = Result<()>> + use<DB, D, F> {
-        let (this, bus, name) = (self.clone(), bus.clone(), self.plans[0].name);
-        let replies = bus.consumer(&wire::group_of(name)).state(self.plans.clone());
-        let replies = replies.on_raw(&wire::replies_of(name), self.inbox.handler(take_reply::<DB>));
+        let (this, bus) = (self.clone(), bus.clone());
         async move {
-            let (replies, mut stop) = (replies.start().await?, std::pin::pin!(stop));
-            // If the services were down too, they are now answering the commands that waited.
-            tokio::select! {
-                _ = &mut stop => return replies.stop().await,
-                _ = tokio::time::timeout(LONGEST_CATCHING_UP, replies.idle_for(CAUGHT_UP_AFTER)) => {}
-            }
-            let mut timers = Timers::new(&this.connections, &bus, &this.plans);
-            loop {
-                let pause = match timers.fire_due(replies.ready().now_or_never().is_some()).await {
-                    Ok(true) => Duration::ZERO,
-                    Ok(false) => POLL,
-                    Err(error) if error.kind() == ErrorKind::Closed => {
-                        return replies.stop().await.and(Err(error));
-                    }
-                    Err(error) => {
-                        tracing::warn!(%error, saga = name, "cannot fire timeouts");
-                        ERROR_PAUSE
-                    }
-                };
-                tokio::select! {
-                    biased;
-                    _ = &mut stop => break,
-                    () = replies.stopped() => break,
-                    () = async { if !pause.is_zero() { tokio::time::sleep(pause).await } } => {}
-                }
-            }
-            replies.stop().await
+            let replies = this.replies(&bus).start().await?;
+            this.follow(bus, replies, stop).await
         }
+    }
+}
+
+impl<DB: Database, D: 'static> Component for Orchestrator<DB, D> {
+    fn into_part(self, bus: &Bus) -> Part {
+        let bus = bus.clone();
+        Part::new(Stage::Handlers, format!("saga `{}`", self.plans[0].name), |stop| async {
+            let replies = self.replies(&bus).start().await?;
+            Ok(self.follow(bus, replies, stop))
+        })
+    }
+}
+
+impl<DB: Database, D> Orchestrator<DB, D> {
+    fn replies(&self, bus: &Bus) -> Consumer<Plans> {
+        let name = self.plans[0].name;
+        let replies = bus.consumer(&wire::group_of(name)).state(self.plans.clone());
+        replies.on_raw(&wire::replies_of(name), self.inbox.handler(take_reply::<DB>))
+    }
+
+    async fn follow(self, bus: Bus, replies: RunningConsumer, stop: impl Future) -> Result<()> {
+        let (name, mut stop) = (self.plans[0].name, std::pin::pin!(stop));
+        // If the services were down too, they are now answering the commands that waited.
+        tokio::select! {
+            _ = &mut stop => return replies.stop().await,
+            _ = tokio::time::timeout(LONGEST_CATCHING_UP, replies.idle_for(CAUGHT_UP_AFTER)) => {}
+        }
+        let mut timers = Timers::new(&self.connections, &bus, &self.plans);
+        loop {
+            let pause = match timers.fire_due(replies.ready().now_or_never().is_some()).await {
+                Ok(true) => Duration::ZERO,
+                Ok(false) => POLL,
+                Err(error) if error.kind() == ErrorKind::Closed => {
+                    return replies.stop().await.and(Err(error));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, saga = name, "cannot fire timeouts");
+                    ERROR_PAUSE
+                }
+            };
+            tokio::select! {
+                biased;
+                _ = &mut stop => break,
+                () = replies.stopped() => break,
+                () = async { if !pause.is_zero() { tokio::time::sleep(pause).await } } => {}
+            }
+        }
+        replies.stop().await
     }
 }
 

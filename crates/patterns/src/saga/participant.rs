@@ -5,13 +5,13 @@ use std::time::Duration;
 use ferrybus_core::Result;
 use ferrybus_database::{Connections, Database, Statement, millis};
 use ferrybus_runtime::internal::caused_by_current;
-use ferrybus_runtime::{Context, HandlerError, HandlerResult, ResultExt};
+use ferrybus_runtime::{Context, Handler, HandlerError, HandlerResult, ResultExt};
 use futures_util::future::BoxFuture;
 use sqlx::{Pool, Transaction};
 
 use crate::gate::TransactionGate;
 use crate::id::check_id;
-use crate::inbox::{TransactionalHandler, sent_at};
+use crate::inbox::{Arguments, TransactionalHandler, sent_at};
 use crate::outbox::OutboxExt;
 use crate::saga::wire::{self, Outcome};
 use crate::saga::{Command, Reply, SCHEMA};
@@ -27,6 +27,34 @@ const FORBIDDEN: &str = "forbidden";
 
 /// A service's side of sagas: an inbox for commands, which also answers them. Its replies go through
 /// the outbox, so the database also needs a [relay](crate::outbox::Relay). Clones are cheap.
+///
+/// ```
+/// # use ferrybus::saga::Command;
+/// # use ferrybus::{IntegrationEvent, Topic};
+/// # const STOCK: Topic = Topic::unordered("to-stock");
+/// # #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+/// # #[event(name = "stock.reserve", topic = STOCK)]
+/// # struct Reserve(String);
+/// # impl Command for Reserve { type Done = (); type Refusal = (); }
+/// use ferrybus::saga::{Participant, Reply};
+/// use ferrybus::sqlx::{self, Any, AnyPool, Transaction};
+/// use ferrybus::{Bus, Consumer, Context, HandlerError};
+///
+/// async fn reserve(
+///     Reserve(sku): Reserve,
+///     tx: &mut Transaction<'static, Any>,
+///     _: Context,
+/// ) -> Result<Reply<Reserve>, HandlerError> {
+///     let take = sqlx::query("UPDATE stock SET free = free - 1 WHERE sku = $1 AND free > 0");
+///     let taken = take.bind(sku).execute(&mut **tx).await?.rows_affected();
+///     Ok(if taken == 1 { Reply::Done(()) } else { Reply::Refused(()) })
+/// }
+///
+/// async fn stock(bus: &Bus, pool: AnyPool) -> ferrybus::Result<Consumer> {
+///     let participant = Participant::open(pool).await?.database_only();
+///     Ok(bus.consumer("stock").on(participant.handler(reserve)))
+/// }
+/// ```
 pub struct Participant<DB: Database> {
     gate: TransactionGate<DB>,
     retention: Duration,
@@ -36,6 +64,10 @@ pub struct Participant<DB: Database> {
 
 impl<DB: Database> Participant<DB> {
     /// Creates or upgrades the tables of sagas and the outbox.
+    ///
+    /// # Errors
+    /// `Denied` without the right to create missing tables, `Format` if a newer release has upgraded
+    /// them, and `Unavailable` if the database cannot be reached.
     pub async fn open(pool: Pool<DB>) -> Result<Self> {
         let connections = Connections::open(pool).await?;
         connections.migrate(&SCHEMA).await?;
@@ -74,14 +106,20 @@ impl<DB: Database> Participant<DB> {
     /// `handler` is not called for a repeat, which gets the stored reply. Nor is it for the
     /// compensation of a command that is known not to have been done, or for a command that comes
     /// after its compensation.
-    pub fn handler<C, S, H>(
+    pub fn handler<C, S, H, R>(
         &self,
         handler: H,
-    ) -> impl Fn(C, Context<S>) -> BoxFuture<'static, HandlerResult> + Send + Sync + use<DB, C, S, H>
+    ) -> impl Fn(C, Context<S>) -> BoxFuture<'static, HandlerResult>
+    + Clone
+    + Send
+    + Sync
+    + use<DB, C, S, H, R>
     where
         C: Command,
         S: Send + Sync + 'static,
-        H: for<'a> TransactionalHandler<'a, C, DB, S, Reply<C>>,
+        H: for<'a> TransactionalHandler<'a, C, DB, S, Reply<C>, R>
+            + Handler<Arguments<C, DB, S>, R>,
+        R: Into<HandlerError>,
     {
         let shared = Arc::new((self.clone(), handler));
         move |command, cx| {
@@ -114,7 +152,10 @@ impl<DB: Database> Participant<DB> {
                     _ => {
                         let (outcome, json) = match this.has_nothing_to_undo(tx, &cx).await? {
                             true => (Outcome::Skipped, Ok("null".to_owned())),
-                            false => match handler(command, tx, cx.clone()).await? {
+                            false => match handler.clone()(command, tx, cx.clone())
+                                .await
+                                .map_err(R::into)?
+                            {
                                 Reply::Done(done) => (Outcome::Done, serde_json::to_string(&done)),
                                 Reply::Refused(why) => {
                                     (Outcome::Refused, serde_json::to_string(&why))

@@ -11,9 +11,32 @@ use super::routes::{Accepts, Route, decode_event, decode_raw};
 use super::settings::{Batching, Rate};
 use super::{RunningConsumer, Unhandled};
 use crate::middleware::{Next, Request, Response};
-use crate::{Batch, BatchResult, Bus, Context, HandlerResult};
+use crate::service::{Component, Part, Stage};
+use crate::{Batch, Bus, Context, Handler, HandlerError, HandlerResult};
 
 /// One instance of a group, still to be started. `S` is the state that its handlers share.
+///
+/// ```no_run
+/// use ferrybus::{Context, HandlerResult, Message, RetryPolicy, Topic};
+///
+/// const MAIL: Topic = Topic::unordered("mail");
+///
+/// async fn send(mail: Message, cx: Context<String>) -> HandlerResult {
+///     println!("{} bytes through {}", mail.body().len(), cx.state());
+///     Ok(())
+/// }
+///
+/// # #[tokio::main]
+/// # async fn main() -> ferrybus::Result<()> {
+/// let bus = ferrybus::connect("sqlite://ferrybus.db").await?;
+/// bus.consumer("mailer")
+///     .state("smtp.internal".to_owned())
+///     .on_raw(&MAIL, send)
+///     .retry(RetryPolicy::new().attempts(10))
+///     .run_until(ferrybus::shutdown_signal())
+///     .await
+/// # }
+/// ```
 #[must_use = "a consumer does nothing until `run_until` or `start`"]
 pub struct Consumer<S = ()> {
     state: Arc<S>,
@@ -55,21 +78,54 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     ///
     /// The handler's future is dropped if it times out, if the instance loses the message to
     /// another, or if a shutdown runs out of time. A message can come more than once.
-    pub fn on<E, F, Fut>(self, handler: F) -> Self
+    ///
+    /// [`Handler`] lists the forms that it can have:
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use ferrybus::{Consumer, Context, IntegrationEvent, Topic};
+    /// # const ORDERS: Topic = Topic::unordered("orders");
+    /// # #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+    /// # #[event(name = "placed", topic = ORDERS)]
+    /// # struct Placed;
+    /// # #[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+    /// # #[event(name = "paid", topic = ORDERS)]
+    /// # struct Paid;
+    /// # struct Pool;
+    /// # impl Pool { async fn save(&self) -> std::io::Result<()> { Ok(()) } }
+    /// async fn reserve(order: Placed, cx: Context) -> anyhow::Result<()> {
+    ///     Ok(())
+    /// }
+    ///
+    /// fn add(consumer: Consumer, pool: Arc<Pool>) -> Consumer {
+    ///     consumer.on(reserve).on(async move |order: Paid, _cx| {
+    ///         pool.save().await?;
+    ///         Ok(())
+    ///     })
+    /// }
+    /// ```
+    pub fn on<E, Fut, R>(
+        self,
+        handler: impl FnOnce(E, Context<S>) -> Fut + Handler<(E, Context<S>), R>,
+    ) -> Self
     where
         E: IntegrationEvent,
-        F: Fn(E, Context<S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult> + Send + 'static,
+        Fut: Future<Output = Result<(), R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let route = Route::single(self.state.clone(), decode_event, handler);
         self.route(E::TOPIC, Some((E::NAME, E::VERSION)), route)
     }
 
     /// Adds a handler for every message of a topic that no typed handler takes.
-    pub fn on_raw<F, Fut>(self, topic: &Topic, handler: F) -> Self
+    pub fn on_raw<Fut, R>(
+        self,
+        topic: &Topic,
+        handler: impl FnOnce(Message, Context<S>) -> Fut + Handler<(Message, Context<S>), R>,
+    ) -> Self
     where
-        F: Fn(Message, Context<S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult> + Send + 'static,
+        Fut: Future<Output = Result<(), R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let route = Route::single(self.state.clone(), decode_raw, handler);
         self.route(topic, None, route)
@@ -77,11 +133,16 @@ impl<S: Send + Sync + 'static> Consumer<S> {
 
     /// Adds a handler that is called once `size` events are ready, or the first has waited for
     /// `wait`. Each event is retried or dead-lettered by its own result.
-    pub fn on_batch<E, F, Fut>(self, size: usize, wait: Duration, handler: F) -> Self
+    pub fn on_batch<E, Fut, R>(
+        self,
+        size: usize,
+        wait: Duration,
+        handler: impl FnOnce(Batch<E, S>) -> Fut + Handler<(Batch<E, S>,), R>,
+    ) -> Self
     where
         E: IntegrationEvent,
-        F: Fn(Batch<E, S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = BatchResult> + Send + 'static,
+        Fut: Future<Output = Result<Vec<HandlerResult>, R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let route =
             Route::batch(self.state.clone(), decode_event, Batching { size, wait }, handler);
@@ -89,16 +150,16 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     }
 
     /// As [`on_batch`](Self::on_batch), for the messages that [`on_raw`](Self::on_raw) would take.
-    pub fn on_raw_batch<F, Fut>(
+    pub fn on_raw_batch<Fut, R>(
         self,
         topic: &Topic,
         size: usize,
         wait: Duration,
-        handler: F,
+        handler: impl FnOnce(Batch<Message, S>) -> Fut + Handler<(Batch<Message, S>,), R>,
     ) -> Self
     where
-        F: Fn(Batch<Message, S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = BatchResult> + Send + 'static,
+        Fut: Future<Output = Result<Vec<HandlerResult>, R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let route = Route::batch(self.state.clone(), decode_raw, Batching { size, wait }, handler);
         self.route(topic, None, route)
@@ -117,10 +178,10 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     /// falling more than 1,024 behind.
     pub fn on_dead_letter<F, Fut>(mut self, hook: F) -> Self
     where
-        F: Fn(DeadLetter) -> Fut + Send + Sync + 'static,
+        F: FnOnce(DeadLetter) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = ()> + Send + 'static,
     {
-        self.plan.hooks.push(Box::new(move |letter| Box::pin(hook(letter))));
+        self.plan.hooks.push(Box::new(move |letter| Box::pin(hook.clone()(letter))));
         self
     }
 
@@ -224,21 +285,24 @@ impl<S: Send + Sync + 'static> Consumer<S> {
 
     /// Consumes until `shutdown` completes, and then stops cleanly.
     ///
-    /// It fails if the consumer cannot start. Once it has been ready, it rides out outages and
-    /// refusals, which health reports. Dropping the future starts a clean stop in the background.
+    /// Dropping the future starts a clean stop in the background.
+    ///
+    /// # Errors
+    /// Those of [`start`](Self::start) and [`RunningConsumer::stop`]. Once the consumer has been
+    /// ready, it rides out outages and refusals, which health reports.
     pub async fn run_until(self, shutdown: impl Future) -> Result<()> {
-        let running = self.start().await?;
-        tokio::select! {
-            biased;
-            _ = shutdown => {}
-            () = running.stopped() => {}
-        }
-        running.stop().await
+        self.start().await?.run_until(shutdown).await
     }
 
     /// Provisions the group, subscribes, and consumes in the background. Whatever is published
     /// after this returns reaches the group. An instance that brings a new event type to its group
     /// first waits 3 s, so that the others learn to leave that type to it.
+    ///
+    /// # Errors
+    /// - `Config`: it has no handler, two for one event, or a bad name or setting.
+    /// - `OrderMismatch`: a topic exists with the other ordering.
+    /// - `NotFound`: the topic or group is missing, and the URL says `provision=false`.
+    /// - `Denied`, `Unavailable` or `Timeout`: the broker refuses it, or cannot be reached.
     pub async fn start(self) -> Result<RunningConsumer> {
         let doing = format!("cannot start group `{}`", self.plan.group.escape_debug());
         let starting = async {
@@ -246,6 +310,14 @@ impl<S: Send + Sync + 'static> Consumer<S> {
             RunningConsumer::start(Engine::new(self.plan)).await
         };
         starting.await.map_err(|error| error.context(doing))
+    }
+}
+
+impl<S: Send + Sync + 'static> Component for Consumer<S> {
+    fn into_part(self, _: &Bus) -> Part {
+        Part::new(Stage::Handlers, format!("group `{}`", self.plan.group), |stop| async {
+            Ok(self.start().await?.run_until(stop))
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
+use super::pause::{Pauser, Pauses};
 use super::plan::{Hook, Plan};
 use super::routes::Routes;
 use super::settings::Settings;
@@ -42,6 +43,8 @@ pub(super) struct Engine {
     pub cancelling: AtomicBool,
     /// Whether the latest handler call took long enough to be worth another worker.
     pub wants_help: AtomicBool,
+    /// Its lock also keeps calls that overlap from leaving health and the state at odds.
+    pub pauses: Mutex<Pauses>,
     /// The state, and how many tasks wait for each need.
     state: Mutex<(ConsumerState, [usize; Need::ALL.len()])>,
     wakeups: [Semaphore; Need::ALL.len()],
@@ -81,11 +84,13 @@ impl Engine {
         let records = routes.topics.iter().enumerate().map(|(index, topic)| {
             TopicRecords::new(&bus, topic.name(), &group, routes.handled_types(index, with_raw))
         });
+        let metrics = ConsumerMetrics::new(bus.capabilities().system, &group);
         Arc::new(Self {
             origins: origins.collect(),
             records: records.collect(),
             interruption: Notify::new(),
-            metrics: ConsumerMetrics::new(bus.capabilities().system, &group),
+            pauses: Pauses::new(&metrics).into(),
+            metrics,
             paused: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             cancelling: AtomicBool::new(false),
@@ -183,14 +188,16 @@ impl Engine {
         self.interruption.notify_waiters();
     }
 
-    /// Returns whether that was a change.
-    pub fn set_paused(&self, is_paused: bool) -> bool {
-        let has_changed = self.update(|state| {
+    pub fn set_paused(&self, pauser: Pauser, wants_pause: bool) {
+        let mut pauses = self.pauses.lock();
+        let Some(is_paused) = pauses.set(pauser, wants_pause, &self.group, &self.status) else {
+            return;
+        };
+        self.update(|state| {
             self.paused.store(is_paused, Ordering::SeqCst);
-            state.set_paused(is_paused, Instant::now())
+            state.set_paused(is_paused, Instant::now());
         });
         self.interruption.notify_waiters();
-        has_changed
     }
 
     pub fn cancel_handlers(&self) {

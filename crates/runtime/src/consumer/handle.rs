@@ -3,15 +3,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::engine::Engine;
+use super::pause::Pauser;
 use super::session::{Session, supervise};
-use crate::health::Condition;
-use crate::telemetry::Level;
 
 /// A consumer at work. Dropping it starts a clean stop in the background.
 #[must_use = "the consumer stops when this is dropped"]
@@ -20,22 +18,19 @@ pub struct RunningConsumer {
     task: JoinHandle<Result<()>>,
     stop: DropGuard,
     stopped: CancellationToken,
-    /// Its lock also keeps calls that overlap from leaving health and the state at odds.
-    paused: Mutex<Level>,
 }
 
 impl RunningConsumer {
     pub(super) async fn start(engine: Arc<Engine>) -> Result<Self> {
-        let (session, crashes) = Session::first(&engine).await?;
+        let (session, watchers) = Session::first(&engine).await?;
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (supervising, mark_stopped) =
-            (supervise(session, crashes, stop.clone()), stopped.clone().drop_guard());
+            (supervise(session, watchers, stop.clone()), stopped.clone().drop_guard());
         let task = tokio::spawn(async move {
             let _on_exit = mark_stopped;
             supervising.await
         });
-        let paused = engine.metrics.paused("caller").into();
-        Ok(Self { engine, task, stop: stop.drop_guard(), stopped, paused })
+        Ok(Self { engine, task, stop: stop.drop_guard(), stopped })
     }
 
     /// Starts no more handlers, and fetches nothing more, until [`resume`](Self::resume). Running
@@ -44,21 +39,14 @@ impl RunningConsumer {
         self.set_paused(true);
     }
 
-    /// Undoes [`pause`](Self::pause). It does not end a pause for an outage.
+    /// Undoes [`pause`](Self::pause). It ends neither a pause for an outage, nor a
+    /// [pause of the whole group](crate::Bus::pause_group).
     pub fn resume(&self) {
         self.set_paused(false);
     }
 
     fn set_paused(&self, is_paused: bool) {
-        let (engine, mut gauge) = (&self.engine, self.paused.lock());
-        if self.stopped.is_cancelled() || !engine.set_paused(is_paused) {
-            return;
-        }
-        gauge.set(is_paused.into());
-        let text = is_paused.then(|| "is paused, since the program called `pause`".to_owned());
-        engine.status.show(Condition::PausedByCaller, Vec::from_iter(text));
-        let done = if is_paused { "paused" } else { "resumed" };
-        tracing::info!(group = engine.group, "{done}, since the program asked for that");
+        self.engine.set_paused(Pauser::Caller, is_paused);
     }
 
     /// Waits until the instance has joined its group, or has stopped. Cancel-safe.
@@ -96,11 +84,32 @@ impl RunningConsumer {
 
     /// Stops fetching, lets running handlers finish within the shutdown timeout, reports their
     /// results, and gives the other messages back. If this future is dropped, the stop goes on.
+    ///
+    /// # Errors
+    /// The error that had stopped the consumer, if one had: the bus was closed, the topic was made
+    /// again with the other ordering, or the broker holds data of a newer release.
     pub async fn stop(self) -> Result<()> {
         drop(self.stop);
         self.task
             .await
             .map_err(|cause| Error::new(ErrorKind::Other, format!("the consumer died: {cause}")))?
+    }
+
+    /// As [`stop`](Self::stop), but it cancels running handlers at once. Their messages go back to
+    /// the broker, and use no attempt.
+    pub async fn stop_now(self) -> Result<()> {
+        self.engine.drain();
+        self.engine.cancel_handlers();
+        self.stop().await
+    }
+
+    pub(super) async fn run_until(self, shutdown: impl Future) -> Result<()> {
+        tokio::select! {
+            biased;
+            _ = shutdown => {}
+            () = self.stopped() => {}
+        }
+        self.stop().await
     }
 }
 

@@ -9,6 +9,7 @@ use ferrybus_core::adapter::{errors, stable_hash};
 use ferrybus_core::{
     Codec, Error, ErrorKind, FailureKind, IntegrationEvent, Message, Result, Topic, envelope,
 };
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::settings::Batching;
@@ -25,11 +26,15 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub fn single<E: 'static, S, F, Fut>(state: Arc<S>, decode: Decode<E>, handler: F) -> Self
+    pub fn single<E: 'static, S, Fut, R>(
+        state: Arc<S>,
+        decode: Decode<E>,
+        handler: impl FnOnce(E, Context<S>) -> Fut + Clone + Send + Sync + 'static,
+    ) -> Self
     where
         S: Send + Sync + 'static,
-        F: Fn(E, Context<S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult> + Send + 'static,
+        Fut: Future<Output = Result<(), R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let call = move |request: Request| -> Call {
             let incoming = match request.messages {
@@ -38,8 +43,8 @@ impl Route {
             };
             match decode(&incoming) {
                 Ok(event) => {
-                    let handling = handler(event, Context::new(state.clone(), incoming));
-                    Box::pin(futures_util::TryFutureExt::map_ok(handling, |()| Response::default()))
+                    let handling = handler.clone()(event, Context::new(state.clone(), incoming));
+                    Box::pin(handling.map(|it| it.map(|()| Response::default()).map_err(R::into)))
                 }
                 Err(error) => Box::pin(ready(Err(error))),
             }
@@ -47,16 +52,16 @@ impl Route {
         Self { batching: None, call: Box::new(call) }
     }
 
-    pub fn batch<E: 'static, S, F, Fut>(
+    pub fn batch<E: 'static, S, Fut, R>(
         state: Arc<S>,
         decode: Decode<E>,
         batching: Batching,
-        handler: F,
+        handler: impl FnOnce(Batch<E, S>) -> Fut + Clone + Send + Sync + 'static,
     ) -> Self
     where
         S: Send + Sync + 'static,
-        F: Fn(Batch<E, S>) -> Fut + Send + Sync + 'static,
-        Fut: Future<Output = BatchResult> + Send + 'static,
+        Fut: Future<Output = Result<Vec<HandlerResult>, R>> + Send + 'static,
+        R: Into<HandlerError>,
     {
         let call = move |request: Request| -> Call {
             let mut items = Vec::with_capacity(request.messages().len());
@@ -66,10 +71,11 @@ impl Route {
             };
             let mut results: Vec<HandlerResult> = request.messages().iter().map(admit).collect();
             let count = items.len();
-            let handling = (count > 0).then(|| handler(Batch { state: state.clone(), items }));
+            let handling =
+                (count > 0).then(|| handler.clone()(Batch { state: state.clone(), items }));
             Box::pin(async move {
                 if let Some(handling) = handling {
-                    let handled = one_each(handling.await, count);
+                    let handled = one_each(handling.await.map_err(R::into), count);
                     for (decoded, result) in
                         results.iter_mut().filter(|result| result.is_ok()).zip(handled)
                     {

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::crash_tracker::CrashTracker;
 use super::engine::Engine;
+use super::group_pause::GroupPause;
 use super::state::{Arrival, Need};
 use super::{notices, settlement, spiller, type_records, worker};
 use crate::health::RECEIVING;
@@ -35,6 +36,12 @@ pub(super) struct Session {
     engine: Arc<Engine>,
     subscription: Arc<dyn Subscription>,
     failures: mpsc::Receiver<Error>,
+}
+
+/// What follows the group's records, from one session to the next.
+pub(super) struct Watchers {
+    crashes: Option<CrashTracker>,
+    pause: GroupPause,
 }
 
 enum Ending {
@@ -60,7 +67,7 @@ fn is_fatal(engine: &Engine, error: &Error) -> bool {
 /// Runs the consumer, until `stop` or an error that waiting cannot fix.
 pub(super) async fn supervise(
     first: Session,
-    crashes: Option<CrashTracker>,
+    Watchers { crashes, pause }: Watchers,
     stop: CancellationToken,
 ) -> Result<()> {
     let engine = first.engine.clone();
@@ -71,7 +78,7 @@ pub(super) async fn supervise(
     let ended = CancellationToken::new();
     let mut tracking = pin!(maybe_done(OptionFuture::from(crashes.map(|it| it.follow(&ended)))));
     let watching = async {
-        tokio::join!(notices::show(&engine), &mut tracking);
+        tokio::join!(notices::show(&engine), &mut tracking, pause.follow());
         pending().await
     };
     let result = tokio::select! {
@@ -81,6 +88,7 @@ pub(super) async fn supervise(
     };
     ended.cancel();
     let _ = timeout(WIND_DOWN_STEP, async { tokio::join!(alerting.join_next(), tracking) }).await;
+    engine.pauses.lock().end();
     engine.status.stopped();
     result
 }
@@ -131,17 +139,16 @@ async fn run_sessions(
 
 impl Session {
     /// Opens a consumer's first session.
-    pub async fn first(engine: &Arc<Engine>) -> Result<(Self, Option<CrashTracker>)> {
+    pub async fn first(engine: &Arc<Engine>) -> Result<(Self, Watchers)> {
         Self::prepare(engine).await?;
-        let Some(mut crashes) = CrashTracker::new(engine) else {
-            return Ok((Self::subscribe(engine).await?, None));
-        };
+        let mut crashes = CrashTracker::new(engine);
         // The first message may be the one that kills the process.
-        crashes.check_in().await;
+        let checking_in = OptionFuture::from(crashes.as_mut().map(CrashTracker::check_in));
+        let (_, pause) = tokio::join!(checking_in, GroupPause::read(engine));
         match Self::subscribe(engine).await {
-            Ok(session) => Ok((session, Some(crashes))),
+            Ok(session) => Ok((session, Watchers { crashes, pause })),
             Err(error) => {
-                crashes.sign_off().await;
+                OptionFuture::from(crashes.map(CrashTracker::sign_off)).await;
                 Err(error)
             }
         }

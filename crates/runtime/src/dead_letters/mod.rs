@@ -4,6 +4,7 @@ mod archive;
 mod audit;
 mod audited;
 mod edit;
+mod export_reader;
 mod resolve;
 mod scan;
 mod transfer;
@@ -56,6 +57,17 @@ type Progress = dyn Fn(usize) -> ControlFlow<()> + Send + Sync;
 /// if replayed messages fail again. An operation that is dropped or killed halfway loses nothing.
 ///
 /// It shows as its label: `TOPIC/GROUP`, or `foreign:NAME`.
+///
+/// ```
+/// use ferrybus::{Bus, Filter};
+///
+/// async fn replay_the_outage(bus: &Bus) -> ferrybus::Result<usize> {
+///     let queue = bus.dead_letters("orders", "payment");
+///     let outage = queue.select(&Filter::all().contains("503")).await?;
+///     println!("replaying {}", outage.summary().count());
+///     queue.replay(outage.filter()).await
+/// }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct DeadLetters {
@@ -218,14 +230,19 @@ impl DeadLetters {
         self.for_each(filter, keep).await.map(|partial| (letters, partial))
     }
 
-    /// Reads the one with this id.
+    /// Reads the dead letter with this id.
+    ///
+    /// # Errors
+    /// `NotFound` if there is none, or the group does not exist.
     pub async fn get(&self, id: &str) -> Result<DeadLetter> {
         let (mut letters, partial) = self.collect(&Filter::all().ids([id])).await?;
         letters.pop().ok_or_else(|| unknown(id, partial.as_deref()))
     }
 
-    /// Finds what a filter picks, so that it can be confirmed before anything changes. An id of the
-    /// filter that picks nothing is an error.
+    /// Finds what a filter picks, so that it can be confirmed before anything changes.
+    ///
+    /// # Errors
+    /// `NotFound` if an id of the filter picks nothing, or the group does not exist.
     pub async fn select(&self, filter: &Filter) -> Result<Selection> {
         let (mut ids, mut summary) = (HashSet::new(), Summary::default());
         let add = |letter: DeadLetter| {

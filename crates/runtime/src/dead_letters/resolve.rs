@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use ferrybus_core::adapter::{CONTENT_ID, DeadLetterStore, Resolution};
 use ferrybus_core::{DeadLetter, Error, ErrorKind, Filter, Message, Result};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::scan::MOST_AT_ONCE;
 use super::{DeadLetters, Purpose, Scan, partial_note};
@@ -14,6 +14,10 @@ use crate::support::each_within;
 
 /// A rate is kept by small batches, so many a second.
 const BATCHES_A_SECOND: usize = 10;
+/// How often in a row a pass may get nothing done because another operator is in the way.
+const MOST_COLLISIONS: u32 = 4;
+/// The longest wait after the first collision. It doubles with each further one.
+const COLLISION_WAIT: Duration = Duration::from_millis(600);
 
 #[derive(Clone, Copy)]
 pub(super) enum Action<'a> {
@@ -55,8 +59,11 @@ impl DeadLetters {
     /// Delivers those that the filter picks again, to the failed group alone, with fresh attempts.
     /// Each is removed once its replay is stored. Returns how many there were.
     ///
-    /// It stops at the first that fails. That is a `Conflict` if someone else took one, as is an id
-    /// of the filter that is no longer there.
+    /// If another operator works on the same dead letters, it takes turns with that one.
+    ///
+    /// # Errors
+    /// It stops at the first dead letter that fails, and the error says how many were done. The error
+    /// is a `Conflict` if someone else keeps holding some, or an id of the filter is no longer there.
     pub async fn replay(&self, filter: &Filter) -> Result<usize> {
         self.act(filter, Action::Replay).await
     }
@@ -84,12 +91,33 @@ impl DeadLetters {
         let is_replay = action.resolution() == Resolution::Replay;
         let store = self.store(if is_replay { Purpose::Replay } else { Purpose::Discard }).await?;
         let (began, ids, mut done) = (SystemTime::now(), &filter.narrowing().ids, 0);
-        let mut passing = filter.clone();
+        let (mut passing, mut collisions) = (filter.clone(), 0);
         loop {
             let mut scan = Scan::begin(&*store, &passing, self.bus.timeout).await?;
             let (before, partial) = (done, scan.partial());
             let end = self.pass(&mut scan, action, &mut done).await;
             scan.close().await;
+            // Without this, those that fail again would keep it going.
+            passing = if ids.is_some() { passing } else { passing.until(began) };
+            let has_collided = match (&end, ids) {
+                (Err(error), _) => error.kind() == ErrorKind::Conflict,
+                // The other's scan may be hiding the rest.
+                (Ok(End::Whole), Some(ids)) => {
+                    partial.is_some() && done == before && done < ids.len()
+                }
+                _ => false,
+            };
+            collisions = if done > before { 0 } else { collisions };
+            let takes_turns = matches!(action, Action::Replay | Action::Discard);
+            if has_collided && takes_turns && collisions < MOST_COLLISIONS {
+                // If both gave up, the rest would stay. A random wait lets one of them get ahead.
+                sleep(COLLISION_WAIT.mul_f64(fastrand::f64()) * 2_u32.pow(collisions)).await;
+                collisions += 1;
+                match self.report(done) {
+                    ControlFlow::Continue(()) => continue,
+                    ControlFlow::Break(()) => return Ok(done),
+                }
+            }
             let end = end.map_err(|error| {
                 error.context(format_args!("stopped after {done} dead letters"))
             })?;
@@ -97,8 +125,7 @@ impl DeadLetters {
             if end == End::Stopped || missing == Some(0) {
                 return Ok(done);
             } else if done > before && (end == End::Overdue || partial.is_some()) {
-                // Without this, those that fail again would keep it going.
-                passing = if ids.is_some() { passing } else { passing.until(began) };
+                continue;
             } else if let Some(missing) = missing {
                 let partial_note = partial_note(partial.as_deref());
                 let text = format!(
@@ -125,8 +152,11 @@ impl DeadLetters {
                     next_batch =
                         Instant::now() + Duration::from_secs_f64(batch.len() as f64 / rate as f64);
                 }
-                self.apply(scan, batch, action, done).await?;
-                if self.report(*done).is_break() {
+                let applied = self.apply(scan, batch, action, done).await;
+                // A batch that failed may have been done in part.
+                let next = self.report(*done);
+                applied?;
+                if next.is_break() {
                     return Ok(End::Stopped);
                 } else if began.elapsed() > longest {
                     return Ok(End::Overdue);

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use super::{Context, HandlerError, HandlerResult};
 
-/// What a batch handler gives back: a result for each event, in the batch's order. An error for
+/// What a batch handler returns: a result for each event, in the batch's order. An error for
 /// the whole batch counts as that error for each.
 pub type BatchResult = Result<Vec<HandlerResult>, HandlerError>;
 

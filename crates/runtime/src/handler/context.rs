@@ -2,9 +2,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::adapter::Lease;
+use ferrybus_core::adapter::{Lease, Monitor};
 use ferrybus_core::{IntegrationEvent, Message, Topic};
 
+use super::extensions::Extensions;
 use crate::telemetry::{GroupMetrics, in_current_trace};
 use crate::{Bus, Publish};
 
@@ -13,12 +14,16 @@ tokio::task_local! {
     pub(crate) static CURRENT: Option<Incoming>;
 }
 
+pub(crate) fn current() -> Option<Incoming> {
+    CURRENT.try_with(Clone::clone).ok().flatten()
+}
+
 /// Marks a message as caused by the one that this task is handling, if there is one.
 pub fn caused_by_current(message: Message) -> Message {
     let message = in_current_trace(message);
-    match CURRENT.try_with(Clone::clone) {
-        Ok(Some(current)) => message.caused_by(current.message()),
-        _ => message,
+    match current() {
+        Some(current) => message.caused_by(current.message()),
+        None => message,
     }
 }
 
@@ -53,9 +58,25 @@ impl Drop for Received {
 pub struct Incoming {
     pub(crate) received: Arc<Received>,
     pub(crate) attempt: u32,
+    extensions: Extensions,
 }
 
 impl Incoming {
+    pub(crate) fn new(received: Arc<Received>, attempt: u32) -> Self {
+        Self { received, attempt, extensions: Extensions::default() }
+    }
+
+    /// Attaches a value, which the handler reads with [`Context::extension`]. It replaces an earlier
+    /// value of the same type, and lasts for this attempt.
+    pub fn insert_extension<T: Send + Sync + 'static>(&mut self, value: T) {
+        self.extensions.insert(value);
+    }
+
+    /// The value of this type that an outer layer has attached.
+    pub fn extension<T: 'static>(&self) -> Option<&T> {
+        self.extensions.get()
+    }
+
     /// The message, with its id, key and headers.
     pub fn message(&self) -> &Message {
         self.received.unwrapped.as_deref().unwrap_or(&self.received.original)
@@ -88,7 +109,55 @@ impl fmt::Debug for Incoming {
     }
 }
 
+/// A context with no consumer behind it, for the testkit. `prepare` stands for the middleware.
+pub fn context_for_test<S>(
+    bus: &Bus,
+    topic: &Topic,
+    message: Message,
+    attempt: u32,
+    state: S,
+    prepare: impl FnOnce(&mut Incoming),
+) -> Context<S> {
+    let (group, handler_timeout) = ("test".to_owned(), Duration::from_secs(300));
+    let metrics = GroupMetrics::new(bus.capabilities().system, topic.name(), &group);
+    metrics.in_flight.increment(1);
+    let origin = Origin {
+        bus: bus.clone(),
+        group,
+        topic: topic.clone(),
+        index: 0,
+        metrics,
+        handler_timeout,
+    };
+    let received = Received {
+        origin: Arc::new(origin),
+        lease: Monitor::new(drop).lease(),
+        original: message,
+        position: None,
+        unwrapped: None,
+    };
+    let mut incoming = Incoming::new(Arc::new(received), attempt);
+    prepare(&mut incoming);
+    Context::new(Arc::new(state), incoming)
+}
+
 /// What a handler has beside its event: the consumer's state, the message, and a way to publish.
+///
+/// ```
+/// use ferrybus::{Context, HandlerResult, Message, Topic};
+///
+/// const RECEIPTS: Topic = Topic::unordered("receipts");
+///
+/// struct Shop {
+///     name: String,
+/// }
+///
+/// async fn thank(order: Message, cx: Context<Shop>) -> HandlerResult {
+///     println!("attempt {} at {:?}", cx.attempt(), order.id());
+///     let receipt = Message::new(format!("Thank you, from {}", cx.state().name));
+///     Ok(cx.publish_message(&RECEIPTS, receipt).await?)
+/// }
+/// ```
 pub struct Context<S = ()> {
     state: Arc<S>,
     incoming: Incoming,
@@ -124,6 +193,11 @@ impl<S> Context<S> {
         self.incoming.attempt
     }
 
+    /// The value of this type that [middleware](crate::middleware) has attached to the message.
+    pub fn extension<T: 'static>(&self) -> Option<&T> {
+        self.incoming.extension()
+    }
+
     /// How long each attempt may take: its consumer's [`handler_timeout`](crate::Consumer::handler_timeout).
     pub fn handler_timeout(&self) -> Duration {
         self.incoming.received.origin.handler_timeout
@@ -144,11 +218,8 @@ impl<S> Context<S> {
 
     /// Publishes a message of your own making, marked as caused by this one.
     pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
-        self.incoming
-            .received
-            .origin
-            .bus
-            .enqueue(topic, in_current_trace(message).caused_by(self.message()))
+        let (bus, cause) = (&self.incoming.received.origin.bus, self.message());
+        bus.enqueue(topic, in_current_trace(message).caused_by(cause), Some(cause))
     }
 }
 

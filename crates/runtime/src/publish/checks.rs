@@ -34,7 +34,10 @@ pub(crate) fn check_size(message: &Message, limits: &Capabilities) -> Result<()>
 }
 
 pub(crate) fn check_message(message: &Message, limits: &Capabilities) -> Result<()> {
-    check_size(message, limits)?;
+    check_size(message, limits).and_then(|()| check_headers(message, limits))
+}
+
+pub(crate) fn check_headers(message: &Message, limits: &Capabilities) -> Result<()> {
     let metadata = message.size() - message.body().len();
     if metadata > limits.max_header_bytes {
         return Err(too_large("the key and headers are", metadata, limits.max_header_bytes));

@@ -24,7 +24,7 @@ use tokio::task::coop;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::checks::{check_key, check_message, check_size, publishing_to, too_large};
+pub(crate) use self::checks::{check_headers, check_key, check_message, check_size, publishing_to};
 use self::refusals::Refusals;
 use self::state::Caller;
 use self::topic::{Arrivals, Reply, TopicPublisher, TopicStatus};

@@ -27,6 +27,10 @@ pub fn restore_foreign(message: Message, millis: u64) -> (DeadLetter, Message) {
 
 #[async_trait]
 impl DeadLetterStore for Store {
+    fn takes_any_headers(&self) -> bool {
+        true
+    }
+
     fn retention(&self) -> Option<Duration> {
         self.retention
     }

@@ -173,6 +173,13 @@ pub(crate) async fn counts(rabbit: &RabbitMq, topic: &str, group: &str) -> Resul
     Ok(Counts::new(backlog, count(&dead).await?))
 }
 
+/// Each instance has one consumer on the group's first queue, also where it only stands by.
+pub(crate) async fn instances(rabbit: &RabbitMq, topic: &str, group: &str) -> Result<Option<u64>> {
+    let (_, GroupQueues { shards, .. }) = queues_of(rabbit, topic, group).await?;
+    let found = rabbit.link.channel().await?.look(&shards[0]).await?;
+    Ok(found.map(|queue| queue.consumer_count().into()))
+}
+
 pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) -> Result<()> {
     let layout = find_layout(rabbit, topic, Some(group)).await?.unwrap_or(Layout::of(topic));
     let queues = GroupQueues::new(&rabbit.names, topic.name(), group, layout);

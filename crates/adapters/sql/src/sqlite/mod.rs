@@ -42,12 +42,16 @@ impl Sqlite {
         let options = SqliteConnectOptions::new()
             .filename(&*path)
             .create_if_missing(url.provision() == Provision::Create)
-            .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
             // On macOS, a plain fsync leaves the data in the drive's cache.
             .pragma("fullfsync", "ON")
             .busy_timeout(BUSY_TIMEOUT)
             .disable_statement_logging();
+        // The mode is stored in the file, which with `provision=false` may be someone else's.
+        let options = match url.provision() {
+            Provision::Create => options.journal_mode(SqliteJournalMode::Wal),
+            _ => options,
+        };
         let pool = |size| {
             let pool = SqlitePoolOptions::new().max_connections(size).acquire_timeout(LONGEST_WAIT);
             Connections::open(pool.test_before_acquire(false).connect_lazy_with(options.clone()))

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
 use ferrybus_database::{Database, Dialect, IDLE_LIMIT, Statement, commit, in_time};
+use ferrybus_runtime::internal::{Part, Stage};
+use ferrybus_runtime::{Bus, Component};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Model;
@@ -274,6 +276,13 @@ impl<DB: Database> ReadModel<DB> {
         let sql = "DELETE FROM ferrybus_projected WHERE generation < $1
                    AND generation NOT IN (SELECT generation FROM ferrybus_projections)";
         Ok(self.store.connections.run(Statement::new(sql).number(generation)).await.map(drop)?)
+    }
+}
+
+impl<DB: Database> Component for ReadModel<DB> {
+    fn into_part(self, _: &Bus) -> Part {
+        let name = format!("projection `{}`", self.model.name);
+        Part::new(Stage::Followers, name, |stop| async { Ok(self.run_until(stop)) })
     }
 }
 

@@ -177,14 +177,13 @@ impl ConsumerState {
         }
     }
 
-    /// Returns whether that was a change.
-    pub fn set_paused(&mut self, is_paused: bool, now: Instant) -> bool {
+    pub fn set_paused(&mut self, is_paused: bool, now: Instant) {
         self.touch(now);
         self.backlogs.review_soon(self.now);
         if is_paused {
             self.isolation.abandon_waiting_turn();
         }
-        std::mem::replace(&mut self.is_paused_by_caller, is_paused) != is_paused
+        self.is_paused_by_caller = is_paused;
     }
 
     /// How many messages keep every worker and every batch supplied.
@@ -349,7 +348,7 @@ impl ConsumerState {
                 None => 0,
             };
             let attempt = attempts.saturating_add(1);
-            job.messages.push(Incoming { received: message.received.clone(), attempt });
+            job.messages.push(Incoming::new(message.received.clone(), attempt));
         }
         self.rate.take(job.slots.len(), self.now);
         self.quota -= job.slots.len();

@@ -62,7 +62,9 @@ impl Harness {
         for (index, topic) in
             [Topic::unordered("jobs"), Topic::ordered("orders")].into_iter().enumerate()
         {
-            let route = Route::single(Arc::new(()), decode_raw, async |_, _: Context| Ok(()));
+            let route = Route::single(Arc::new(()), decode_raw, async |_, _: Context| {
+                crate::HandlerResult::Ok(())
+            });
             routes.add(&topic, None, route).unwrap();
             let (metrics, handler_timeout) = (GroupMetrics::new("test", topic.name(), "g"), SECOND);
             origins.push(Arc::new(Origin {
@@ -260,7 +262,7 @@ fn a_rate_limit_spaces_calls_evenly_and_idle_time_earns_no_burst() {
 fn a_caller_s_pause_starts_and_fetches_nothing() {
     let mut h = Harness::new(|_| ());
     h.admit("a:0");
-    assert!(h.state.set_paused(true, h.now) && !h.state.set_paused(true, h.now));
+    h.state.set_paused(true, h.now);
     assert!(h.run_for(60 * SECOND, |_| Ends::Done).is_empty() && h.state.demand().is_none());
     h.state.set_paused(false, h.now);
     assert_eq!(h.run(|_| Ends::Done).len(), 1);

@@ -89,7 +89,7 @@ impl Model {
                 let candidates = in_hand.map(|(_, it)| ShortHash::of(it.fingerprint())).collect();
                 h.state.learn_of_crashes(Evidence { caution, candidates, ..Evidence::default() });
             }
-            Step::Pause(is_paused) => drop(h.state.set_paused(is_paused, h.now)),
+            Step::Pause(is_paused) => h.state.set_paused(is_paused, h.now),
             Step::Revoke => h.end_lease(Lease::revoke),
             Step::Lose => h.end_lease(Lease::lose),
         }
