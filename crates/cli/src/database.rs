@@ -1,11 +1,20 @@
 //! The application's database, where the patterns keep their tables.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ferrybus::database::Schema;
 use ferrybus::sqlx::AnyPool;
+use percent_encoding::percent_decode_str;
 
-use crate::session::is_missing_file;
+use crate::connect::check_feature;
+
+/// Connecting would create it, and a mistyped name would look like an empty database.
+fn is_missing_file(url: &str) -> bool {
+    let path = url.strip_prefix("sqlite://").and_then(|rest| rest.split('?').next());
+    path.is_some_and(|path| !Path::new(&*percent_decode_str(path).decode_utf8_lossy()).exists())
+}
 
 #[derive(Args)]
 pub struct DatabaseUrl {
@@ -21,7 +30,9 @@ impl DatabaseUrl {
     }
 
     pub fn get(&self) -> Result<&str> {
-        self.database.as_deref().context("name the database with --database or FERRYBUS_DATABASE")
+        let url = self.database.as_deref();
+        let url = url.context("name the database with --database or FERRYBUS_DATABASE")?;
+        check_feature(url).map(|()| url)
     }
 
     pub async fn existing(&self) -> Result<AnyPool> {

@@ -46,37 +46,46 @@ fn header((name, value): (&str, Option<&[u8]>)) -> [String; 2] {
     [printable(name.as_bytes()), value]
 }
 
+pub fn headers(letter: &DeadLetter) -> Vec<[String; 2]> {
+    letter.message().headers().iter().map(header).collect()
+}
+
+pub fn facts(letter: &DeadLetter) -> Vec<(&'static str, String)> {
+    let (message, failure) = (letter.message(), letter.failure());
+    let text = |text: &str| Some(printable(text.as_bytes())).filter(|text| !text.is_empty());
+    let facts = [
+        ("Dead letter", text(letter.id())),
+        ("Message id", message.id().and_then(text)),
+        ("Type", letter.event_type().and_then(text)),
+        ("Key", message.key().map(|key| printable(key))),
+        ("Topic", text(failure.topic())),
+        ("Group", text(failure.group())),
+        (
+            "Size",
+            Some(
+                message
+                    .payload()
+                    .map_or("no payload".into(), |payload| counted(payload.len(), "byte")),
+            ),
+        ),
+        ("Attempts", Some(failure.attempts().to_string())),
+        ("First failed", Some(time(failure.first_failed_at()))),
+        ("Last failed", Some(time(failure.last_failed_at()))),
+        ("Kind", text(failure.kind().as_str())),
+        ("Cause", text(Cause::of(failure).id())),
+    ];
+    facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
 impl Details {
     pub fn of(letter: &DeadLetter) -> Self {
         let (message, failure, form) =
             (letter.message(), letter.failure(), Form::of(letter.message().body()));
-        let text = |text: &str| Some(printable(text.as_bytes())).filter(|text| !text.is_empty());
-        let facts = [
-            ("Dead letter", text(letter.id())),
-            ("Message id", message.id().and_then(text)),
-            ("Type", letter.event_type().and_then(text)),
-            ("Key", message.key().map(|key| printable(key))),
-            ("Topic", text(failure.topic())),
-            ("Group", text(failure.group())),
-            (
-                "Size",
-                Some(
-                    message
-                        .payload()
-                        .map_or("no payload".into(), |payload| counted(payload.len(), "byte")),
-                ),
-            ),
-            ("Attempts", Some(failure.attempts().to_string())),
-            ("First failed", Some(time(failure.first_failed_at()))),
-            ("Last failed", Some(time(failure.last_failed_at()))),
-            ("Kind", text(failure.kind().as_str())),
-            ("Cause", text(Cause::of(failure).id())),
-        ];
         Self {
             reason: printable_lines(failure.reason().as_bytes()),
-            facts: facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect(),
+            facts: facts(letter),
             attempts: failure.history().iter().map(attempt).collect(),
-            headers: message.headers().iter().map(header).collect(),
+            headers: headers(letter),
             payload: printable_lines(form.spell(message.body()).as_bytes()),
             form,
         }

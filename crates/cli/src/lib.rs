@@ -10,26 +10,32 @@
 //! }
 //! ```
 
+mod connect;
 mod console;
 mod consume;
 mod database;
+mod delete;
 mod details;
 mod dlq;
-mod exec;
 mod lines;
 mod migrate;
 mod options;
 mod outbox;
+mod pause;
 mod payload;
+mod peek;
 mod provision;
 mod publish;
 mod query;
 mod retire;
+mod rewind;
 mod saga;
 mod session;
 mod status;
+mod stderr;
 mod stream;
 mod terminal;
+mod text_search;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -39,7 +45,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use ferrybus::{Bus, Error, ErrorKind};
 use tracing_subscriber::EnvFilter;
 
-use crate::options::DEFAULT_BROKER;
+use crate::connect::DEFAULT_BROKER;
+use crate::stderr::say;
 
 const PROVISION_HINT: &str = "`ferrybus provision TOPIC --group GROUP` creates a topic and a group";
 const DESTINATION_HINT: &str = "`--to NAME` says where the replays of a foreign queue go";
@@ -64,13 +71,23 @@ enum Command {
     Publish(publish::Options),
     /// Print each message, or hand it to a shell command
     Consume(consume::Options),
-    /// Show each group's backlog and number of dead letters
+    /// Show the messages that wait for a group, and take none
+    Peek(peek::Options),
+    /// Show each group's backlog, dead letters, oldest message, instances and pause
     Status(status::Options),
+    /// Make every instance of a group stop handling messages, until `resume`
+    Pause(pause::Options),
+    /// End a group's pause
+    Resume(pause::Options),
+    /// Make a stopped group read Kafka or Kinesis again from an earlier time
+    Rewind(rewind::Options),
+    /// Delete a group, or a topic with all its groups
+    Delete(delete::Options),
     /// Tell a group that it no longer handles an event type
     Retire(retire::Options),
     /// Find, inspect, fix and replay dead letters
     Dlq(dlq::Options),
-    /// Do the same in a browser
+    /// Serve web pages for dead letters, groups and sagas
     Console(console::Options),
     /// Publish what is committed to an outbox, until stopped
     Relay(outbox::RelayOptions),
@@ -86,35 +103,36 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-async fn with_bus(url: &str, work: impl AsyncFnOnce(&Bus) -> Result<()>) -> Result<()> {
-    let bus = ferrybus::connect(url).await?.with_source("/ferrybus-cli");
+async fn with_bus(
+    opening: impl Future<Output = Result<Bus>>,
+    work: impl AsyncFnOnce(&Bus) -> Result<()>,
+) -> Result<()> {
+    let bus = opening.await?;
     let result = work(&bus).await;
     bus.close().await;
     result
 }
 
 async fn dispatch(Cli { broker: given, command }: Cli) -> Result<()> {
-    let broker = given.as_deref().unwrap_or(DEFAULT_BROKER);
+    let url = given.as_deref().unwrap_or(DEFAULT_BROKER);
+    let (any, existing) = (connect::open(url), connect::existing(url));
     match command {
-        Command::Provision(options) if options.dry_run => provision::dry_run(broker, options).await,
-        Command::Provision(options) => {
-            with_bus(broker, async |bus| provision::run(bus, options).await).await
+        Command::Provision(it) if it.dry_run => provision::dry_run(url, it).await,
+        Command::Provision(it) => with_bus(any, async |bus| provision::run(bus, it).await).await,
+        Command::Publish(it) => with_bus(any, async |bus| publish::run(bus, it).await).await,
+        Command::Consume(it) => with_bus(any, async |bus| consume::run(bus, it).await).await,
+        Command::Relay(it) => with_bus(any, async |bus| outbox::relay(bus, it).await).await,
+        Command::Peek(it) => with_bus(existing, async |bus| peek::run(bus, url, it).await).await,
+        Command::Status(it) => with_bus(existing, async |bus| status::run(bus, it).await).await,
+        Command::Pause(it) => with_bus(existing, async |bus| pause::run(bus, it, true).await).await,
+        Command::Resume(it) => {
+            with_bus(existing, async |bus| pause::run(bus, it, false).await).await
         }
-        Command::Publish(options) => {
-            with_bus(broker, async |bus| publish::run(bus, options).await).await
+        Command::Rewind(it) => with_bus(existing, async |bus| rewind::run(bus, it).await).await,
+        Command::Delete(it) => {
+            with_bus(existing, async |bus| delete::run(bus, url, it).await).await
         }
-        Command::Consume(options) => {
-            with_bus(broker, async |bus| consume::run(bus, options).await).await
-        }
-        Command::Relay(options) => {
-            with_bus(broker, async |bus| outbox::relay(bus, options).await).await
-        }
-        Command::Status(options) => {
-            with_bus(broker, async |bus| status::run(bus, options).await).await
-        }
-        Command::Retire(options) => {
-            with_bus(broker, async |bus| retire::run(bus, options).await).await
-        }
+        Command::Retire(it) => with_bus(existing, async |bus| retire::run(bus, it).await).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "ferrybus", &mut script);
@@ -138,7 +156,7 @@ pub fn run() -> ExitCode {
     let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
-        .with_writer(std::io::stderr);
+        .with_writer(|| stderr::Log);
     // The program that calls this may have set its own.
     let _ = log.with_ansi(std::io::stderr().is_terminal()).try_init();
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
@@ -147,21 +165,24 @@ pub fn run() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    match result {
+    stderr::flush();
+    let code = match result {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has had enough, as `head` does.
         Err(error) if error.downcast_ref().is_some_and(terminal::is_closed_pipe) => {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {}", terminal::printable(Error::describe(&*error).as_bytes()));
+            say!("error: {}", terminal::printable(Error::describe(&*error).as_bytes()));
             match error.downcast_ref().map(Error::kind) {
-                Some(ErrorKind::NoGroup) => eprintln!("{PROVISION_HINT}"),
-                Some(ErrorKind::NotFound) if needs_a_group => eprintln!("{PROVISION_HINT}"),
-                Some(ErrorKind::Config) if is_foreign_replay => eprintln!("{DESTINATION_HINT}"),
+                Some(ErrorKind::NoGroup) => say!("{PROVISION_HINT}"),
+                Some(ErrorKind::NotFound) if needs_a_group => say!("{PROVISION_HINT}"),
+                Some(ErrorKind::Config) if is_foreign_replay => say!("{DESTINATION_HINT}"),
                 _ => {}
             }
             ExitCode::FAILURE
         }
-    }
+    };
+    stderr::flush();
+    code
 }

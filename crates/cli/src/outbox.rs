@@ -7,11 +7,13 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use ferrybus::Bus;
 use ferrybus::outbox::{Outbox, SCHEMA, Status, Stuck};
+use ferrybus::shutdown_signal;
 use ferrybus::sqlx::Any;
 use serde_json::json;
 
 use crate::database::DatabaseUrl;
-use crate::terminal::{excerpt, json_line, printable, roughly, termination};
+use crate::stderr::say;
+use crate::terminal::{excerpt, json_line, printable, roughly};
 
 #[derive(Args)]
 pub struct RelayOptions {
@@ -52,8 +54,9 @@ pub async fn relay(bus: &Bus, options: RelayOptions) -> Result<()> {
         .relay(bus)
         .lease(options.lease)
         .poll_interval(options.poll);
-    let terminated = termination()?;
-    eprintln!("relaying; press Ctrl-C to stop");
+    crate::stderr::never_block();
+    let terminated = shutdown_signal();
+    say!("relaying; press Ctrl-C to stop");
     Ok(relay.run_until(terminated).await?)
 }
 

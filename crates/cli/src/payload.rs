@@ -1,13 +1,14 @@
 //! Showing a payload, and taking back an edited one.
 
 use std::fmt::Write;
+use std::io::Read;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
 
-use crate::lines::BYTE_ORDER_MARK;
+use crate::lines::{BYTE_ORDER_MARK, decoded};
 use crate::terminal::printable_lines;
 
 /// Indenting can make JSON a hundred times longer.
@@ -82,9 +83,10 @@ pub fn editable(payload: &[u8]) -> Option<String> {
 }
 
 /// A file's bytes, without what an editor puts around JSON.
-pub fn from_file(file: &[u8]) -> &[u8] {
-    let bare = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file).trim_ascii();
-    if is_json(bare) { bare } else { file }
+pub fn from_file(file: Vec<u8>) -> Vec<u8> {
+    let mut text = Vec::new();
+    let is_text = decoded(&file[..]).read_to_end(&mut text).is_ok();
+    if is_text && is_json(&text) { text.trim_ascii().to_vec() } else { file }
 }
 
 /// Undoes what [`editable`] and the editor added.

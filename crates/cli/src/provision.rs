@@ -4,10 +4,12 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::Args;
-use ferrybus::adapter::{BrokerUrl, Resource};
+use ferrybus::adapter::Resource;
 use ferrybus::{Bus, ErrorKind, Topic};
 
+use crate::connect;
 use crate::options::TopicOptions;
+use crate::stderr::say;
 
 #[derive(Args)]
 pub struct Options {
@@ -25,23 +27,33 @@ pub struct Options {
 }
 
 impl Options {
-    fn topic(&self) -> Topic {
-        self.topic.topic().with_partitions(self.partitions)
+    async fn find(&self, bus: &Bus) -> Result<(Topic, bool)> {
+        let (topic, is_new) = self.topic.find(bus, Some(&self.group)).await?;
+        Ok((topic.with_partitions(self.partitions), is_new))
     }
 }
 
+/// A mistyped name would otherwise gather messages unnoticed.
+pub fn announce_group(topic: &Topic, group: &str) {
+    say!(
+        "created group `{group}` on topic `{topic}`; it stays until `ferrybus delete {topic} --group {group}`"
+    );
+}
+
 pub async fn run(bus: &Bus, options: Options) -> Result<()> {
-    bus.provision(&options.topic(), &options.group).await?;
-    eprintln!("group `{}` is ready on topic `{}`", options.group, options.topic());
+    let ((topic, is_new), group) = (options.find(bus).await?, &options.group);
+    bus.provision(&topic, group).await?;
+    match is_new {
+        true => announce_group(&topic, group),
+        false => say!("group `{group}` is ready on topic `{topic}`"),
+    }
     Ok(())
 }
 
 /// It makes its own connection, since connecting to a database would create the tables.
 pub async fn dry_run(url: &str, options: Options) -> Result<()> {
-    BrokerUrl::parse(url)?;
-    let (base, query) = url.trim().split_once('?').unwrap_or((url.trim(), ""));
-    let others = query.split('&').filter(|option| !option.starts_with("provision="));
-    let url = format!("{base}?provision=false&{}", Vec::from_iter(others).join("&"));
+    connect::check_feature(url)?;
+    let url = connect::without_provisioning(url)?;
     let (bus, mut plan) = match ferrybus::connect(&url).await {
         // A database with no tables is as empty as a new broker in memory.
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -49,11 +61,14 @@ pub async fn dry_run(url: &str, options: Options) -> Result<()> {
         }
         connected => (connected?, Vec::new()),
     };
-    let missing = bus.provision_plan(&options.topic(), &options.group).await;
+    let planning = async {
+        anyhow::Ok(bus.provision_plan(&options.find(&bus).await?.0, &options.group).await?)
+    };
+    let missing = planning.await;
     bus.close().await;
     plan.extend(missing?);
     if plan.is_empty() {
-        eprintln!("nothing to create");
+        say!("nothing to create");
     }
     for resource in plan {
         let settings = resource.settings().iter().map(|(name, value)| format!(" {name}={value}"));

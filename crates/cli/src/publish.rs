@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,8 +12,9 @@ use futures_util::FutureExt;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 
-use crate::lines::{BYTE_ORDER_MARK, Lines};
+use crate::lines::{self, BYTE_ORDER_MARK, Lines};
 use crate::options::TopicOptions;
+use crate::stderr::say;
 use crate::terminal::counted;
 
 /// How much may be on its way to the broker.
@@ -87,12 +88,11 @@ impl Options {
 }
 
 pub async fn run(bus: &Bus, options: Options) -> Result<()> {
-    let topic = options.topic.topic();
-    topic.validate()?;
+    let (topic, is_new) = options.topic.find(bus, None).await?;
     let has_key = options.key.is_some() || options.key_field.is_some();
     ensure!(
         has_key || !topic.is_ordered(),
-        "an ordered topic needs a key: add --key or --key-field"
+        "topic `{topic}` is ordered, so a message needs a key: add --key or --key-field"
     );
     let input: Box<dyn Read + Send> =
         match options.file.as_ref().filter(|path| path.as_os_str() != "-") {
@@ -101,15 +101,16 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
             ),
             None => Box::new(std::io::stdin()),
         };
-    let mut lines =
-        Lines::new(BufReader::with_capacity(64 << 10, input), bus.capabilities().max_message_bytes);
+    let limit = bus.capabilities().max_message_bytes;
     let (reading, messages) = mpsc::channel(16);
     std::thread::spawn(move || {
         if options.raw {
-            return drop(
-                reading.blocking_send((1, lines.whole().and_then(|all| options.message(all)))),
-            );
+            return drop(reading.blocking_send((
+                1,
+                lines::whole(input, limit).and_then(|all| options.message(all)),
+            )));
         }
+        let mut lines = Lines::new(input, limit);
         while let Some(line) = lines.next_line().transpose() {
             let message = line.and_then(|line| options.message(line));
             let is_last = message.is_err();
@@ -119,6 +120,9 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
         }
     });
     let Tally { sent, last_line, first_failure } = send(bus, &topic, messages).await;
+    if is_new && sent > 0 {
+        say!("created topic `{topic}`, which has no group yet");
+    }
     let summary = format!("sent {} to `{topic}`", counted(sent, "message"));
     if let Some((line, error)) = first_failure {
         let error = ferrybus::Error::describe(&*error);
@@ -129,7 +133,7 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
         }
         bail!("line {line}: {error} ({summary})");
     }
-    eprintln!("{summary}");
+    say!("{summary}");
     Ok(())
 }
 

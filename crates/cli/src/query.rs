@@ -9,6 +9,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Deserialize;
 
+use crate::text_search::TextSearch;
+
 /// A dead letter must pass all that are given.
 #[derive(Args, Clone, Default, Deserialize, PartialEq)]
 #[command(next_help_heading = "Filters")]
@@ -43,9 +45,13 @@ pub struct Query {
     /// Last failed before this
     #[arg(long, value_name = "WHEN")]
     until: Option<String>,
+    /// Whether the text may also be the whole of an id, a header's value or another such fact.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub searches_facts: bool,
 }
 
-fn moment(text: &str, now: SystemTime) -> Result<SystemTime> {
+pub fn moment(text: &str, now: SystemTime) -> Result<SystemTime> {
     let age = || now.checked_sub(humantime::parse_duration(text).ok()?);
     let civil = || TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
     let absolute = || text.parse::<Timestamp>().ok().or_else(civil)?.try_into().ok();
@@ -70,6 +76,11 @@ impl Query {
         }
     }
 
+    fn containing(&self, filter: Filter, text: &str) -> Filter {
+        let search = TextSearch::new(text, self.searches_facts);
+        filter.matching(move |letter| search.matches(letter))
+    }
+
     /// Ages count back from `now`.
     pub fn filter_at(&self, now: SystemTime) -> Result<Filter> {
         // An unset shell variable must not select everything.
@@ -80,7 +91,7 @@ impl Query {
         let conditions: [(_, Condition<'_>); 8] = [
             (&self.cause, &|filter, id| Ok(filter.cause(id))),
             (&self.kind, &|filter, name| Ok(filter.kind(name.parse()?))),
-            (&self.contains, &|filter, text| Ok(filter.contains(text))),
+            (&self.contains, &|filter, text| Ok(self.containing(filter, text))),
             (&self.event_type, &|filter, name| Ok(filter.event_type(name))),
             (&self.key, &|filter, key| Ok(filter.key(key.to_owned()))),
             (&self.original_topic, &|filter, topic| Ok(filter.original_topic(topic))),

@@ -4,6 +4,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use ferrybus::{Bus, Order, Topic};
 
+use crate::stderr::say;
+
 #[derive(Args)]
 pub struct Options {
     /// The topic's name
@@ -24,6 +26,6 @@ pub async fn run(bus: &Bus, Options { topic, group, event_type }: Options) -> Re
         was_recorded,
         "group `{group}` has not recorded the type {event_type:?} on topic `{topic}`"
     );
-    eprintln!("group `{group}` no longer waits for a handler of {event_type:?}");
+    say!("group `{group}` no longer waits for a handler of {event_type:?}");
     Ok(())
 }

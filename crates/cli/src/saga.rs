@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::database::DatabaseUrl;
 use crate::details::time;
 use crate::session::login;
+use crate::stderr::say;
 use crate::terminal::{confirm, json_line, json_line_with, printable, printable_lines};
 
 #[derive(Args)]
@@ -168,10 +169,7 @@ pub async fn run(Options { database, command }: Options) -> Result<()> {
         Command::Resume { saga, id, verdict, yes, operator } => {
             let instance = sagas.get(&saga, &id).await?;
             if !yes && !matches!(verdict, Verdict::Retry) && instance.status == Status::Parked {
-                eprintln!(
-                    "{}\nThis does not stop the command, if it is still queued.",
-                    line(&instance)
-                );
+                say!("{}\nThis does not stop the command, if it is still queued.", line(&instance));
                 confirm("answer in the service's place")?;
             }
             sagas.resume(&instance, verdict.into(), &operator.unwrap_or_else(login)).await?;

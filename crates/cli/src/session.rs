@@ -1,15 +1,15 @@
 //! Which dead letters an operator works on, and under what name.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::Args;
 use ferrybus::adapter::BrokerUrl;
 use ferrybus::{AuditFile, Bus, DeadLetters};
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::options::DEFAULT_BROKER;
+use crate::connect::{self, DEFAULT_BROKER};
 
 /// How many queues are read at a time.
 pub const QUEUES_AT_ONCE: usize = 4;
@@ -47,17 +47,18 @@ pub struct Scope {
     foreign: Vec<String>,
 }
 
+impl Scope {
+    /// `None` if they are to be discovered.
+    pub fn named_groups(&self) -> Option<&[String]> {
+        (!self.queues.is_empty() || !self.foreign.is_empty()).then_some(&self.queues)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Intent {
     Replay,
     Import,
     Other,
-}
-
-/// Connecting would create it, and a mistyped name would look like an empty database.
-pub fn is_missing_file(url: &str) -> bool {
-    let path = url.strip_prefix("sqlite://").and_then(|rest| rest.split('?').next());
-    path.is_some_and(|path| !Path::new(&*percent_decode_str(path).decode_utf8_lossy()).exists())
 }
 
 pub fn login() -> String {
@@ -75,10 +76,8 @@ impl OperatorSession {
     /// An archive can be read while its broker is down.
     pub async fn open(broker: Option<&str>, options: Options, intent: Intent) -> Result<Self> {
         let archive = match &options.archive {
-            Some(url) if intent != Intent::Import && is_missing_file(url) => {
-                bail!("there is no archive at {url}")
-            }
-            Some(url) => Some(ferrybus::connect(url).await.context("cannot open the archive")?),
+            Some(url) if intent != Intent::Import => Some(connect::existing_archive(url).await?),
+            Some(url) => Some(connect::open(url).await.context("cannot open the archive")?),
             None => None,
         };
         let url = match broker {
@@ -96,7 +95,7 @@ impl OperatorSession {
             None => "memory://".to_owned(),
         };
         Ok(Self {
-            bus: ferrybus::connect(&url).await?,
+            bus: connect::existing(&url).await?,
             archive,
             operator: options.operator.unwrap_or_else(login),
             audit: Arc::new(AuditFile::new(options.audit)),

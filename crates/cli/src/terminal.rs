@@ -1,7 +1,7 @@
 //! Showing other people's text, and asking the operator.
 
 use std::io::{self, IsTerminal, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 
@@ -55,6 +55,11 @@ pub fn json_line_with(fields: &serde_json::Value, data: &str) -> Result<String> 
     Ok(ferrybus::escape_controls(serde_json::to_string(&line)?))
 }
 
+/// A time in the future, from a clock that is ahead, has the age zero.
+pub fn age(time: SystemTime) -> Duration {
+    time.elapsed().unwrap_or_default()
+}
+
 /// In its two largest units.
 pub fn roughly(time: Duration) -> String {
     let seconds = time.as_secs();
@@ -84,25 +89,6 @@ pub fn confirm(action: &str) -> Result<()> {
     let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
     ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
     Ok(())
-}
-
-/// Listens from this call on, and not only from the first poll.
-#[cfg(unix)]
-pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
 }
 
 #[cfg(test)]

@@ -70,7 +70,9 @@ impl Guard {
             ));
         };
         // The pages hold no data, and a runbook may link to them.
-        if request.method() == Method::GET && matches!(request.uri().path(), "/" | "/sagas") {
+        if request.method() == Method::GET
+            && matches!(request.uri().path(), "/" | "/groups" | "/sagas")
+        {
             return Ok(());
         }
         let is_own = |origin: &str| origin.split_once("://").is_some_and(|(_, rest)| rest == host);

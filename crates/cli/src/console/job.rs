@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use ferrybus::adapter::unix_millis;
 use ferrybus::{DeadLetters, Filter};
 use serde::Deserialize;
 use tokio::task::block_in_place;
@@ -19,12 +21,14 @@ use super::state::{Action, Console, Job};
 enum Target {
     /// Each a queue and an id.
     Chosen(Vec<(String, String)>),
-    /// With the snapshot and the count that the operator agreed to.
-    Matching { search: Box<Search>, version: u64, count: usize },
+    /// With the digest of the matches that the operator agreed to.
+    Matching { search: Box<Search>, digest: String },
 }
 
 #[derive(Deserialize)]
 pub struct Order {
+    #[serde(default)]
+    id: String,
     action: Action,
     target: Target,
     rate: Option<NonZeroU32>,
@@ -42,13 +46,11 @@ impl Target {
                     ids.entry(queue).or_default().push(id);
                 }
             }
-            Self::Matching { search, version, count } => {
-                search.each(snapshot, |copy, _, _, letter| {
+            Self::Matching { search, digest } => {
+                let found = search.each(snapshot, |copy, _, _, letter| {
                     ids.entry(copy.label.clone()).or_default().push(letter.id().to_owned())
                 })?;
-                let is_as_shown = version == snapshot.version
-                    && count == ids.values().map(Vec::len).sum::<usize>();
-                ensure!(is_as_shown, "the list has changed since it was shown; look again");
+                ensure!(found == digest, "the list has changed since it was shown; look again");
             }
         }
         Ok(ids)
@@ -67,15 +69,23 @@ impl Console {
         queue.clone().with_operator(&self.operator(visitor))
     }
 
-    pub fn start_job(
-        self: Arc<Self>,
-        Order { action, target, rate, visitor }: Order,
-    ) -> Result<()> {
-        let turn = self
-            .turn
-            .clone()
-            .try_lock_owned()
-            .context("the console is busy; try again when it is done")?;
+    /// An order that comes twice is carried out once.
+    pub async fn start_job(self: Arc<Self>, order: Order) -> Result<()> {
+        let Order { id, action, target, rate, visitor } = order;
+        let is_known =
+            || self.job.borrow().as_ref().is_some_and(|job| job.id == id && !id.is_empty());
+        self.taken_snapshot().await?;
+        // A colleague's refresh is worth waiting for, and a job is not.
+        let mut jobs = self.job.subscribe();
+        let turn = tokio::select! {
+            biased;
+            _ = jobs.wait_for(|job| job.as_ref().is_some_and(|job| job.is_running)) => None,
+            turn = self.turn.clone().lock_owned() => Some(turn),
+        };
+        if is_known() {
+            return Ok(());
+        }
+        let turn = turn.context("another bulk action is running; try again when it is done")?;
         let (snapshot, mut steps, mut total) = (self.snapshot(), Vec::new(), 0);
         for (label, ids) in block_in_place(|| target.resolve(&snapshot))? {
             let queue = self.acting_as(&snapshot.queue(&label)?.queue, visitor.as_deref());
@@ -86,29 +96,28 @@ impl Console {
             ));
         }
         self.job.send_replace(Some(Job {
+            id,
+            started_at: unix_millis(SystemTime::now()),
             action,
             total,
             done: 0,
             is_running: true,
             is_stopping: false,
-            error: None,
+            errors: Vec::new(),
         }));
         tokio::spawn(async move {
-            let error = self.work(action, &steps).await.err().map(|error| error.to_string());
+            self.work(action, &steps).await;
             self.read_again(steps.into_iter().map(|(queue, _)| queue).collect()).await;
-            self.update_job(|job| (job.is_running, job.error) = (false, error));
+            self.update_job(|job| job.is_running = false);
             drop(turn);
         });
         Ok(())
     }
 
-    async fn work(
-        self: &Arc<Self>,
-        action: Action,
-        steps: &[(DeadLetters, Filter)],
-    ) -> ferrybus::Result<()> {
-        let mut before = 0;
+    /// A queue that fails does not keep the others from their turn.
+    async fn work(self: &Arc<Self>, action: Action, steps: &[(DeadLetters, Filter)]) {
         for (queue, filter) in steps {
+            let before = self.job.borrow().as_ref().map_or(0, |job| job.done);
             if self.report(before).is_break() {
                 break;
             }
@@ -119,12 +128,14 @@ impl Console {
                     .map_or(ControlFlow::Break(()), |console| console.report(before + done))
             };
             let queue = queue.clone().with_progress(hear);
-            before += match action {
-                Action::Replay => queue.replay(filter).await?,
-                Action::Discard => queue.discard(filter).await?,
+            let result = match action {
+                Action::Replay => queue.replay(filter).await,
+                Action::Discard => queue.discard(filter).await,
             };
+            self.update_job(|job| {
+                job.errors.extend(result.err().map(|it| format!("{queue}: {it}")))
+            });
         }
-        Ok(())
     }
 
     fn report(&self, done: usize) -> ControlFlow<()> {

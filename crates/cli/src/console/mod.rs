@@ -1,6 +1,7 @@
-//! `ferrybus console`: web pages for dead letters and sagas.
+//! `ferrybus console`: web pages for dead letters, groups and sagas.
 
 mod answer;
+mod groups;
 mod guard;
 mod job;
 mod routes;
@@ -16,13 +17,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use clap::Args;
 use ferrybus::saga::{self, Sagas};
+use ferrybus::shutdown_signal;
 use tokio::net::TcpListener;
 
 use self::guard::Guard;
 use self::state::Console;
 use crate::database::DatabaseUrl;
 use crate::session::{self, Intent, OperatorSession, Scope};
-use crate::terminal::termination;
 
 #[derive(Args)]
 pub struct Options {
@@ -65,8 +66,9 @@ pub async fn run(broker: Option<&str>, options: Options) -> Result<()> {
     let (snapshot, turn, job) = Default::default();
     let (console, terminated) = (
         Arc::new(Console { session, sagas, scope, read_only, snapshot, turn, job }),
-        termination()?,
+        shutdown_signal(),
     );
+    crate::stderr::never_block();
     writeln!(io::stdout(), "http://{}/", listener.local_addr()?)?;
     tokio::select! {
         served = axum::serve(listener, routes::all(console.clone(), guard)).into_future() => served?,
@@ -75,7 +77,7 @@ pub async fn run(broker: Option<&str>, options: Options) -> Result<()> {
     console.stop_job();
     tokio::select! {
         _idle = console.turn.lock() => console.session.close().await,
-        () = termination()? => {}
+        () = shutdown_signal() => {}
     }
     Ok(())
 }

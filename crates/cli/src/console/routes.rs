@@ -17,23 +17,27 @@ use tokio::task::block_in_place;
 use super::answer::{Answer, Shared, may_change};
 use super::guard::{self, Guard};
 use super::job::Order;
-use super::sagas;
 use super::search::Search;
 use super::state::Console;
+use super::{groups, sagas};
 use crate::details::Details;
 use crate::payload;
 
 /// The page shows and edits no larger payload.
 const MOST_PAYLOAD_BYTES: usize = 1 << 20;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 16] = [
     ("/page/actions.js", SCRIPT, include_str!("page/actions.js")),
     ("/page/api.js", SCRIPT, include_str!("page/api.js")),
     ("/page/chart.js", SCRIPT, include_str!("page/chart.js")),
     ("/page/detail.js", SCRIPT, include_str!("page/detail.js")),
     ("/page/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/page/filters.js", SCRIPT, include_str!("page/filters.js")),
+    ("/page/groups.js", SCRIPT, include_str!("page/groups.js")),
+    ("/page/job.js", SCRIPT, include_str!("page/job.js")),
     ("/page/list.js", SCRIPT, include_str!("page/list.js")),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/page/notices.js", SCRIPT, include_str!("page/notices.js")),
     ("/page/overview.js", SCRIPT, include_str!("page/overview.js")),
     ("/page/sagas.js", SCRIPT, include_str!("page/sagas.js")),
     ("/page/theme.js", SCRIPT, include_str!("page/theme.js")),
@@ -42,10 +46,13 @@ const FILES: [(&str, &str, &str); 12] = [
 ];
 
 pub fn all(console: Arc<Console>, guard: Guard) -> Router {
-    let html =
-        |text: &str| get(Html(text.replace("<!-- sign-in -->", include_str!("page/sign-in.html"))));
+    let html = |text: &str| {
+        let text = text.replace("<!-- notices -->", include_str!("page/notices.html"));
+        get(Html(text.replace("<!-- sign-in -->", include_str!("page/sign-in.html"))))
+    };
     let page = Router::new()
         .route("/", html(include_str!("page/index.html")))
+        .route("/groups", html(include_str!("page/groups.html")))
         .route("/sagas", html(include_str!("page/sagas.html")));
     let add = |page: Router<_>, (path, media, text): (_, &'static str, &'static str)| {
         page.route(path, get(([(CONTENT_TYPE, media)], text)))
@@ -60,6 +67,8 @@ pub fn all(console: Arc<Console>, guard: Guard) -> Router {
         .route("/internal/edit", post(edit))
         .route("/internal/start", post(start))
         .route("/internal/stop", post(stop))
+        .route("/internal/groups", post(groups::list))
+        .route("/internal/pause", post(groups::pause))
         .route("/internal/sagas", post(sagas::list))
         .route("/internal/saga", post(sagas::show))
         .route("/internal/resume", post(sagas::resume))
@@ -77,24 +86,21 @@ async fn status(State(console): Shared) -> Json<Value> {
     Json(json!({
         "broker": broker, "read_only": console.read_only, "kinds": FailureKind::ALL,
         "job": *console.job.borrow(), "has_sagas": console.sagas.is_some(),
+        "has_groups": console.session.archive.is_none(),
     }))
 }
 
 async fn refresh(State(console): Shared) -> Answer {
     // A job reads its queues again when it ends.
-    if !console.job.borrow().as_ref().is_some_and(|job| job.is_running) {
-        let reading = async move {
-            let (version, _turn) = (console.snapshot().version, console.turn.lock().await);
-            if version == console.snapshot().version { console.read_all().await } else { Ok(()) }
-        };
-        // A scan that was dropped with its request would hide dead letters for a while.
-        tokio::spawn(reading).await??;
+    if !console.is_job_running() {
+        console.read_all().await?;
     }
     Ok(Json(Value::Null))
 }
 
 async fn search(State(console): Shared, Json(search): Json<Search>) -> Answer {
-    Ok(Json(block_in_place(|| search.answer(&console.snapshot()))?))
+    let snapshot = console.taken_snapshot().await?;
+    Ok(Json(block_in_place(|| search.answer(&snapshot))?))
 }
 
 #[derive(Deserialize)]
@@ -104,7 +110,8 @@ struct Address {
 }
 
 async fn letter(State(console): Shared, Json(Address { queue, id }): Json<Address>) -> Answer {
-    let letter = block_in_place(|| console.snapshot().letter(&queue, &id))?;
+    let snapshot = console.taken_snapshot().await?;
+    let letter = block_in_place(|| snapshot.letter(&queue, &id))?;
     let (mut details, body) = (Details::of(&letter), letter.message().body());
     let is_cut = body.len() > MOST_PAYLOAD_BYTES;
     if is_cut {
@@ -129,7 +136,7 @@ async fn edit(
     Json(Edit { address, text, send, visitor }): Json<Edit>,
 ) -> Answer {
     may_change(&console)?;
-    let snapshot = console.snapshot();
+    let snapshot = console.taken_snapshot().await?;
     let letter = block_in_place(|| snapshot.letter(&address.queue, &address.id))?;
     let queue = console.acting_as(&snapshot.queue(&address.queue)?.queue, visitor.as_deref());
     let original = letter.message();
@@ -141,10 +148,7 @@ async fn edit(
         ));
     }
     let sending = async move {
-        ensure!(
-            !console.job.borrow().as_ref().is_some_and(|job| job.is_running),
-            "a bulk action is running; try again when it is done"
-        );
+        ensure!(!console.is_job_running(), "a bulk action is running; try again when it is done");
         let _turn = console.turn.lock().await;
         let sent = queue.replay_edited(&letter, edited).await;
         console.read_again(vec![queue]).await;
@@ -155,7 +159,7 @@ async fn edit(
 
 async fn start(State(console): Shared, Json(order): Json<Order>) -> Answer {
     may_change(&console)?;
-    console.start_job(order)?;
+    console.start_job(order).await?;
     Ok(Json(Value::Null))
 }
 

@@ -1,6 +1,8 @@
 //! What the page shows for a filter: queues, causes, failures over time, and one page of rows.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
@@ -29,6 +31,8 @@ pub struct Search {
     query: Query,
     #[serde(default)]
     offset: usize,
+    #[serde(default)]
+    oldest_first: bool,
     /// What ages count back from, in milliseconds. An action repeats its search's.
     now: u64,
 }
@@ -42,13 +46,16 @@ struct Hit<'a> {
 }
 
 impl Search {
-    /// Shows `visit` each match, with its place in its queue's copy. It blocks.
+    /// Shows `visit` each match, with its place in its queue's copy. Returns a digest of which
+    /// dead letters matched, in whatever order and however often they were read. It blocks.
     pub fn each<'a>(
         &self,
         snapshot: &'a Snapshot,
         mut visit: impl FnMut(&'a QueueCopy, &'a Content, u64, DeadLetter),
-    ) -> Result<()> {
-        let filter = self.query.filter_at(UNIX_EPOCH + Duration::from_millis(self.now))?;
+    ) -> Result<String> {
+        let (mut query, mut digest) = (self.query.clone(), 0_u64);
+        query.searches_facts = true;
+        let filter = query.filter_at(UNIX_EPOCH + Duration::from_millis(self.now))?;
         self.queue.as_deref().map(|label| snapshot.queue(label)).transpose()?;
         for copy in snapshot
             .queues
@@ -58,18 +65,25 @@ impl Search {
             let Ok(content) = &copy.content else { continue };
             content.visit(0, usize::MAX, |place, letter| {
                 if filter.matches(&letter) {
+                    let mut hasher = DefaultHasher::new();
+                    (&copy.label, letter.id()).hash(&mut hasher);
+                    digest = digest.wrapping_add(hasher.finish());
                     visit(copy, content, place, letter);
                 }
             })?;
         }
-        Ok(())
+        Ok(format!("{digest:016x}"))
     }
 
     pub fn answer(&self, snapshot: &Snapshot) -> Result<Value> {
         let (mut hits, mut summary) = (Vec::new(), Summary::default());
-        self.each(snapshot, |copy, content, place, letter| {
+        let mut began = HashMap::new();
+        let digest = self.each(snapshot, |copy, content, place, letter| {
             let (failed_at, cause) =
                 (unix_millis(letter.failure().last_failed_at()), Cause::of(letter.failure()));
+            let first = unix_millis(letter.failure().first_failed_at());
+            let since = began.entry(cause.id().to_owned()).or_insert(first);
+            *since = first.min(*since);
             hits.push(Hit { copy, content, place, failed_at, cause: cause.id().to_owned() });
             summary.add(&letter);
         })?;
@@ -83,14 +97,18 @@ impl Search {
                 .unwrap_or(COLOURS)
         };
         let offset = self.offset.min(hits.len().saturating_sub(1) / ROWS * ROWS);
-        let rows: Result<Vec<_>> =
-            hits.iter().skip(offset).take(ROWS).map(|hit| row(hit, colour(hit))).collect();
+        let at = |place| &hits[if self.oldest_first { hits.len() - 1 - place } else { place }];
+        let page = (offset..hits.len()).take(ROWS).map(at);
+        let rows: Result<Vec<_>> = page.map(|hit| row(hit, colour(hit))).collect();
         let cause = |(place, (cause, count)): (usize, &(&Cause, usize))| {
             let pattern = printable(cause.pattern().as_bytes());
-            json!({"id": cause.id(), "kind": cause.kind(), "pattern": pattern, "count": count, "colour": place.min(COLOURS)})
+            json!({
+                "id": cause.id(), "kind": cause.kind(), "pattern": pattern, "count": count,
+                "colour": place.min(COLOURS), "began": began.get(cause.id()),
+            })
         };
         Ok(json!({
-            "version": snapshot.version,
+            "digest": digest,
             "taken_at": snapshot.queues.iter().map(|copy| unix_millis(copy.taken_at)).min(),
             "queues": Value::from_iter(snapshot.queues.iter().map(|copy| queue(copy))),
             "count": hits.len(),

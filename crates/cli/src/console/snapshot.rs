@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct Snapshot {
-    /// Rises with each change, so that an action is on what its operator saw.
+    /// Rises with each read. It is 0 until the broker has been read at all.
     pub version: u64,
     pub queues: Vec<Arc<QueueCopy>>,
 }

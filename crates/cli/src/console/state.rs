@@ -36,12 +36,17 @@ pub enum Action {
 
 #[derive(Clone, Serialize)]
 pub struct Job {
+    /// The page chooses it, so that it can find its job after an answer was lost.
+    pub id: String,
+    /// In milliseconds since 1970.
+    pub started_at: u64,
     pub action: Action,
     pub total: usize,
     pub done: usize,
     pub is_running: bool,
     pub is_stopping: bool,
-    pub error: Option<String>,
+    /// One for each queue that failed.
+    pub errors: Vec<String>,
 }
 
 impl Console {
@@ -49,10 +54,31 @@ impl Console {
         self.snapshot.borrow().clone()
     }
 
-    /// Discovers the queues, and reads them all. The caller has the turn.
-    pub async fn read_all(&self) -> Result<()> {
-        self.publish(self.copy(self.session.queues(&self.scope).await?).await);
-        Ok(())
+    pub fn is_job_running(&self) -> bool {
+        self.job.borrow().as_ref().is_some_and(|job| job.is_running)
+    }
+
+    /// Discovers the queues and reads them all, unless someone else does so first.
+    pub async fn read_all(self: &Arc<Self>) -> Result<()> {
+        let (console, version) = (self.clone(), self.snapshot().version);
+        let reading = async move {
+            let _turn = console.turn.lock().await;
+            if version == console.snapshot().version {
+                let queues = console.session.queues(&console.scope).await?;
+                console.publish(console.copy(queues).await);
+            }
+            Ok(())
+        };
+        // A scan that was dropped with its request would hide dead letters for a while.
+        tokio::spawn(reading).await?
+    }
+
+    /// The snapshot, which is taken first if there is none. A page may outlive a console.
+    pub async fn taken_snapshot(self: &Arc<Self>) -> Result<Arc<Snapshot>> {
+        if self.snapshot().version == 0 {
+            self.read_all().await?;
+        }
+        Ok(self.snapshot())
     }
 
     /// Reads queues that have changed. The caller has the turn.

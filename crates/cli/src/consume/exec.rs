@@ -1,31 +1,30 @@
 //! A shell command as a handler.
 
 use std::ffi::OsString;
-use std::process::Stdio;
+use std::io;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use ferrybus::{Context, HandlerError, HandlerResult, Message};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
+use tokio::process::Command;
+use tokio::time::Instant;
+
+use super::output::{Broken, Output};
+use super::shell::Shell;
+use crate::stderr::say;
+use crate::terminal::printable;
 
 /// `EX_DATAERR` in sysexits.h.
 const PERMANENT_FAILURE: i32 = 65;
 const REASON_BYTES: usize = 2000;
-/// Something that the command left running may keep its standard error open for ever.
+const CHUNK_BYTES: usize = 64 << 10;
+/// Something that the command left running may keep its pipes open for ever.
 const LAST_WORDS: Duration = Duration::from_millis(200);
 
-/// A handler that is cancelled takes everything that its shell started with it.
-struct Shell(Child);
-
-#[cfg(unix)]
-impl Drop for Shell {
-    fn drop(&mut self) {
-        use rustix::process::{Pid, Signal, kill_process_group};
-        // There is no id once the shell has been waited for.
-        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
-            let _ = kill_process_group(group, Signal::KILL);
-        }
-    }
+pub struct Exec {
+    pub script: String,
+    pub timeout: Duration,
 }
 
 /// The environment cannot hold a NUL, so that becomes U+FFFD.
@@ -37,57 +36,104 @@ fn environment_value(bytes: &[u8]) -> OsString {
     return String::from_utf8_lossy(&bytes).into_owned().into();
 }
 
-pub async fn handle(message: Message, cx: Context<String>) -> HandlerResult {
-    let mut command = Command::new("sh");
-    command
-        .args(["-c", cx.state()])
-        .env("FERRYBUS_ID", environment_value(cx.message().id().unwrap_or_default().as_bytes()))
-        .env("FERRYBUS_KEY", environment_value(message.key().map_or(&[], |key| key)))
-        .env("FERRYBUS_ATTEMPT", cx.attempt().to_string())
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true);
-    // In a group of its own, Ctrl-C does not reach it, and it can finish during a clean stop.
-    #[cfg(unix)]
-    command.process_group(0);
-    let mut shell = Shell(command.spawn()?);
-    let (mut input, mut errors) =
-        shell.0.stdin.take().zip(shell.0.stderr.take()).ok_or("the shell has no pipes")?;
+/// What became of one run of the command.
+#[derive(Default)]
+struct Run {
+    /// `None` if it ran out of time.
+    status: Option<ExitStatus>,
+    last_errors: Vec<u8>,
+    has_lost_output: bool,
+}
 
-    let mut tail = Vec::new();
-    let status = {
-        let feed = async move {
-            // A command need not read its input.
-            drop(input.write_all(message.body()).await);
-        };
-        let listen = async {
-            while errors.read_buf(&mut tail).await.is_ok_and(|count| count > 0) {
-                tail.drain(..tail.len().saturating_sub(REASON_BYTES));
-                tail.reserve(16 << 10);
+impl Exec {
+    fn command(&self, message: &Message, cx: &Context) -> Command {
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", &self.script])
+            .env("FERRYBUS_ID", environment_value(cx.message().id().unwrap_or_default().as_bytes()))
+            .env("FERRYBUS_KEY", environment_value(message.key().map_or(&[], |key| key)))
+            .env("FERRYBUS_ATTEMPT", cx.attempt().to_string())
+            .stdin(Stdio::piped())
+            // Through us, trouble with the output cannot make the command fail.
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    async fn run(&self, command: &mut Command, payload: &[u8], output: &Output) -> io::Result<Run> {
+        let mut shell = Shell::spawn(command)?;
+        let child = &mut shell.child;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((mut input, mut results), mut errors) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        // A command need not read its input.
+        let mut feeding = std::pin::pin!(async move { drop(input.write_all(payload).await) });
+        let (mut is_feeding, mut has_results, mut has_errors) = (true, true, true);
+        let (mut run, mut time_left, mut chunk) = (Run::default(), self.timeout, Vec::new());
+        while run.status.is_none() || has_results || has_errors {
+            chunk.reserve(CHUNK_BYTES);
+            run.last_errors.reserve(CHUNK_BYTES);
+            let began = Instant::now();
+            let is_open = |read: io::Result<usize>| read.is_ok_and(|count| count > 0);
+            let mut has_just_ended = false;
+            tokio::select! {
+                () = &mut feeding, if is_feeding => is_feeding = false,
+                read = results.read_buf(&mut chunk), if has_results => has_results = is_open(read),
+                read = errors.read_buf(&mut run.last_errors), if has_errors => has_errors = is_open(read),
+                status = child.wait(), if run.status.is_none() => {
+                    (run.status, has_just_ended) = (Some(status?), true);
+                }
+                () = tokio::time::sleep(time_left) => break,
             }
-        };
-        let mut pipes = std::pin::pin!(async { tokio::join!(feed, listen) });
-        tokio::select! {
-            _ = &mut pipes => shell.0.wait().await?,
-            status = shell.0.wait() => {
-                drop(tokio::time::timeout(LAST_WORDS, pipes).await);
-                status?
+            time_left =
+                if has_just_ended { LAST_WORDS } else { time_left.saturating_sub(began.elapsed()) };
+            run.last_errors.drain(..run.last_errors.len().saturating_sub(REASON_BYTES));
+            // The clock stands still while the reader takes its time.
+            if !chunk.is_empty() {
+                run.has_lost_output |= output.deliver(std::mem::take(&mut chunk)).await.is_err();
             }
         }
-    };
-    let said = String::from_utf8_lossy(tail.trim_ascii());
-    let reason = if said.is_empty() {
-        format!("the command failed with {status}")
-    } else {
-        said.to_string()
-    };
-    match status.code() {
-        Some(0) => {
-            said.lines()
-                .for_each(|line| eprintln!("{}", crate::terminal::printable(line.as_bytes())));
-            Ok(())
+        if run.status.is_some() {
+            shell.release().await;
         }
-        Some(PERMANENT_FAILURE) => Err(HandlerError::permanent(reason)),
-        _ => Err(reason.into()),
+        Ok(run)
+    }
+
+    /// A command whose output has nowhere to go runs to its end, but has not handled its message.
+    pub async fn handle(
+        &self,
+        message: &Message,
+        cx: &Context,
+        output: &Output,
+    ) -> Result<HandlerResult, Broken> {
+        let run = match self.run(&mut self.command(message, cx), message.body(), output).await {
+            Ok(Run { has_lost_output: true, .. }) => return Err(Broken),
+            Ok(run) => run,
+            Err(cause) if cause.kind() == io::ErrorKind::ArgumentListTooLong => {
+                return Ok(Err(HandlerError::permanent(
+                    "its key or id is too long for a variable",
+                )));
+            }
+            // The host is out of processes, files or memory.
+            Err(cause) => {
+                return Ok(Err(HandlerError::unavailable(format!("cannot run `sh`: {cause}"))));
+            }
+        };
+        let Some(status) = run.status else {
+            let text = format!("the handler timed out after {:?}", self.timeout);
+            return Ok(Err(HandlerError::timeout(text)));
+        };
+        let said = String::from_utf8_lossy(run.last_errors.trim_ascii());
+        let reason = match &*said {
+            "" => format!("the command failed with {status}"),
+            said => said.to_owned(),
+        };
+        Ok(match status.code() {
+            Some(0) => {
+                said.lines().for_each(|line| say!("{}", printable(line.as_bytes())));
+                Ok(())
+            }
+            Some(PERMANENT_FAILURE) => Err(HandlerError::permanent(reason)),
+            _ => Err(reason.into()),
+        })
     }
 }

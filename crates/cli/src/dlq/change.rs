@@ -5,18 +5,21 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use ferrybus::DeadLetters;
+use ferrybus::{DeadLetters, Filter, Selection, shutdown_signal};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::edit;
 use super::look::{NO_MATCH, warn_if_all_get_it, warn_if_partial, write_causes};
 use crate::query::Query;
-use crate::terminal::{confirm, counted, termination};
+use crate::stderr::say;
+use crate::terminal::{confirm, counted};
 
 const CAUSES_CONFIRMED: usize = 10;
+const MOST_LISTINGS: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
@@ -64,12 +67,12 @@ pub async fn watch(
             ControlFlow::Continue(())
         }
     });
-    let terminated = termination()?;
+    let terminated = shutdown_signal();
     let interruptions = async {
         terminated.await;
         is_stopping.store(true, Ordering::Relaxed);
-        bar.suspend(|| eprintln!("stopping after this batch; press Ctrl-C to stop now"));
-        termination()?.await;
+        bar.suspend(|| say!("stopping after this batch; press Ctrl-C to stop now"));
+        shutdown_signal().await;
         Err(anyhow!(
             "stopped at once; nothing is lost, but the last batch may be both sent and listed"
         ))
@@ -83,6 +86,23 @@ pub async fn watch(
     writeln!(io::stdout(), "{done} {}", counted(count, "dead letter"))?;
     ensure!(!is_stopping.load(Ordering::Relaxed), "interrupted; the rest are where they were");
     Ok(count)
+}
+
+/// Two operators who list a queue at once each hide a part from the other. So a listing that may be
+/// partial is repeated after a random wait, until it is whole or no longer changes.
+async fn select(queue: &DeadLetters, filter: &Filter) -> Result<Selection> {
+    let mut selection = queue.select(filter).await?;
+    for listings in 1..MOST_LISTINGS {
+        if selection.summary().partial().is_none() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000 * listings))).await;
+        let before = std::mem::replace(&mut selection, queue.select(filter).await?);
+        if before.filter() == selection.filter() {
+            break;
+        }
+    }
+    Ok(selection)
 }
 
 impl Choice {
@@ -103,7 +123,7 @@ impl Choice {
         let (to_do, done) =
             if verb == Verb::Replay { ("replay", "replayed") } else { ("discard", "discarded") };
         ensure!(self.all || !self.query.is_empty(), "say what to {to_do}: --all, --id or a filter");
-        let selection = queue.select(&self.query.filter()?).await?;
+        let selection = select(&queue, &self.query.filter()?).await?;
         let (summary, count) = (selection.summary(), selection.summary().count());
         warn_if_partial(summary.partial());
         ensure!(count > 0 || self.query.is_empty(), "{NO_MATCH}; nothing was changed");

@@ -1,7 +1,7 @@
 //! Changing one dead letter, and replaying it.
 
 use std::fs::File;
-use std::io::{self, BufReader, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,9 +10,10 @@ use ferrybus::{DeadLetter, DeadLetters, Message};
 use tempfile::TempPath;
 
 use super::look::warn_if_all_get_it;
-use crate::lines::Lines;
+use crate::lines;
 use crate::payload::{self, Form};
 use crate::session::OperatorSession;
+use crate::stderr::say;
 use crate::terminal::{confirm, printable};
 
 #[derive(Args)]
@@ -37,7 +38,7 @@ pub struct Options {
 
 fn read(session: &OperatorSession, path: &Path) -> Result<Vec<u8>> {
     let limit = session.bus.capabilities().max_message_bytes;
-    let reading = || Lines::new(BufReader::new(File::open(path)?), limit).whole();
+    let reading = || lines::whole(File::open(path)?, limit);
     reading().with_context(|| format!("cannot read {}", path.display()))
 }
 
@@ -109,7 +110,7 @@ async fn send(
         confirm("replay it with these changes")?;
     }
     let sent = queue.replay_edited(letter, edited).await?;
-    sent.id().inspect(|id| eprintln!("the edited message has the id {id}"));
+    sent.id().inspect(|id| say!("the edited message has the id {id}"));
     Ok(writeln!(io::stdout(), "replayed 1 dead letter")?)
 }
 
@@ -117,7 +118,7 @@ pub async fn run(session: &OperatorSession, queue: DeadLetters, options: Options
     let letter = queue.get(&options.id).await?;
     let original = letter.message().clone();
     if let Some(path) = &options.payload {
-        let edited = original.with_payload(payload::from_file(&read(session, path)?).to_vec());
+        let edited = original.with_payload(payload::from_file(read(session, path)?));
         return send(&queue, &letter, edited, &options).await;
     } else if !options.headers.is_empty() {
         return send(&queue, &letter, original, &options).await;
@@ -135,7 +136,7 @@ pub async fn run(session: &OperatorSession, queue: DeadLetters, options: Options
     };
     let was_edited = finishing.await;
     if was_edited.is_err() {
-        eprintln!("your edit is in {}, which --payload takes", draft.keep()?.display());
+        say!("your edit is in {}, which --payload takes", draft.keep()?.display());
     }
     ensure!(was_edited?, "the payload is as it was; nothing was changed");
     Ok(())

@@ -10,20 +10,21 @@ use serde_json::json;
 
 use crate::query::Query;
 use crate::session::QUEUES_AT_ONCE;
+use crate::stderr::say;
 use crate::terminal::{counted, excerpt, json_line, printable, roughly};
 
 pub const NO_MATCH: &str = "no dead letter matches the filters";
 
 pub fn warn_if_partial(partial: Option<&str>) {
     if let Some(why) = partial {
-        eprintln!("the listing may be partial: {}", printable(why.as_bytes()));
+        say!("the listing may be partial: {}", printable(why.as_bytes()));
     }
 }
 
 fn footer(count: usize, query: &Query, partial: Option<&str>) {
     match count {
-        0 if !query.is_empty() => eprintln!("{NO_MATCH}"),
-        _ => eprintln!("{}", counted(count, "dead letter")),
+        0 if !query.is_empty() => say!("{NO_MATCH}"),
+        _ => say!("{}", counted(count, "dead letter")),
     }
     warn_if_partial(partial);
 }
@@ -44,7 +45,7 @@ pub async fn groups(queues: Vec<DeadLetters>, json: bool) -> Result<()> {
         let (summary, retention) = match overviews.next().await.transpose() {
             Ok(overview) => overview.unwrap_or_default(),
             Err(error) => {
-                eprintln!("{label}: {}", printable(error.to_string().as_bytes()));
+                say!("{label}: {}", printable(error.to_string().as_bytes()));
                 failed += 1;
                 continue;
             }
@@ -79,7 +80,7 @@ pub async fn groups(queues: Vec<DeadLetters>, json: bool) -> Result<()> {
         writeln!(io::stdout(), "{line}")?;
         shown += 1;
     }
-    eprintln!("{shown} of {} with dead letters", counted(queues.len(), "group"));
+    say!("{shown} of {} with dead letters", counted(queues.len(), "group"));
     ensure!(failed == 0, "{} could not be read", counted(failed, "group"));
     Ok(())
 }
@@ -153,7 +154,7 @@ pub async fn list(queue: &DeadLetters, query: &Query, json: bool) -> Result<()> 
     output.flush()?;
     footer(count, query, partial.as_deref());
     if let Some(kept) = queue.retention().await?.filter(|_| count > 0) {
-        eprintln!(
+        say!(
             "the broker keeps each for {} at most; `ferrybus dlq archive` keeps them for good",
             roughly(kept)
         );
@@ -163,9 +164,7 @@ pub async fn list(queue: &DeadLetters, query: &Query, json: bool) -> Result<()> 
 
 pub async fn warn_if_all_get_it(queue: &DeadLetters) -> Result<()> {
     if queue.replays_to_all().await? {
-        eprintln!(
-            "note: this replay goes to a topic, so each of its subscribers gets the messages"
-        );
+        say!("note: this replay goes to a topic, so each of its subscribers gets the messages");
     }
     Ok(())
 }

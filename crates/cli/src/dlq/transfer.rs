@@ -1,7 +1,7 @@
 //! Exporting, importing and archiving.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +10,10 @@ use tempfile::NamedTempFile;
 
 use super::change::watch;
 use super::look::{NO_MATCH, warn_if_partial};
+use crate::connect;
+use crate::lines::decoded;
 use crate::query::Query;
+use crate::stderr::say;
 use crate::terminal::counted;
 
 pub async fn export(queue: &DeadLetters, query: &Query, path: Option<PathBuf>) -> Result<()> {
@@ -34,37 +37,48 @@ pub async fn export(queue: &DeadLetters, query: &Query, path: Option<PathBuf>) -
         draft.as_file().sync_all()?;
         draft.persist_noclobber(path)?;
     }
-    eprintln!("exported {}", counted(count, "dead letter"));
+    say!("exported {}", counted(count, "dead letter"));
     Ok(())
 }
 
-/// An import reads its input twice, which a pipe does not allow.
-fn copy_of(mut input: impl Read) -> io::Result<File> {
-    let mut copy = tempfile::tempfile()?;
-    io::copy(&mut input, &mut copy)?;
-    copy.rewind().map(|()| copy)
+/// An import reads its input twice, which a pipe does not allow. So this keeps what is read, and
+/// reads that after a rewind. Input that is refused early is then never copied whole.
+struct Spooled<R> {
+    /// It is `None` after a rewind.
+    input: Option<R>,
+    copy: File,
+}
+
+impl<R: Read> Read for Spooled<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(input) = &mut self.input else { return self.copy.read(buffer) };
+        let count = input.read(buffer)?;
+        self.copy.write_all(&buffer[..count]).map(|()| count)
+    }
+}
+
+impl<R> Seek for Spooled<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.input = None;
+        self.copy.seek(to)
+    }
 }
 
 pub async fn import(queue: DeadLetters, path: Option<PathBuf>) -> Result<()> {
-    let file = match path {
+    let input: Box<dyn Read> = match path {
         Some(path) => {
-            let opened = if path.is_file() {
-                File::open(&path)
-            } else {
-                File::open(&path).and_then(copy_of)
-            };
-            opened.with_context(|| format!("cannot read {}", path.display()))?
+            Box::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?)
         }
-        None => copy_of(io::stdin())?,
+        None => Box::new(io::stdin()),
     };
-    watch(queue, "imported", None, async |queue| queue.import(BufReader::new(file)).await)
-        .await
-        .map(drop)
+    let input =
+        BufReader::new(Spooled { input: Some(decoded(input)), copy: tempfile::tempfile()? });
+    watch(queue, "imported", None, async |queue| queue.import(input).await).await.map(drop)
 }
 
 pub async fn archive(queue: DeadLetters, query: &Query, url: &str) -> Result<()> {
     let filter = query.checked_filter(&queue).await?;
-    let archive = ferrybus::connect(url).await.context("cannot open the archive")?;
+    let archive = connect::open(url).await.context("cannot open the archive")?;
     let moved =
         watch(queue, "archived", None, async |queue| queue.archive(&filter, &archive).await).await;
     archive.close().await;

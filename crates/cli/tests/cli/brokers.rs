@@ -13,17 +13,19 @@ fn log_of(shell: &Shell, level: &str, line: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs rabbitmq, kafka"]
 fn a_dry_run_prints_each_resources_settings() {
     for (scheme, setting) in [("amqp", "x-overflow=reject-publish"), ("kafka", "retention.ms=-1")] {
-        let Some(shell) = on(scheme) else { continue };
+        let shell = on(scheme);
         let plan = shell.run("provision t --group g --dry-run").ok();
         assert!(plan.lines().any(|it| it.contains("--dead") && it.contains(setting)), "{plan}");
     }
 }
 
 #[test]
+#[ignore = "needs rabbitmq"]
 fn a_healthy_run_on_rabbitmq_logs_no_error() {
-    let Some(shell) = on("amqp") else { return };
+    let shell = on("amqp");
     for topic in ["jobs", "orders --ordered"] {
         let name = topic.split(' ').next().unwrap();
         for line in [
@@ -41,8 +43,9 @@ fn a_healthy_run_on_rabbitmq_logs_no_error() {
 
 #[cfg(target_os = "linux")]
 #[test]
+#[ignore = "needs rabbitmq"]
 fn a_backlog_of_large_messages_on_rabbitmq_takes_little_memory() {
-    let Some(shell) = on("amqp") else { return };
+    let shell = on("amqp");
     for topic in ["jobs", "orders --ordered"] {
         shell.run(&format!("provision {topic} --group g")).ok();
         shell
@@ -57,8 +60,9 @@ fn a_backlog_of_large_messages_on_rabbitmq_takes_little_memory() {
 }
 
 #[test]
+#[ignore = "needs kafka"]
 fn records_that_kafka_deleted_unread_are_in_the_status_and_the_log() {
-    let Some(shell) = on("kafka") else { return };
+    let shell = on("kafka");
     shell.run("provision t --group g --partitions 1").ok();
     shell.feed("publish t", "x\n".repeat(10)).ok();
     shell.run("consume t --group g --max 2").ok();

@@ -1,21 +1,17 @@
 use std::process::Command;
-use std::time::{Duration, Instant};
 
-use crate::{Shell, sqlite};
+use crate::{Shell, sqlite, wait_until};
 
-fn with_messages(lines: &str) -> Shell {
+pub fn with_messages(lines: &str) -> Shell {
     let shell = sqlite();
     shell.run("provision t --group g").ok();
     shell.feed("publish t", lines).ok();
     shell
 }
 
-fn wait_until(condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
-    }
+fn is_gone(pid: &str) -> bool {
+    let state = Command::new("ps").args(["-o", "stat=", "-p", pid]).output().expect("it runs");
+    matches!(state.stdout.trim_ascii(), [] | [b'Z', ..])
 }
 
 #[test]
@@ -51,14 +47,7 @@ fn a_timeout_kills_what_the_command_started() {
     let shell = with_messages("x");
     shell.run("consume t --group g --max 1 --attempts 1 --timeout 1s --exec sleep 600 & echo $! >pid; wait").ok();
     assert_eq!(shell.dead_letters("")[0]["kind"], "timeout");
-    let state = || {
-        Command::new("ps")
-            .args(["-o", "stat=", "-p", shell.read("pid").trim()])
-            .output()
-            .unwrap()
-            .stdout
-    };
-    wait_until(|| matches!(state().trim_ascii(), [] | [b'Z', ..]));
+    wait_until(|| is_gone(shell.read("pid").trim()));
 }
 
 #[test]
@@ -110,4 +99,42 @@ fn a_command_that_always_fails_is_paused_unless_a_flag_says_otherwise() {
         assert_eq!(run.err.contains("paused"), has_paused, "{}", run.err);
         assert_eq!(shell.dead_letters("").len(), 12);
     }
+}
+
+#[test]
+fn a_command_and_its_children_do_not_outlive_a_consumer_that_is_killed() {
+    for signal in ["-HUP", "-KILL"] {
+        let shell = with_messages("1\n");
+        let line = "consume t --group g --exec sleep 600 & echo $$ $! >pids; wait";
+        let mut consumer = shell.command(line).spawn().unwrap();
+        wait_until(|| shell.read("pids").ends_with('\n'));
+        assert!(!shell.read("pids").split_whitespace().any(is_gone));
+        // The test itself may have been started under `nohup`, and then SIGHUP is ignored.
+        let is_ignored = shell.script(&format!("kill {signal} $$; true")).succeeded;
+        let signal = if is_ignored { "-KILL" } else { signal };
+        Command::new("kill").args([signal, &consumer.id().to_string()]).status().unwrap();
+        assert!(!consumer.wait().unwrap().success());
+        wait_until(|| shell.read("pids").split_whitespace().all(is_gone));
+    }
+}
+
+#[test]
+fn what_a_finished_command_left_in_the_background_lives_on() {
+    let shell = with_messages("1\n");
+    let wait = "(until test -e go; do sleep 0.1; done; echo late >late) >/dev/null 2>&1 &";
+    shell.run(&format!("consume t --group g --max 1 --exec {wait}")).ok();
+    std::fs::write(shell.folder.path().join("go"), "").unwrap();
+    wait_until(|| shell.read("late") == "late\n");
+}
+
+#[test]
+fn a_host_that_cannot_start_a_command_costs_no_attempt() {
+    let shell = with_messages("1\n");
+    let mut command = shell.command("consume t --group g --attempts 1 --exec true");
+    let log = std::fs::File::create(shell.folder.path().join("log")).unwrap();
+    let mut consumer = command.env("PATH", "/nonexistent").stderr(log).spawn().unwrap();
+    wait_until(|| shell.read("log").contains("cannot run `sh`"));
+    Command::new("kill").arg(consumer.id().to_string()).status().unwrap();
+    assert!(consumer.wait().unwrap().success());
+    assert_eq!(shell.run("consume t --group g --max 1 --exec echo $FERRYBUS_ATTEMPT").ok(), "1\n");
 }

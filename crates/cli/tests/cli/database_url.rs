@@ -8,16 +8,15 @@ use crate::sqlite;
 const SERVER: &str = "postgres://postgres:postgres@127.0.0.1:15433/postgres";
 const COMMANDS: [&str; 2] = ["migrate inbox --database", "status --broker"];
 
-/// The folder of the certificates, if the server with TLS is running.
-fn certificates() -> Option<String> {
+/// The folder of the certificates. The server with TLS must be running.
+fn certificates() -> String {
     let brokers = |arguments: &[&str]| {
         let output =
             Command::new("../../scripts/brokers").args(arguments).output().expect("it runs");
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
     };
     let folder = brokers(&["status", "postgres-tls"]).and_then(|_| brokers(&["certificates"]));
-    assert!(folder.is_some() || std::env::var_os("CI").is_none(), "postgres-tls is not running");
-    folder
+    folder.expect("`scripts/brokers up postgres-tls` has been run")
 }
 
 #[test]
@@ -42,8 +41,9 @@ fn a_mistyped_option_is_an_error_and_no_secret_is_logged() {
 }
 
 #[test]
+#[ignore = "needs postgres-tls"]
 fn a_root_certificate_is_checked_wherever_psql_would_check_it() {
-    let (shell, Some(tls)) = (sqlite(), certificates()) else { return };
+    let (shell, tls) = (sqlite(), certificates());
     let (ca, stranger) = (format!("{tls}/ca.pem"), format!("{tls}/stranger.pem"));
     for command in COMMANDS {
         let run = |mode, root: &str, server: &str| {
@@ -63,8 +63,9 @@ fn a_root_certificate_is_checked_wherever_psql_would_check_it() {
 }
 
 #[test]
+#[ignore = "needs postgres-tls"]
 fn a_demand_that_psql_would_enforce_is_never_ignored() {
-    let (shell, Some(_)) = (sqlite(), certificates()) else { return };
+    let (shell, _) = (sqlite(), certificates());
     let without_tls = format!("status --broker {}", SERVER.replace(":15433", ":15432"));
     for (variables, word) in [
         (&[("PGREQUIRESSL", "1")][..], "TLS"),
@@ -78,10 +79,11 @@ fn a_demand_that_psql_would_enforce_is_never_ignored() {
 
 #[cfg(unix)]
 #[test]
+#[ignore = "needs postgres-tls"]
 fn the_password_file_is_read_with_a_private_ca() {
     use std::os::unix::fs::PermissionsExt;
 
-    let (shell, Some(tls)) = (sqlite(), certificates()) else { return };
+    let (shell, tls) = (sqlite(), certificates());
     let file = shell.folder.path().join("pgpass");
     std::fs::write(&file, "127.0.0.1:15433:*:postgres:postgres\n").unwrap();
     std::fs::set_permissions(&file, std::fs::Permissions::from_mode(0o600)).unwrap();

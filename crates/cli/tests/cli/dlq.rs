@@ -196,3 +196,37 @@ fn an_export_is_imported_and_an_archive_takes_the_same_commands() {
         "{\"k\":\"b\"}\n"
     );
 }
+
+#[test]
+fn an_export_that_was_saved_as_utf_16_is_imported() {
+    let shell = with_dead_letters(sqlite());
+    let (export, letters) = (shell.run("dlq export t --group g").ok(), shell.dead_letters(""));
+    shell.run("dlq discard t --group g --all --yes").ok();
+    let saved = format!("\u{feff}{}", export.replace('\n', "\r\n"));
+    let saved = Vec::from_iter(saved.encode_utf16().flat_map(u16::to_le_bytes));
+    shell.feed("dlq import t --group g", saved).ok();
+    assert_eq!(shell.dead_letters(""), letters);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_import_refuses_a_huge_line_without_holding_it() {
+    let shell = with_dead_letters(sqlite());
+    let cap = "export MALLOC_ARENA_MAX=1 TOKIO_WORKER_THREADS=2; ulimit -d 120000";
+    for (start, filling) in [(r#"{"format":1,"payload":""#, "x"), (r#"{"format":1,"x":["#, "0,")] {
+        let line = format!("(printf %s '{start}'; yes {filling} | tr -d '\\n' | head -c 90000000)");
+        let importing = format!("{line} | ({cap}; ferrybus dlq import t --group g)");
+        shell.script(&importing).fails_with(&["line 1", "too large"]);
+    }
+    shell.run("dlq import t --group g /dev/zero").fails_with(&["line 1", "too large"]);
+}
+
+#[test]
+fn text_that_show_prints_is_found() {
+    let shell = with_dead_letters(sqlite());
+    for text in [r#""k": "a""#, r"no \u{1b}[31mb"] {
+        let found =
+            shell.script(&format!("ferrybus dlq list t --group g --json --contains '{text}'"));
+        assert_eq!(found.ok().lines().count(), 1, "{text}");
+    }
+}

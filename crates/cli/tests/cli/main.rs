@@ -7,13 +7,16 @@ mod brokers;
 mod consume;
 mod database_url;
 mod dlq;
+mod groups;
 mod outbox;
+mod output;
 mod patterns;
 mod provision;
 mod publish;
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -50,10 +53,30 @@ fn everywhere() -> Vec<Shell> {
     [sqlite()].into_iter().chain(urls.split_whitespace().map(on_server)).collect()
 }
 
-/// Nothing, unless `FERRYBUS_TEST_URLS` has a URL with this scheme.
-fn on(scheme: &str) -> Option<Shell> {
+/// A test that calls this is marked `#[ignore = "needs SERVER"]`, and `scripts/test` runs it.
+fn on(scheme: &str) -> Shell {
     let has_scheme = |url: &String| url.starts_with(&format!("{scheme}://"));
-    everywhere().into_iter().find(|shell| shell.url.as_ref().is_some_and(has_scheme))
+    let found = everywhere().into_iter().find(|shell| shell.url.as_ref().is_some_and(has_scheme));
+    found.unwrap_or_else(|| panic!("FERRYBUS_TEST_URLS has no {scheme}:// URL"))
+}
+
+/// Runs a test on every broker, side by side, since it mostly waits.
+fn on_each(test: impl Fn(Shell) + Sync) {
+    std::thread::scope(|scope| {
+        for shell in everywhere() {
+            let name = shell.url.clone().unwrap_or("sqlite".into());
+            let thread = std::thread::Builder::new().name(name);
+            thread.spawn_scoped(scope, || test(shell)).expect("a thread");
+        }
+    });
+}
+
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }
 
 impl Shell {
@@ -94,6 +117,20 @@ impl Shell {
 
     fn run(&self, line: &str) -> Ran {
         self.feed(line, "")
+    }
+
+    /// Runs a line of `sh`, in which `ferrybus` is the command.
+    fn script(&self, script: &str) -> Ran {
+        let mut command = Command::new("sh");
+        let script = format!("ferrybus() {{ \"$0\" \"$@\"; }}; {script}");
+        command.args(["-c", &script, env!("CARGO_BIN_EXE_ferrybus")]).current_dir(&self.folder);
+        command.env("FERRYBUS_URL", self.url.as_deref().unwrap_or("sqlite://ferrybus.db"));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        self.finish(command, "")
+    }
+
+    fn status(&self) -> Value {
+        serde_json::from_str(&self.run("status t/g --json").ok()).expect("JSON")
     }
 
     fn read(&self, file: &str) -> String {

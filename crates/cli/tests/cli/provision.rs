@@ -25,10 +25,8 @@ fn status_counts_each_group() {
     shell.run("provision t --group g").ok();
     shell.feed("publish t", "a\nb\nc\n").ok();
     shell.run("consume t --group g --max 1 --exec exit 65").ok();
-    assert_eq!(
-        shell.run("status --json").ok(),
-        "{\"backlog\":2,\"dead_letters\":1,\"queue\":\"t/g\"}\n"
-    );
+    let row: serde_json::Value = serde_json::from_str(&shell.run("status --json").ok()).unwrap();
+    assert!(row["backlog"] == 2 && row["dead_letters"] == 1 && row["queue"] == "t/g", "{row}");
     shell.run("status t/g t/nobody").fails_with(&["t/nobody", "does not exist"]);
 }
 

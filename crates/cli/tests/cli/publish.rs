@@ -1,4 +1,4 @@
-use crate::{everywhere, sqlite};
+use crate::{on_each, sqlite};
 
 #[test]
 fn files_as_people_save_them_publish_the_same_messages() {
@@ -10,8 +10,13 @@ fn files_as_people_save_them_publish_the_same_messages() {
         format!("\u{feff}{clean}"),
         clean.replace('\n', "\n\r\n \t\n"),
         clean.trim_end_matches('\n').to_owned(),
+        clean.replace("\n ", "\n\u{feff} "),
     ];
-    for file in saved {
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{}", saved[0]).encode_utf16().flat_map(bytes).collect()
+    };
+    let encoded = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)];
+    for file in saved.clone().map(String::into_bytes).into_iter().chain(encoded) {
         shell.feed("publish t --ordered --key-field id", &file).ok();
         assert_eq!(
             shell.run("consume t --group g --ordered --idle-exit 200ms").ok(),
@@ -19,9 +24,26 @@ fn files_as_people_save_them_publish_the_same_messages() {
             "{file:?}"
         );
     }
-    shell
-        .feed("publish t --ordered --key k", b"\xff\xfea\0\n\0")
-        .fails_with(&["UTF-16", "sent 0 messages"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_split_into_messages_is_refused_with_the_cause() {
+    let shell = sqlite();
+    shell.run("provision t --group g").ok();
+    for (file, cause) in [
+        (&b"{\0}\0\n\0"[..], "UTF-16 with no byte-order mark"),
+        (b"\0{\0}\0\n", "UTF-16 with no byte-order mark"),
+        (b"\xff\xfe\0\0a\0\0\0", "NUL"),
+        (b"{\"a\":1}\r{\"a\":2}\r", "CR"),
+        (b"{\n  \"a\": 1\n}\n", "jq -c"),
+        (b"[{\"a\": 1},\n {\"a\": 2}]\n", "jq -c"),
+        (b"caf\xe9\n", "not UTF-8"),
+    ] {
+        shell.feed("publish t", file).fails_with(&["line 1", cause, "sent 0 messages"]);
+    }
+    let only_odd = "{\"cut\": 1\n[INFO] started\n{broken\n{\"last\":\n";
+    shell.feed("publish t", only_odd).ok();
+    assert_eq!(shell.run("consume t --group g --idle-exit 200ms").ok(), only_odd);
 }
 
 #[test]
@@ -88,15 +110,18 @@ fn a_bad_url_or_an_unreachable_broker_is_named_without_its_password() {
 
 #[test]
 fn a_mismatch_or_a_missing_topic_is_named() {
-    for mut shell in everywhere() {
+    on_each(|mut shell| {
         shell.run("provision t --group g --ordered").ok();
-        shell.feed("publish t", "x").fails_with(&["`t` is ordered", "sent 0 messages"]);
-        shell.run("consume t --group g").fails_with(&["`t` is ordered"]);
-        shell.feed("publish t --ordered", "x").fails_with(&["--key"]);
+        shell.feed("publish t", "x").fails_with(&["`t` is ordered", "--key"]);
+        shell.run("provision u --group g").ok();
+        shell
+            .feed("publish u --ordered --key k", "x")
+            .fails_with(&["`u` is unordered", "sent 0 messages"]);
+        shell.run("consume u --group g --ordered").fails_with(&["`u` is unordered"]);
         shell.url =
             Some(shell.url.map_or("sqlite://ferrybus.db?provision=false".to_owned(), |url| {
                 url + "&provision=false"
             }));
         shell.feed("publish other", "x").fails_with(&["`other` does not exist"]);
-    }
+    });
 }

@@ -1,12 +1,16 @@
 // One dead letter in full, and its editor.
 
-import { announce, audience } from './actions.js';
-import { call, visitor } from './api.js';
+import { audience } from './actions.js';
+import { call, NoAnswer, visitor } from './api.js';
 import { byId, debounced, make, tell } from './dom.js';
+import { announce } from './notices.js';
 
 export const drawer = byId('detail', HTMLDialogElement);
 const editor = byId('editor', HTMLTextAreaElement);
 const sendButton = byId('edit-send', HTMLButtonElement);
+/** Edits that have not been sent, by their dead letter. They outlast the drawer.
+ * @type {Map<string, string>} */
+const drafts = new Map();
 const FORMS = /** @type {Record<string, string>} */ ({ json: 'JSON', text: 'text', hex: 'binary' });
 
 /** @param {string} className @param {string[][]} pairs */
@@ -47,7 +51,8 @@ const setEditing = (isEditing) => drawer.classList.toggle('is-editing', isEditin
  */
 function prepareEditor(address, original, sent) {
   editor.value = original;
-  const untouched = editor.value;
+  const [untouched, name] = [editor.value, JSON.stringify(address)];
+  editor.value = drafts.get(name) ?? untouched;
   /** @param {unknown} [problem] */
   const block = (problem) => {
     sendButton.disabled = true;
@@ -65,22 +70,37 @@ function prepareEditor(address, original, sent) {
     sendButton.disabled = false;
   });
   block();
+  if (drafts.has(name)) preview();
   editor.oninput = () => {
+    if (editor.value === untouched) drafts.delete(name);
+    else drafts.set(name, editor.value);
     // Nothing is sent whose diff has not been shown.
     sendButton.disabled = true;
     preview();
   };
-  drawer.oncancel = (event) => {
-    if (drawer.classList.contains('is-editing') && editor.value !== untouched) event.preventDefault();
+  // A browser lets `cancel` be refused only once in a row, so the key itself is refused.
+  drawer.onkeydown = (event) => {
+    if (event.key !== 'Escape' || !drafts.has(name) || !drawer.classList.contains('is-editing')) return;
+    event.preventDefault();
+    byId('edit-unsent').hidden = false;
+  };
+  byId('edit-unsent').hidden = true;
+  byId('edit-cancel').onclick = () => {
+    drafts.delete(name);
+    prepareEditor(address, original, sent);
+    setEditing(false);
+    byId('detail-edit').focus();
   };
   sendButton.onclick = async () => {
     sendButton.disabled = true;
     try {
       const { message_id } = await call('edit', { ...address, text: editor.value, send: true, visitor: visitor() });
+      drafts.delete(name);
       announce(`Replayed with changes${message_id ? `, as message ${message_id}` : ''}.`);
       drawer.close();
     } catch (error) {
-      tell('edit-problem', error);
+      const unknown = 'The console did not answer, so the edit may have been replayed. If so, sending it again is refused.';
+      tell('edit-problem', error instanceof NoAnswer ? unknown : error);
       sendButton.disabled = false;
     }
     sent();
@@ -106,7 +126,7 @@ export async function openDetail({ queue, id }, toAll, act, changed) {
   editButton.title = editable === null ? 'This payload needs “ferrybus dlq edit --payload FILE”' : '';
   byId('edit-note').textContent = `${audience(toAll)} The message records who changed it, and gets a new id.`;
   prepareEditor({ queue, id }, editable ?? '', changed);
-  setEditing(false);
+  setEditing(drafts.has(JSON.stringify({ queue, id })));
   drawer.showModal();
 }
 
@@ -114,11 +134,8 @@ byId('detail-edit').onclick = () => {
   setEditing(true);
   editor.focus();
 };
-byId('edit-cancel').onclick = () => {
-  setEditing(false);
-  byId('detail-edit').focus();
-};
 byId('detail-close').onclick = () => drawer.close();
 editor.onkeydown = (/** @type {KeyboardEvent} */ event) => {
   if (event.key === 'Enter' && (event.ctrlKey || event.metaKey)) sendButton.click();
 };
+window.onbeforeunload = (event) => void (drafts.size && event.preventDefault());

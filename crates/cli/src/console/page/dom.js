@@ -42,8 +42,13 @@ export const clock = (millis) =>
   new Date(millis).toLocaleString(undefined, { timeZone: 'UTC', month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', second: '2-digit', hourCycle: 'h23' });
 
 /** @param {number} millis */
-export function age(millis) {
-  const seconds = Math.max(0, (Date.now() - millis) / 1000);
+export const age = (millis) => duration(Math.max(0, (Date.now() - millis) / 1000));
+
+/** @param {number} millis */
+export const pause = (millis) => new Promise((resolve) => setTimeout(resolve, millis));
+
+/** @param {number} seconds */
+export function duration(seconds) {
   if (seconds < 90) return `${Math.round(seconds)} s`;
   if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
   return seconds < 172_800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86_400)} d`;
@@ -54,8 +59,15 @@ export function age(millis) {
  */
 export function debounced(work) {
   let timer = 0;
-  return () => {
-    clearTimeout(timer);
-    timer = setTimeout(work, 180);
-  };
+  const cancel = () => clearTimeout(timer);
+  return Object.assign(() => (cancel(), void (timer = setTimeout(work, 180))), { cancel });
+}
+
+/** Replaces part of the page, and keeps the focus on the control with the same `data-focus`.
+ * @param {() => void} redraw
+ */
+export function keepingFocus(redraw) {
+  const focused = document.activeElement instanceof HTMLElement && document.activeElement.dataset.focus;
+  redraw();
+  if (focused) /** @type {HTMLElement | null} */ (document.querySelector(`[data-focus="${CSS.escape(focused)}"]`))?.focus();
 }

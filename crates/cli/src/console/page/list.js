@@ -11,26 +11,42 @@ export const selected = new Map();
 const nameOf = (row) => JSON.stringify([row.queue, row.id]);
 const ticks = () => [...byId('rows').querySelectorAll('input')];
 
-/** @param {number} matching */
-function showScope(matching) {
+let [matching, isLocked] = [0, false];
+
+/** Unticks every row. The buttons must never name a selection that is gone. */
+export function clearSelection() {
+  selected.clear();
+  for (const tick of ticks()) tick.checked = false;
+  showScope();
+}
+
+/** Keeps the bulk actions from being started while one runs.
+ * @param {boolean} locked
+ */
+export function lock(locked) {
+  isLocked = locked;
+  showScope();
+}
+
+function showScope() {
   const count = selected.size || matching;
   byId('scope').textContent = selected.size ? `${count.toLocaleString('en')} selected` : counted(count, 'dead letter');
   for (const [id, verb] of [['replay', 'Replay'], ['discard', 'Discard']]) {
     const button = byId(id, HTMLButtonElement);
     button.textContent = `${verb} ${selected.size ? 'selected' : `all ${count.toLocaleString('en')}`}…`;
-    button.disabled = count === 0;
+    button.disabled = count === 0 || isLocked;
   }
   byId('tick-all', HTMLInputElement).checked = ticks().length > 0 && ticks().every((tick) => tick.checked);
 }
 
-/** @param {Row} row @param {number} matching @param {(row: Row) => void} open */
-function drawRow(row, matching, open) {
+/** @param {Row} row @param {(row: Row) => void} open */
+function drawRow(row, open) {
   const tick = make('input', '');
   Object.assign(tick, { type: 'checkbox', ariaLabel: `Select ${row.id}`, checked: selected.has(nameOf(row)) });
   tick.onchange = () => {
     if (tick.checked) selected.set(nameOf(row), row);
     else selected.delete(nameOf(row));
-    showScope(matching);
+    showScope();
   };
   const reason = make('button', 'open', make('span', `dot colour-${row.colour}`), row.reason);
   reason.title = row.reason;
@@ -39,7 +55,7 @@ function drawRow(row, matching, open) {
   tickCell.onclick = (event) => event.stopPropagation();
   const cells = [
     make('td', 'time quiet', clock(row.failed_at)),
-    make('td', '', reason),
+    make('td', 'why', reason),
     make('td', 'name', row.queue),
     make('td', 'name', row.type ?? '–'),
     make('td', 'key', row.key ?? '–'),
@@ -50,15 +66,27 @@ function drawRow(row, matching, open) {
   return line;
 }
 
-/** @param {import('./api.js').Found} found @param {boolean} isFiltered @param {(row: Row) => void} open */
-export function showList({ rows, count, offset, page_size }, isFiltered, open) {
-  byId('rows').replaceChildren(...rows.map((row) => drawRow(row, count, open)));
-  tell('empty', count ? '' : isFiltered ? 'No dead letter matches these filters.' : 'There are no dead letters.');
+/** @param {import('./api.js').Search} search @param {import('./api.js').Found} found */
+function whyEmpty({ queue, query }, { queues }) {
+  const shown = queues.filter(({ label }) => !queue || label === queue);
+  if (shown.some(({ error, partial }) => error || partial)) return 'None was found, but not everything could be read.';
+  return Object.keys(query).length ? 'No dead letter matches these filters.' : 'There are no dead letters.';
+}
+
+/** @param {import('./api.js').Search} search @param {import('./api.js').Found} found @param {(row: Row) => void} open */
+export function showList(search, found, open) {
+  const { rows, count, offset, page_size } = found;
+  const order = search.oldest_first ? 'oldest first' : 'newest first';
+  matching = count;
+  byId('rows').replaceChildren(...rows.map((row) => drawRow(row, open)));
+  tell('empty', count ? '' : whyEmpty(search, found));
+  byId('order').ariaPressed = String(search.oldest_first);
+  [byId('previous').textContent, byId('next').textContent] = search.oldest_first ? ['Older', 'Newer'] : ['Newer', 'Older'];
   byId('pager').hidden = count <= page_size;
-  byId('range').textContent = `${(offset + 1).toLocaleString('en')} to ${(offset + rows.length).toLocaleString('en')}, newest first`;
-  byId('newer', HTMLButtonElement).disabled = offset === 0;
-  byId('older', HTMLButtonElement).disabled = offset + rows.length >= count;
-  showScope(count);
+  byId('range').textContent = `${(offset + 1).toLocaleString('en')} to ${(offset + rows.length).toLocaleString('en')}, ${order}`;
+  byId('previous', HTMLButtonElement).disabled = offset === 0;
+  byId('next', HTMLButtonElement).disabled = offset + rows.length >= count;
+  showScope();
 }
 
 byId('tick-all').onchange = () => {

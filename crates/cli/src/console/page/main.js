@@ -1,25 +1,26 @@
-// Keeps the address, the filters and the view in step. The address can be shared.
+// The page for dead letters: it searches as the filters say, and acts on what it shows.
 
-import { announce, followJob, propose } from './actions.js';
-import { call } from './api.js';
+import { propose } from './actions.js';
+import { call, showStatus, visitor } from './api.js';
 import { drawer, openDetail } from './detail.js';
-import { age, byId, debounced, tell } from './dom.js';
-import { move, selected, showList, toggle } from './list.js';
+import { age, byId, keepingFocus, tell } from './dom.js';
+import { address, fields, narrow, watchFilters } from './filters.js';
+import { follow, showIfMissed, start } from './job.js';
+import { clearSelection, lock, move, selected, showList, toggle } from './list.js';
+import { complain, reported } from './notices.js';
 import { showOverview } from './overview.js';
 import './theme.js';
 
 /** @typedef {import('./api.js').Row} Row */
 /** @typedef {import('./api.js').Job['action']} Action */
 
-const fields = /** @type {HTMLInputElement[]} */ ([...byId('filters').querySelectorAll('[name]')]);
-const address = () => new URLSearchParams(location.hash.slice(1));
+/** The pattern of each cause that has been shown, for a filter on one that matches nothing.
+ * @type {Map<string, string>} */
+const patterns = new Map();
 /** What the operator sees, which is what an action applies to.
  * @type {{search: import('./api.js').Search, found: import('./api.js').Found} | undefined} */
 let shown;
 let latestSearch = 0;
-
-/** @param {() => Promise<unknown>} work */
-const reported = (work) => work().catch((error) => tell('problem', error));
 
 /** @param {(string | null)[]} labels */
 const reachesAll = (labels) =>
@@ -30,21 +31,26 @@ function showAge() {
   if (!byId('refresh', HTMLButtonElement).disabled) byId('taken').textContent = at ? `Read ${age(at)} ago` : '';
 }
 
+/** @param {string} id */
+const causeName = (id) => patterns.get(id) ?? id;
+
 async function load(offset = shown?.found.offset ?? 0) {
-  const { queue = null, ...query } = Object.fromEntries(address());
-  const [search, turn] = [{ queue, query, offset, now: Date.now() }, ++latestSearch];
+  const { queue = null, order, ...query } = address();
+  const [search, turn] = [{ queue, query, offset, oldest_first: order === 'oldest', now: Date.now() }, ++latestSearch];
   const found = await call('search', search).catch((/** @type {Error} */ error) => error);
   if (turn !== latestSearch) return;
   const isFailure = found instanceof Error;
-  tell('problem', isFailure && found);
+  complain(isFailure && found);
   document.body.classList.toggle('is-stale', isFailure);
   shown = isFailure ? undefined : { search, found };
-  if (isFailure) return;
-  const focused = document.activeElement instanceof HTMLElement && document.activeElement.dataset.focus;
-  showOverview(search, found, narrow);
-  showList(found, Object.keys(query).length > 0, open);
+  for (const { id, pattern } of shown?.found.causes ?? []) patterns.set(id, pattern);
+  tell('cause-filter', query.cause && `Cause: ${causeName(query.cause)} ✕`);
+  if (isFailure) return tell('empty');
+  keepingFocus(() => {
+    showOverview(search, found, narrow);
+    showList(search, found, open);
+  });
   showAge();
-  if (focused) /** @type {HTMLElement | null} */ (document.querySelector(`[data-focus="${CSS.escape(focused)}"]`))?.focus();
 }
 
 /** Until the next search has answered, the list is not what the filters say, and nothing may act on it. */
@@ -53,19 +59,10 @@ function outdate() {
   document.body.classList.add('is-stale');
 }
 
-function followAddress() {
-  for (const field of fields) if (field !== document.activeElement) field.value = address().get(field.name) ?? '';
-  selected.clear();
+function filtersChanged() {
+  clearSelection();
   outdate();
-  return load(0);
-}
-
-/** @param {Record<string, string>} filters */
-function narrow(filters) {
-  const entries = Object.entries({ ...Object.fromEntries(address()), ...filters });
-  const hash = new URLSearchParams(entries.filter(([, value]) => value)).toString();
-  if (hash !== address().toString()) history.pushState(null, '', `#${hash}`);
-  followAddress();
+  load(0);
 }
 
 async function refresh() {
@@ -78,41 +75,47 @@ async function refresh() {
     button.disabled = false;
     showAge();
   }
-  selected.clear();
+  clearSelection();
   await load();
+}
+
+/** @param {string} id */
+async function followJob(id) {
+  lock(true);
+  await follow(id);
+  // Rows that were ticked meanwhile may be gone.
+  clearSelection();
+  await load();
+  lock(false);
 }
 
 /** @param {Action} action @param {Row[]} rows With none, all that match. */
 async function act(action, rows) {
   if (!shown) return;
-  const { search, found: { version, count } } = shown;
-  const target = rows.length ? { chosen: rows.map((row) => [row.queue, row.id]) } : { matching: { search, version, count } };
+  const { search, found: { digest, count } } = shown;
+  const target = rows.length ? { chosen: rows.map((row) => [row.queue, row.id]) } : { matching: { search, digest } };
   const toAll = reachesAll(rows.length ? rows.map((row) => row.queue) : [search.queue]);
   const scope = rows.length ? [...new Set(rows.map((row) => `selected in ${row.queue}`))] : describe(search);
-  try {
-    if (!(await propose(action, target, rows.length || count, scope, toAll))) return;
-  } catch (error) {
-    announce(`Nothing was changed: ${error instanceof Error ? error.message : error}.`);
-    drawer.close();
-    return load();
-  }
+  const agreed = await propose(action, rows.length || count, scope, toAll);
+  if (!agreed) return;
   drawer.close();
-  selected.clear();
-  await followJob();
-  await load();
+  lock(true);
+  const id = await start({ action, target, rate: agreed.rate, visitor: visitor() });
+  if (!id) return load().then(() => lock(false));
+  clearSelection();
+  await followJob(id);
 }
 
 /** @param {import('./api.js').Search} search */
 function describe({ queue, query }) {
-  const name = (/** @type {string} */ id) => shown?.found.causes.find((cause) => cause.id === id)?.pattern ?? id;
-  const filters = Object.entries(query).map(([field, value]) => `${field}: ${field === 'cause' ? name(value) : value}`);
+  const filters = Object.entries(query).map(([field, value]) => `${field}: ${field === 'cause' ? causeName(value) : value}`);
   return [queue ?? 'all queues', ...filters];
 }
 
 /** @param {Row} row */
 function open(row) {
   const actOnIt = (/** @type {Action} */ action) => reported(() => act(action, [row]));
-  reported(() => openDetail(row, reachesAll([row.queue]), actOnIt, () => (selected.clear(), load())));
+  reported(() => openDetail(row, reachesAll([row.queue]), actOnIt, () => (clearSelection(), load())));
 }
 
 /** @param {string} id */
@@ -135,28 +138,27 @@ document.onkeydown = (event) => {
   action();
 };
 
-const typed = debounced(() => narrow(Object.fromEntries(fields.map((field) => [field.name, field.value]))));
-byId('filters').oninput = () => (outdate(), typed());
 // The queue goes too if it may be what the search failed on.
-byId('clear').onclick = () => narrow({ ...Object.fromEntries([...address().keys()].map((name) => [name, ''])), queue: shown?.search.queue ?? '' });
+byId('clear').onclick = () => {
+  const names = [...Object.keys(address()), ...fields.map((field) => field.name)].filter((name) => name !== 'order');
+  narrow({ ...Object.fromEntries(names.map((name) => [name, ''])), queue: shown?.search.queue ?? '' });
+};
+byId('cause-filter').onclick = () => narrow({ cause: '' });
+byId('order').onclick = () => narrow({ order: address().order === 'oldest' ? '' : 'oldest' });
 byId('refresh').onclick = () => reported(refresh);
 byId('replay').onclick = () => reported(() => act('replay', [...selected.values()]));
 byId('discard').onclick = () => reported(() => act('discard', [...selected.values()]));
-byId('newer').onclick = () => shown && load(shown.found.offset - shown.found.page_size);
-byId('older').onclick = () => shown && load(shown.found.offset + shown.found.page_size);
+byId('previous').onclick = () => shown && load(shown.found.offset - shown.found.page_size);
+byId('next').onclick = () => shown && load(shown.found.offset + shown.found.page_size);
 byId('show-keys').onclick = () => byId('keys', HTMLDialogElement).showModal();
 byId('keys-close').onclick = () => byId('keys', HTMLDialogElement).close();
 setInterval(showAge, 10_000);
 
 reported(async () => {
-  const { broker, read_only, kinds, job, has_sagas } = await call('status');
-  byId('pages').hidden = !has_sagas;
+  const { broker, kinds, job } = await showStatus();
   tell('broker', broker);
-  byId('read-only').hidden = !read_only;
-  document.body.classList.toggle('is-read-only', read_only);
   fields[1].append(...kinds.map((kind) => new Option(kind)));
-  for (const field of fields) field.value = address().get(field.name) ?? '';
-  window.onhashchange = followAddress;
-  await refresh();
-  if (job?.is_running) await followJob().then(() => load());
+  watchFilters(filtersChanged, outdate);
+  if (job && !job.is_running) showIfMissed(job);
+  await Promise.all([refresh(), job?.is_running && followJob(job.id)]);
 });

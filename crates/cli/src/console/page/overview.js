@@ -1,7 +1,7 @@
 // The queues, the headline, and what the matching dead letters have in common.
 
 import { drawChart } from './chart.js';
-import { age, byId, counted, make } from './dom.js';
+import { age, byId, clock, counted, make } from './dom.js';
 
 /** @typedef {import('./api.js').Found} Found */
 /** @typedef {import('./api.js').Queue} Queue */
@@ -45,7 +45,8 @@ function showCauses({ causes, count, cause_count }, current, narrow) {
     const share = make('span', `share colour-${cause.colour}`);
     share.style.width = `${(100 * cause.count) / count}%`;
     const figure = make('b', '', cause.count.toLocaleString('en'));
-    const button = make('button', 'cause', make('span', 'label', cause.pattern), make('span', 'tag', cause.kind), figure, share);
+    const began = make('small', 'began quiet', `began ${clock(cause.began)} UTC, ${age(cause.began)} ago`);
+    const button = make('button', 'cause', make('span', 'label', cause.pattern), make('span', 'tag', cause.kind), figure, began, share);
     button.ariaPressed = String(cause.id === current);
     button.title = cause.pattern;
     button.dataset.focus = `cause ${cause.id}`;

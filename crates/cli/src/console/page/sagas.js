@@ -1,7 +1,8 @@
 // The page for sagas. Its address holds the view and the open instance, and can be shared.
 
-import { call, visitor } from './api.js';
+import { call, NoAnswer, showStatus, visitor } from './api.js';
 import { byId, clock, make, tell } from './dom.js';
+import { announce, complain, reported } from './notices.js';
 import './theme.js';
 
 /** @typedef {import('./api.js').Saga} Saga */
@@ -25,9 +26,7 @@ const view = () => (Object.hasOwn(VIEWS, address().view) ? address().view : 'stu
 const when = (time) => clock(Date.parse(time));
 /** @param {Record<string, string>} parts */
 const go = (parts) => void (location.hash = new URLSearchParams(parts).toString());
-/** @param {() => Promise<unknown>} work */
-const reported = (work) => work().catch((error) => tell('problem', error));
-let [latestList, latestDetail, listed] = [0, 0, ''];
+let [latestList, latestDetail, listed, drawn] = [0, 0, '', ''];
 
 /** @param {Saga} instance */
 function row({ saga, id, version, status, step, failures, is_overdue, updated }) {
@@ -46,7 +45,7 @@ async function showList(after) {
   const { rows, has_more } = await call('sagas', { view: name, after });
   if (turn !== latestList) return;
   listed = name;
-  tell('problem');
+  complain();
   tell('title', `${VIEWS[name][0]} sagas`);
   tell('summary', VIEWS[name][1]);
   byId('rows')[after ? 'append' : 'replaceChildren'](...rows.map(row));
@@ -60,8 +59,13 @@ async function showDetail() {
   if (!saga || !id) return drawer.close();
   const shown = await call('saga', { saga, id });
   if (turn !== latestDetail) return;
+  // Drawing it again would undo a selection of text, or change what a confirmation is about.
+  if (drawer.open && (JSON.stringify(shown) === drawn || confirmation.open)) return;
+  if (drawer.open) reported(() => showList());
+  drawn = JSON.stringify(shown);
   const overdue = shown.is_overdue ? '; no orchestrator of this version seems to be running' : '';
-  const facts = { Status: shown.status, Step: shown.step, Version: String(shown.version), Started: when(shown.started), Due: shown.due && when(shown.due) + overdue };
+  const isResumed = shown.status === 'parked' && shown.due !== null;
+  const facts = { Status: isResumed ? 'resumed, and waiting for an orchestrator' : shown.status, Step: shown.step, Version: String(shown.version), Started: when(shown.started), Due: shown.due && when(shown.due) + overdue };
   tell('detail-title', `${saga} ${id}`);
   byId('facts').replaceChildren(...Object.entries(facts).flatMap(([name, value]) => (value ? [make('dt', '', name), make('dd', '', value)] : [])));
   byId('timeline').replaceChildren(...shown.history.map(({ time, step, what, detail }) =>
@@ -72,12 +76,23 @@ async function showDetail() {
   byId('confirm-form').onsubmit = (event) => {
     event.preventDefault();
     const asked = { saga, id, updated: shown.updated, verdict: byId('verdict', HTMLSelectElement).value, visitor: visitor() };
-    call('resume', asked).then(() => (confirmation.close(), refresh()), (error) => tell('confirm-problem', error));
+    const end = (/** @type {string} */ outcome, isFailure = false) => {
+      confirmation.close();
+      announce(outcome, { isFailure });
+      refresh();
+    };
+    call('resume', asked).then(
+      () => end(`Resumed ${saga} ${id}. An orchestrator moves it on from here.`),
+      (error) => end(error instanceof NoAnswer ? 'The console did not answer, so the saga may have been resumed. Its timeline tells.' : `Not resumed: ${error.message}`, true),
+    );
   };
   if (!drawer.open) drawer.showModal();
 }
 
 const refresh = () => reported(() => showList().then(showDetail));
+
+// An orchestrator moves the open saga on by itself.
+setInterval(() => drawer.open && !document.hidden && reported(showDetail), 1500);
 
 window.onhashchange = () => (view() === listed ? reported(showDetail) : refresh());
 drawer.onclose = () => go({ view: view() });
@@ -86,7 +101,6 @@ byId('detail-close').onclick = () => drawer.close();
 byId('confirm-no').onclick = () => confirmation.close();
 byId('resume').onclick = () => {
   byId('confirm-form', HTMLFormElement).reset();
-  tell('confirm-problem');
   confirmation.showModal();
 };
 byId('filters').onsubmit = (event) => {
@@ -95,8 +109,6 @@ byId('filters').onsubmit = (event) => {
 };
 
 reported(async () => {
-  const { read_only } = await call('status');
-  byId('read-only').hidden = !read_only;
-  document.body.classList.toggle('is-read-only', read_only);
+  await showStatus();
   await refresh();
 });

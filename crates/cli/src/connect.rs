@@ -1,0 +1,54 @@
+//! Opening a broker, for a command that may create things or one that must not.
+
+use anyhow::{Context, Result, bail};
+use ferrybus::adapter::BrokerUrl;
+use ferrybus::{Bus, ErrorKind};
+
+pub const DEFAULT_BROKER: &str = "sqlite://ferrybus.db";
+
+/// The same URL with `provision=false`.
+pub fn without_provisioning(url: &str) -> Result<String> {
+    BrokerUrl::parse(url)?;
+    let (base, query) = url.trim().split_once('?').unwrap_or((url.trim(), ""));
+    let others = query.split('&').filter(|option| !option.starts_with("provision="));
+    Ok(format!("{base}?provision=false&{}", Vec::from_iter(others).join("&")))
+}
+
+pub fn check_feature(url: &str) -> Result<()> {
+    let Some(feature) = ferrybus::missing_feature(url) else { return Ok(()) };
+    bail!(
+        "this build lacks the `{feature}` feature; in a clone of ferrybus, run \
+         `cargo install --locked --path crates/cli --no-default-features --features {feature}`"
+    )
+}
+
+/// On a database, this creates the tables.
+pub async fn open(url: &str) -> Result<Bus> {
+    check_feature(url)?;
+    Ok(ferrybus::connect(url).await?.with_source("/ferrybus-cli"))
+}
+
+/// It creates nothing, so that a mistyped database does not pass for an empty one.
+pub async fn existing(url: &str) -> Result<Bus> {
+    let parsed = BrokerUrl::parse(url)?;
+    if !matches!(parsed.scheme(), "sqlite" | "postgres" | "postgresql") {
+        return open(url).await;
+    }
+    check_feature(url)?;
+    match ferrybus::connect(&without_provisioning(url)?).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!(
+                "ferrybus has no tables at {}://{}; check the URL",
+                parsed.scheme(),
+                parsed.hosts()
+            )
+        }
+        connected => Ok(connected?.with_source("/ferrybus-cli")),
+    }
+}
+
+/// An archive of an earlier release is upgraded, but none is created.
+pub async fn existing_archive(url: &str) -> Result<Bus> {
+    existing(url).await.context("there is no archive to open")?.close().await;
+    open(url).await.context("cannot open the archive")
+}
