@@ -14,7 +14,7 @@ contract *brokers:
 
 # Check that the suite catches each bug that is planted in an adapter: just mutants [RUNS]
 mutants runs="1":
-    FERRYBUS_MUTANT_RUNS="$1" cargo test --workspace --all-features --locked --test mutants
+    FERRYBUS_MUTANT_RUNS="$1" FERRYBUS_WRITE_PAGES=1 cargo test --workspace --all-features --locked --test mutants -- --include-ignored
 
 # Run publishers and consumers under faults: just chaos [BROKER] [FAULT...]
 chaos *arguments:

@@ -1,10 +1,11 @@
 //! An adapter around another, to inject a fault or to watch.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ferrybus::adapter::{
     Adapter, Archive, BlockedKey, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand,
-    GroupRecords, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
+    GroupRecords, Peeked, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
     async_trait,
 };
 use ferrybus::{Error, ErrorKind, Message, Result, Topic};
@@ -131,6 +132,18 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
 
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
         self.0.counts(topic, group).await
+    }
+
+    async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
+        self.0.peek(topic, group, max).await
+    }
+
+    async fn instances(&self, topic: &str, group: &str) -> Result<Option<u64>> {
+        self.0.instances(topic, group).await
+    }
+
+    async fn rewind(&self, topic: &str, group: &str, time: SystemTime) -> Result<()> {
+        self.0.rewind(topic, group, time).await
     }
 
     async fn dead_letters(&self, topic: &str, group: &str) -> Result<Arc<dyn DeadLetterStore>> {

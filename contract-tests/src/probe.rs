@@ -58,11 +58,11 @@ impl Probe {
     pub fn deciding<D>(
         &self,
         decide: D,
-    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + use<D>
+    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + Clone + use<D>
     where
         D: Fn(&Sighting) -> HandlerResult + Send + Sync + 'static,
     {
-        let probe = self.clone();
+        let (probe, decide) = (self.clone(), Arc::new(decide));
         move |message, cx| {
             let sighting = Sighting::new(&message, cx.attempt());
             probe.push(sighting.clone());
@@ -73,7 +73,7 @@ impl Probe {
     /// A raw handler that notes each call, and succeeds.
     pub fn accepting(
         &self,
-    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + use<> {
+    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + Clone + use<> {
         self.deciding(|_| Ok(()))
     }
 
@@ -81,7 +81,7 @@ impl Probe {
     pub fn completing<W, F>(
         &self,
         work: W,
-    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + use<W, F>
+    ) -> impl Fn(Message, Context) -> BoxFuture<'static, HandlerResult> + Clone + use<W, F>
     where
         W: Fn(Sighting) -> F + Send + Sync + 'static,
         F: Future<Output = HandlerResult> + Send + 'static,

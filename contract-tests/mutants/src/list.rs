@@ -797,4 +797,9 @@ pub const MUTANTS: &[Mutant] = &[
             r#"if BUG { return Some("nats"); }"#,
         )],
     },
+    Mutant {
+        name: "peeks_at_finished_messages",
+        case: "a_peek_shows_what_waits_and_takes_nothing",
+        edits: &[("nats/peek.rs", "[[]]let subject = match", "if BUG { next = 1; }")],
+    },
 ];

@@ -119,10 +119,10 @@ fn rules_page(caught: &Caught) -> Result<String> {
     Ok(page)
 }
 
-/// In CI it only checks the page.
+/// It only checks the page, unless `just mutants` runs it.
 fn publish(page: String) -> Result<()> {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/adapter-rules.md");
-    if std::env::var_os("CI").is_none() {
+    if std::env::var_os("FERRYBUS_WRITE_PAGES").is_some() {
         std::fs::write(path, &page)?;
     }
     ensure!(
@@ -145,7 +145,8 @@ fn main() -> Result<ExitCode> {
         let trial = Trial::test(name, move || {
             Ok(check((**runner).as_ref()?).map_err(|it| format!("{it:#}"))?)
         });
-        trials[usize::from(TIMED.contains(&case))].push(trial);
+        // They start servers, so they run only with `--include-ignored`.
+        trials[usize::from(TIMED.contains(&case))].push(trial.with_ignored_flag(true));
     };
     for run in 1..=runs {
         for case in BTreeSet::from_iter(MUTANTS.iter().map(|mutant| mutant.case)) {
@@ -165,12 +166,14 @@ fn main() -> Result<ExitCode> {
             add(format!("caught::{}::{run}", mutant.name), mutant.case, Box::new(check));
         }
     }
-    let mut has_failed = false;
+    let (mut has_failed, mut is_whole) = (false, !arguments.list);
     for (trials, threads) in trials.into_iter().zip(AT_ONCE) {
         arguments.test_threads = Some(threads);
-        has_failed |= libtest_mimic::run(&arguments, trials).has_failed();
+        let conclusion = libtest_mimic::run(&arguments, trials);
+        has_failed |= conclusion.has_failed();
+        is_whole &= conclusion.num_ignored + conclusion.num_filtered_out == 0;
     }
-    if !has_failed && std::env::args().len() == 1 {
+    if !has_failed && is_whole {
         publish(rules_page(&caught.lock())?)?;
     }
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -1,7 +1,8 @@
 //! Starts the test brokers of this repository, for the suite and the benchmarks.
 //!
 //! A URL in `FERRYBUS_NAME_URL` comes first, then a Docker engine, then `scripts/brokers`.
-//! `FERRYBUS_LAUNCHER` set to `docker` or `native` chooses between the last two.
+//! `FERRYBUS_LAUNCHER` set to `docker` or `native` chooses between the last two, and
+//! `FERRYBUS_NAME_LAUNCHER` does so for one broker.
 
 #[cfg(feature = "containers")]
 mod container;
@@ -85,7 +86,7 @@ impl TestBroker {
         }
         // A restart of the program must come before any server has been started.
         find_engine();
-        match setting("launcher").as_deref() {
+        match setting(&format!("{name}_launcher")).or_else(|| setting("launcher")).as_deref() {
             // Microsoft's emulator exists only as an image.
             _ if name == "servicebus" => container::start(name),
             // Its makers publish no image.

@@ -37,6 +37,7 @@ mod edits;
 mod handlers;
 mod limits;
 mod network;
+mod operating;
 mod order;
 mod outages;
 mod publish;
@@ -133,6 +134,7 @@ pub(crate) fn all() -> Vec<Case> {
         replay::cases,
         edits::cases,
         transfer::cases,
+        operating::cases,
         bytes::cases,
         slow::cases,
         stopping::cases,

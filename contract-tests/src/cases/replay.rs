@@ -20,6 +20,7 @@ cases!("replay":
     a_replay_that_is_killed_halfway_loses_nothing,
     discarding_removes_only_what_was_selected,
     two_operators_never_both_replay_one_dead_letter,
+    two_operators_who_replay_at_once_leave_nothing_behind => Patient,
 );
 
 /// Dead-letters these messages, and leaves no consumer running.
@@ -153,6 +154,26 @@ async fn two_operators_never_both_replay_one_dead_letter(t: Fixture) -> Result<(
     probe.distinct(messages.len()).await?;
     t.finish(running).await?;
     probe.check_once_each(&messages)
+}
+
+/// The second wants more than the first, so it must go on after they have collided.
+async fn two_operators_who_replay_at_once_leave_nothing_behind(t: Fixture) -> Result<()> {
+    let (messages, probe) = (numbered(4, 10), t.probe());
+    let letters = bury(&t, &ORDERS, &messages).await?;
+    let queues =
+        [t.connect("").await?, t.connect("").await?].map(|bus| bus.dead_letters("orders", GROUP));
+    let ids = |count| Filter::all().ids(letters.iter().take(count).map(DeadLetter::id));
+    let (some, all) = (ids(20), ids(40));
+    let (first, second) = tokio::join!(queues[0].replay(&some), queues[1].replay(&all));
+    for result in [&first, &second] {
+        ensure!(matches!(kind_of(result.clone()), None | Some(ErrorKind::Conflict)), "{result:?}");
+    }
+    let left = queues[0].list().await?.len();
+    ensure!(left == 0, "{left} were left, after {first:?} and {second:?}");
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+    probe.distinct(messages.len()).await?;
+    t.finish(running).await?;
+    probe.check_once_each(&messages).and(probe.check_key_order())
 }
 
 async fn a_replay_keeps_to_its_rate_and_can_be_stopped(t: Fixture) -> Result<()> {

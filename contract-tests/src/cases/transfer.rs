@@ -12,6 +12,7 @@ cases!("transfer":
     an_export_comes_back_byte_for_byte,
     a_long_import_keeps_the_order_of_a_key,
     a_damaged_export_changes_nothing,
+    an_import_with_oversized_headers_stores_all_or_nothing,
     archived_dead_letters_are_found_and_replayed,
 );
 
@@ -59,6 +60,23 @@ async fn a_long_import_keeps_the_order_of_a_key(t: Fixture) -> Result<()> {
     let listed = t.dead_letters(&ORDERS, GROUP, 600).await?;
     let moved = letters.iter().zip(&listed).position(|(put, found)| put.id() != found.id());
     ensure!(moved.is_none(), "the listing differs from the import at place {moved:?}");
+    Ok(())
+}
+
+async fn an_import_with_oversized_headers_stores_all_or_nothing(t: Fixture) -> Result<()> {
+    drop(t.group(&JOBS, GROUP).await?);
+    let queue = t.bus.dead_letters("jobs", GROUP);
+    for (name, size) in [("h".to_owned(), 150_000), ("h".repeat(300), 1)] {
+        let odd = Message::new("odd").with_header(&name, "x".repeat(size));
+        let lines = [Message::new("first"), odd].map(|it| dead_letter(&JOBS, it).to_json() + "\n");
+        let before = queue.list().await?.len();
+        let added = match queue.import(Cursor::new(lines.concat())).await {
+            Ok(_) => 2,
+            Err(error) if error.to_string().starts_with("line 2") => 0,
+            Err(error) => return Err(error.into()),
+        };
+        ensure_eq!(queue.list().await?.len(), before + added);
+    }
     Ok(())
 }
 

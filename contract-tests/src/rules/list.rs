@@ -504,4 +504,11 @@ pub const RULES: &[Rule] = &[
         likely_cause: "The name is a constant, or the whole URL.",
         cases: &["a_broker_has_one_name_for_each_namespace"],
     },
+    Rule {
+        name: "show-what-waits",
+        method: "Adapter::peek",
+        text: "Show only the group's unfinished messages, and take none. What `peek` and `instances` cannot tell, they leave out.",
+        likely_cause: "It reads the topic from its start, and not from the group's position.",
+        cases: &["operating::"],
+    },
 ];

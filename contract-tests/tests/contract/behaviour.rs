@@ -90,10 +90,10 @@ fn render(rows: &[Row]) -> Result<String> {
     Ok(page)
 }
 
-/// In CI it only checks the page.
+/// It only checks the page, unless `just contract` runs it.
 pub fn publish(report: &Path, page: &Path) -> Result<()> {
     let text = render(&serde_json::from_slice::<Vec<Row>>(&std::fs::read(report)?)?)?;
-    if std::env::var_os("CI").is_none() {
+    if std::env::var_os("FERRYBUS_WRITE_PAGES").is_some() {
         return Ok(std::fs::write(page, text)?);
     }
     let fresh = report.with_file_name("behaviour.md");

@@ -1,4 +1,5 @@
-//! Runs the suite on this repository's adapters. `FERRYBUS_BROKERS` picks some, with commas between them.
+//! Runs the suite on this repository's adapters. `FERRYBUS_BROKERS` is `all`, or some of their names
+//! with commas between them. Without it, only `memory` runs, and no server is started.
 
 mod amqp_peer;
 mod artemis;
@@ -26,6 +27,7 @@ use anyhow::{Result, bail};
 use ferrybus::{Amqp1, Kafka, Kinesis, Memory, Nats, PubSub, RabbitMq, Sql, Sqs};
 use ferrybus_contract_tests::{Suite, Target};
 use ferrybus_test_servers::TestBroker;
+use libtest_mimic::Arguments;
 
 const ALL: &str = "memory,sqlite,postgres,pgbouncer,kafka,rabbitmq,sqs,kinesis,pubsub,amqp1,nats";
 
@@ -126,10 +128,14 @@ fn main() -> Result<ExitCode> {
         return Ok(Suite::new().target(target(&name, "")?).run());
     }
     let names = std::env::var("FERRYBUS_BROKERS").ok().filter(|names| !names.is_empty());
-    let mut is_whole = names.is_none() && std::env::args().len() == 1;
+    let is_quick = names.is_none();
+    let names = names.map_or("memory".to_owned(), |names| names.replace("all", ALL));
+    let arguments = Arguments::from_args();
+    let mut is_whole =
+        names == ALL && arguments.filter.is_none() && arguments.skip.is_empty() && !arguments.list;
     // Every name and argument is checked before anything starts.
     let mut plan = Vec::new();
-    for name in names.as_deref().unwrap_or(ALL).split(',') {
+    for name in names.split(',') {
         let unstarted = with_own_cases(name, target(name, "")?, true);
         plan.push((name, Suite::needs(&unstarted), unstarted));
     }
@@ -138,8 +144,8 @@ fn main() -> Result<ExitCode> {
     }
     let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     let (folder, report) = (tempfile::tempdir()?, root.join("target/reports/contract.json"));
-    let (mut suite, mut servers, mut absent) =
-        (Suite::new().report(&report), Vec::new(), Vec::new());
+    let mut suite = if is_quick { Suite::new() } else { Suite::new().report(&report) };
+    let (mut servers, mut absent) = (Vec::new(), Vec::new());
     let archive = format!("sqlite://{}/archive.db", folder.path().display());
     for (name, is_needed, unstarted) in plan {
         suite = match name {
@@ -173,7 +179,11 @@ fn main() -> Result<ExitCode> {
     }
     let code = suite.run();
     kafka::cluster::stop();
-    if !absent.is_empty() {
+    if is_quick && !arguments.list {
+        println!(
+            "SKIPPED the contract suite on every broker but memory; `scripts/test contract` runs it."
+        );
+    } else if !absent.is_empty() {
         println!("SKIPPED every case of {}, which could not start.", absent.join(", "));
     } else if is_whole && code == ExitCode::SUCCESS {
         behaviour::publish(&report, &root.join("docs/behaviour.md"))?;

@@ -1,9 +1,12 @@
 //! Where the orders come from.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use rust_decimal::Decimal;
 
 use crate::events::{Item, OrderSubmitted};
@@ -13,13 +16,17 @@ pub const UNLUCKY_ORDER: &str = "demo-2";
 
 /// Reads the whole file first, so that a mistake in it starts no order.
 pub fn read(path: &Path) -> Result<Vec<OrderSubmitted>> {
-    let text =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut text = String::new();
+    let reading = File::open(path).and_then(|file| {
+        DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(file)
+            .read_to_string(&mut text)
+    });
+    reading.with_context(|| format!("cannot read {}", path.display()))?;
     let (mut orders, mut lines_by_id) = (Vec::new(), HashMap::new());
-    for (number, line) in (1..)
-        .zip(text.trim_start_matches('\u{feff}').lines())
-        .filter(|(_, line)| !line.trim().is_empty())
-    {
+    for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let place = || format!("{}, line {number}", path.display());
         let order: OrderSubmitted = serde_json::from_str(line).map_err(|cause| {
             anyhow!("{}: {}", place(), cause.to_string().replace(" line 1 column", " column"))

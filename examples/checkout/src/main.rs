@@ -13,6 +13,7 @@ mod services;
 mod shop;
 mod web;
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -99,11 +100,25 @@ fn print_next_steps(broker: &str) {
     println!("  {command} dlq replay {queue} --all");
 }
 
+/// Only SQLite is built in, so that the first run needs few crates and no system library.
+fn check_features(options: &Options) -> Result<()> {
+    let urls = options.database.iter().chain([&options.broker]);
+    let needed = BTreeSet::from_iter(urls.filter_map(|url| ferrybus::missing_feature(url)));
+    let features = Vec::from_iter(needed).join(",");
+    anyhow::ensure!(
+        features.is_empty(),
+        "this build lacks the `{features}` feature; run `cargo run -p checkout --features {features} --` \
+         with the same options"
+    );
+    Ok(())
+}
+
 async fn run(options: Options) -> Result<()> {
     if options.asyncapi {
         println!("{:#}", events::order_service().to_json());
         return Ok(());
     }
+    check_features(&options)?;
     let orders = match &options.orders {
         Some(path) => intake::read(path)?,
         None if options.listen.is_some() => Vec::new(),
@@ -134,7 +149,7 @@ async fn run(options: Options) -> Result<()> {
 #[tokio::main]
 async fn main() -> std::process::ExitCode {
     // Retries and dead letters are part of the story, so only trouble with the broker is logged.
-    let quiet = "ferrybus=warn,ferrybus_runtime::consumer::worker=off,ferrybus_runtime::consumer::courier=off";
+    let quiet = "ferrybus=warn,ferrybus_runtime::consumer::worker=off,ferrybus_runtime::consumer::settlement=off";
     let filter =
         tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or_else(|_| quiet.into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use ferrybus::eventstore::{EventStore, ReadModel, Streams};
 use ferrybus::inbox::Inbox;
 use ferrybus::outbox::Outbox;
 use ferrybus::saga::{Orchestrator, Participant, Query, Sagas, Status};
 use ferrybus::sqlx::Any;
-use ferrybus::{Bus, Consumer, DeadLetter, HandlerResult};
-use futures_util::FutureExt;
-use futures_util::future::try_join_all;
+use ferrybus::{Bus, Consumer, DeadLetter, HandlerResult, Service};
 
 use crate::events::{OrderCancelled, OrderConfirmed};
 use crate::ledger::{Fact, Ledger, Tx};
@@ -87,25 +85,18 @@ impl Shop {
         let notification = (self.service("notification"))
             .on(self.inbox.handler(mail::<OrderConfirmed>))
             .on(self.inbox.handler(mail::<OrderCancelled>));
-        // Once they have started, no event can be missed.
-        let services =
-            try_join_all(services.into_iter().chain([notification]).map(Consumer::start)).await?;
         let relay =
             Outbox::open(pool.clone()).await?.relay(&self.bus).lease(Duration::from_secs(3));
-        let (close, closed) = tokio::sync::oneshot::channel::<()>();
-        let closed = closed.shared();
-        let mut tasks = vec![
-            relay.run_until(closed.clone()).boxed_local(),
-            self.summaries.clone().run_until(closed.clone()).boxed_local(),
-            self.details.clone().run_until(closed.clone()).boxed_local(),
-        ];
+        let all = self.bus.service().with(notification).with(relay);
+        let all = all.with(self.summaries.clone()).with(self.details.clone());
+        let mut all = services.into_iter().fold(all, Service::with);
         if mode == Mode::Orchestration {
-            tasks.push(self.checkouts.run_until(&self.bus, closed).boxed_local());
+            all = all.with(self.checkouts.clone());
         }
-        let work = work.map(Ok).inspect(|_| drop(close));
-        let (_, result) = tokio::try_join!(try_join_all(tasks), work)?;
-        try_join_all(services.into_iter().map(|service| service.stop())).await?;
-        result
+        // The work begins once they have started, so no event can be missed.
+        let mut result = None;
+        all.run_until(async { result = Some(work.await) }).await?;
+        result.context("a service stopped before the work was done")?
     }
 
     /// Waits for the sagas' last replies, and for the summaries.

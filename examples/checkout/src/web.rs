@@ -70,7 +70,7 @@ async fn show(
     answer(read_models::detail(&ledger.pool, &id, page.after.unwrap_or_default()).await)
 }
 
-/// Serves until Ctrl-C.
+/// Serves until Ctrl-C or SIGTERM.
 pub async fn serve(ledger: Ledger, address: SocketAddr) -> Result<()> {
     // A real shop would take the client from its authentication.
     let keys = IdempotencyLayer::open(ledger.pool.clone(), |request| {
@@ -82,7 +82,5 @@ pub async fn serve(ledger: Ledger, address: SocketAddr) -> Result<()> {
         .with_state(ledger);
     let listener = TcpListener::bind(address).await?;
     println!("http://{}/orders", listener.local_addr()?);
-    Ok(axum::serve(listener, app)
-        .with_graceful_shutdown(async { drop(tokio::signal::ctrl_c().await) })
-        .await?)
+    Ok(axum::serve(listener, app).with_graceful_shutdown(ferrybus::shutdown_signal()).await?)
 }

@@ -335,3 +335,17 @@ async fn facts(url: &str) -> Vec<String> {
     facts.dedup_by(|a, b| a == b && a.contains("DEAD LETTER"));
     facts
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_first_command_builds_no_brokers_client_and_nothing_that_needs_openssl() {
+    let mut tree = Command::new(env!("CARGO"));
+    let tree = tree.args("tree --offline -p checkout -e normal,build --prefix none".split(' '));
+    let tree = String::from_utf8(tree.output().unwrap().stdout).unwrap();
+    let crates = tree.lines().map(|line| Vec::from_iter(line.split(' ').take(2)));
+    let crates = std::collections::BTreeSet::from_iter(crates);
+    assert!((50..=202).contains(&crates.len()), "{} crates", crates.len());
+    for heavy in ["openssl", "aws-", "rdkafka", "cmake"] {
+        assert!(!crates.iter().any(|it| it[0].starts_with(heavy)), "{heavy}");
+    }
+}
