@@ -2,15 +2,16 @@
 # A private CA for the test brokers. `stranger` is a second CA, which none of them trusts.
 tls=$cache/tls
 
+# A caller's `&&` turns `set -e` off in here, so every step is checked.
 make_certificates() (
   [[ -e $tls/.complete-with-stranger ]] && return
-  need openssl openssl=3
-  mkdir -p "$tls"
-  cd "$tls" || return
+  need openssl
+  mkdir -p "$tls" && cd "$tls" || exit
   umask 077
   new() {
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
-      -subj "/CN=$1" -keyout "$1.key" -out "$1.pem" "${@:2}" 2>>openssl.log
+      -subj "/CN=$1" -keyout "$1.key" -out "$1.pem" "${@:2}" 2>>openssl.log ||
+      fail "cannot make the certificate $1; see $tls/openssl.log"
   }
   # It does not cover `localhost`, so that name tests the check of a host's name.
   issue() {
@@ -22,7 +23,7 @@ make_certificates() (
     new stranger
     issue ca server
     issue ca client
-    cat server.key server.pem >server-both.pem
+    cat server.key server.pem >server-both.pem || exit
     touch .complete
   fi
   # The tests of rotation change to these.

@@ -17,7 +17,7 @@ jobs:
       CHROMIUM: /usr/bin/google-chrome
     steps:
       - uses: actions/checkout@v4
-      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - run: rustup toolchain install
       - uses: mamba-org/setup-micromamba@v2
       - uses: Swatinem/rust-cache@v2
       - run: scripts/test
@@ -40,7 +40,7 @@ jobs:
       FERRYBUS_LAUNCHER: docker
     steps:
       - uses: actions/checkout@v4
-      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: rustup toolchain install
       - uses: Swatinem/rust-cache@v2
         with:
           # Every job of the matrix builds the same program.

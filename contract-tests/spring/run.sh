@@ -10,18 +10,13 @@ source "$here/../../scripts/common.sh"
 version=4.2.0
 jars=$cache/spring-kafka-$version
 
-install_or_skip() {
-  if [[ -z ${CI:-} && ! -e $cache/conda/${1/=/-}/.complete ]] && ! command -v micromamba >/dev/null; then
-    echo "Spring is skipped: it needs $1, or micromamba to install that" >&2
-    exit 69
-  fi
-  use_conda_package "$1"
-}
-
-# macOS has a javac command even when it has no JDK, and Spring needs 17 or later.
-javac --release 17 -version >/dev/null 2>&1 || install_or_skip openjdk=17
+if [[ -z ${CI:-} && -n $(lacking java mvn) ]]; then
+  echo "Spring is skipped: it needs JDK 17 and Maven, or micromamba to install them" >&2
+  exit 69
+fi
+need java
 if [[ ! -e $jars/.complete ]]; then
-  command -v mvn >/dev/null || install_or_skip maven=3.9
+  need mvn
   mvn --quiet --batch-mode -f "$here/pom.xml" -Dspring.kafka.version=$version \
     dependency:copy-dependencies -DoutputDirectory="$jars" >&2
   touch "$jars/.complete"

@@ -1,15 +1,16 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 version=2.40.0
 server="Apache Artemis $version"
+tools=(java mvn)
 # TLS is on the port below.
 port=15772
 url=amqp1://artemis:artemis@127.0.0.1:$port
 home=$cache/apache-artemis-$version
 
 install_server() {
-  need java openjdk=17
+  need java
   [[ -e $home/.complete ]] && return
-  need mvn maven=3.9
+  need mvn
   echo "installing $server" >&2
   (cd "$run" && mvn --quiet --batch-mode dependency:copy -DoutputDirectory=. \
     -Dartifact="org.apache.activemq:apache-artemis:$version:tar.gz:bin" >&2)

@@ -1,15 +1,16 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 version=4.4.0
 server="Apache Kafka $version"
+tools=(java mvn)
 # The nodes of the cluster are on 19192, 19292 and 19392.
 port=$((19092 + 100 * ${variant:-0}))
 url=kafka://127.0.0.1:$port
 jars=$cache/kafka-and-tools-$version
 
 install_server() {
-  need java openjdk=17
+  need java
   [[ -e $jars/.complete ]] && return
-  need mvn maven=3.9
+  need mvn
   echo "installing $server" >&2
   mvn --quiet --batch-mode -f "$here/brokers.d/kafka-pom.xml" -Dkafka.version=$version \
     dependency:copy-dependencies -DoutputDirectory="$jars" >&2

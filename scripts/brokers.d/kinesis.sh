@@ -4,13 +4,14 @@
 source "$here/brokers.d/sqs.sh"
 kinesalite=3.3.3
 server="kinesalite $kinesalite, ministack $version (emulator)"
+tools=(python3 node)
 port=14567
 url="kinesis://us-east-1?endpoint=http://127.0.0.1:$port"
 modules=$cache/kinesalite-$kinesalite
 
 install_server() {
   install_ministack
-  need npm nodejs=22
+  need node
   [[ -e $modules/.complete ]] && return
   echo "installing kinesalite $kinesalite" >&2
   npm install --silent --prefix "$modules" --ignore-scripts --omit=optional "kinesalite@$kinesalite" >&2

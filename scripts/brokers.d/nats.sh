@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 version=2.15.3
 server="NATS $version"
+tools=(go)
 case $variant in
   tls) port=14223 url=natss://nats:nats@127.0.0.1:$port ;;
   # The suite kills the usual one, so other tests have these three.
@@ -14,7 +15,7 @@ programs=$cache/nats-$version
 
 install_server() {
   [[ -e $programs/.complete ]] && return
-  need go go=1.26
+  need go
   echo "installing $server" >&2
   GOBIN=$programs go install github.com/nats-io/nats-server/v2@v$version >&2
   touch "$programs/.complete"

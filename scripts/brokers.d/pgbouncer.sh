@@ -9,6 +9,7 @@ else
   version=1.18.0 port=16434 checksum=9349c9e59f6f88156354f4f6af27cdb014a235b00ae184cbaa37688bd0df544c
 fi
 server="PgBouncer $version and PostgreSQL $postgres_version"
+tools=("postgresql=$postgres_version" libevent=2.1.12)
 url=postgres://postgres:postgres@127.0.0.1:$port/postgres
 programs=$cache/pgbouncer-$version
 

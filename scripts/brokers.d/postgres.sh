@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 postgres_version=18.6
 server="PostgreSQL $postgres_version"
+tools=("postgresql=$postgres_version")
 case $variant in
   # TLS has a server of its own, since clients would use it wherever it is offered.
   tls) port=15433 ;;

@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 version=4.2.5
 server="RabbitMQ $version"
+tools=("rabbitmq-server=$version")
 # The nodes of the cluster are on 15773, 15873 and 15973.
 port=$((15673 + 100 * ${variant:-0}))
 url=amqp://guest:guest@127.0.0.1:$port

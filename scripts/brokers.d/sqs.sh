@@ -1,6 +1,7 @@
 # shellcheck shell=bash disable=SC2034,SC2154 # variables are shared with scripts/brokers
 version=1.5.33
 server="ministack $version (emulator)"
+tools=(python3)
 port=14566
 url="sqs://us-east-1?endpoint=http://127.0.0.1:$port"
 venv=$cache/ministack-$version

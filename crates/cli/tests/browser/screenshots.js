@@ -3,7 +3,7 @@
 import { launch } from './chromium.js';
 import { Shop } from './shop.js';
 
-const [shop, browser] = [new Shop().stock(3000), await launch()];
+const [shop, browser] = [await new Shop().stock(3000), await launch()];
 const address = await shop.serve();
 for (const colorScheme of ['light', 'dark']) {
   const page = await browser.newPage({ colorScheme, viewport: { width: 1360, height: 800 } });
@@ -23,7 +23,15 @@ for (const colorScheme of ['light', 'dark']) {
   await page.click('#replay');
   await shoot('confirm');
   await page.keyboard.press('Escape');
-  await page.setViewportSize({ width: 420, height: 900 });
+  await page.setViewportSize({ width: 390, height: 1400 });
   await shoot('narrow');
+  await page.locator('#rows button').first().click();
+  await page.locator('#detail .payload').waitFor();
+  await shoot('narrow-detail');
+  await page.goto(`${address}groups`);
+  await page.locator('#groups tr').first().waitFor();
+  await shoot('narrow-groups');
+  await page.setViewportSize({ width: 1360, height: 400 });
+  await shoot('groups');
 }
 await Promise.all([browser.close(), shop.close()]);
