@@ -66,6 +66,9 @@ plan_servers() {
       skip_for_want_of "every test on $name" "$missing"
     fi
   done
+  # The fault runs start this themselves.
+  missing=$(scripts/brokers lacking toxiproxy)
+  [[ -z $missing ]] || { absent+=" toxiproxy" && skip_for_want_of "the short fault runs on servers" "$missing"; }
 }
 
 plan() {
@@ -87,8 +90,12 @@ plan() {
   plan_part shellcheck shellcheck shellcheck
   plan_part go-vet "go vet" go
   plan_part types "the type check of the console" node
-  plan_part interop "other people's clients" python3 node
-  plan_part spring "the cases with Spring Kafka" java mvn
+  if has "$parts" kafka-client; then
+    plan_part interop "other people's clients" python3 node
+    plan_part spring "the cases with Spring Kafka" java mvn
+  else
+    skip "other people's clients, and the tests on every server but PostgreSQL" "they are built with Kafka's client"
+  fi
   if has_chromium || can_install_chromium; then
     plan_part browser "the console in a browser" node python3
   else
@@ -101,7 +108,7 @@ plan() {
 # Prints the name of each test that is marked `#[ignore = "needs A, B"]` and needs an absent server.
 tests_to_skip() {
   # shellcheck disable=SC2016 # It is awk's program.
-  find crates -name '*.rs' -path '*/tests/*' -exec awk -v absent="$absent " '
+  find crates contract-tests/chaos -name '*.rs' -path '*/tests/*' -exec awk -v absent="$absent " '
     /^#\[ignore = "needs / { count = split($0, word, /[ ,"]+/); for (i = 4; i < count; i++) lacks += index(absent, " " word[i] " ") }
     /fn / && lacks { sub(/.*fn /, ""); sub(/\(.*/, ""); print; lacks = 0 }' {} +
 }

@@ -32,6 +32,8 @@ pub struct Target {
     pub(crate) hasty_options: String,
     pub(crate) patience: Duration,
     pub(crate) backlog: usize,
+    pub(crate) tells_age: bool,
+    pub(crate) tells_instances: bool,
     pub(crate) restart: Option<(Action, Action)>,
     pub(crate) detour: Option<Detour>,
     pub(crate) archive: Option<String>,
@@ -67,6 +69,8 @@ impl Target {
             hasty_options: String::new(),
             patience: Duration::from_secs(60),
             backlog: 200,
+            tells_age: false,
+            tells_instances: false,
             restart: None,
             detour: None,
             archive: None,
@@ -99,6 +103,18 @@ impl Target {
     /// How many messages wait behind a blocked key, in the case for that. The default is 200.
     pub fn backlog(mut self, messages: usize) -> Self {
         self.backlog = messages;
+        self
+    }
+
+    /// Whether a group's status must have the age of its oldest message. By default it may lack it.
+    pub fn tells_age(mut self, tells: bool) -> Self {
+        self.tells_age = tells;
+        self
+    }
+
+    /// Whether a group's status must have its number of instances. By default it may lack it.
+    pub fn tells_instances(mut self, tells: bool) -> Self {
+        self.tells_instances = tells;
         self
     }
 

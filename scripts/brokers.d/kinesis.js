@@ -16,14 +16,38 @@ const agent = new http.Agent({ keepAlive: true, timeout: 2000 });
 const streams = require('kinesalite')({ createStreamMs: 0, deleteStreamMs: 0, updateStreamMs: 50, shardLimit: 10000 });
 
 /**
- * @param {http.IncomingMessage} request
+ * @param {Pick<http.IncomingMessage, 'method' | 'url' | 'headers'>} request
  * @param {Buffer} body
  * @param {number} to
  * @returns {Promise<[http.IncomingMessage, Buffer]>}
  */
 async function forward({ method, url: path, headers }, body, to) {
-  const [answer] = await once(http.request({ host, port: to, method, path, headers, agent }).end(body), 'response');
+  const sized = { ...headers, 'content-length': body.length };
+  const [answer] = await once(http.request({ host, port: to, method, path, headers: sized, agent }).end(body), 'response');
   return [answer, await buffer(answer)];
+}
+
+/**
+ * kinesalite never answers when asked for an iterator at a time after a shard's last record.
+ * @param {http.IncomingMessage} request
+ * @param {Buffer} body
+ * @param {number} to
+ * @returns {Promise<Buffer>} The same request, or one for the shard's end if that is where the time falls.
+ */
+async function answerable({ headers }, body, to) {
+  const { Timestamp, ...wanted } = JSON.parse(String(body));
+  if (wanted.ShardIteratorType !== 'AT_TIMESTAMP' || Timestamp * 1000 > Date.now()) return body;
+  const ask = async (/** @type {string} */ action, /** @type {object} */ input) => {
+    const asking = { method: 'POST', url: '/', headers: { ...headers, 'x-amz-target': `Kinesis_20131202.${action}` } };
+    return JSON.parse(String((await forward(asking, Buffer.from(JSON.stringify(input)), to))[1]));
+  };
+  let { ShardIterator } = await ask('GetShardIterator', { ...wanted, ShardIteratorType: 'TRIM_HORIZON' });
+  while (ShardIterator) {
+    const { Records, NextShardIterator } = await ask('GetRecords', { ShardIterator });
+    if (Records.at(-1)?.ApproximateArrivalTimestamp >= Timestamp) return body;
+    ShardIterator = Records.length && NextShardIterator;
+  }
+  return Buffer.from(JSON.stringify({ ...wanted, ShardIteratorType: 'LATEST' }));
 }
 
 // An empty read moves kinesalite's iterator to the present millisecond, past a record that is stored
@@ -42,7 +66,8 @@ function route(request, body) {
   if (!target.startsWith('Kinesis_')) return forward(request, body, ministackPort);
   const answered = turn.then(async () => {
     while (target.includes('.PutRecord') && Date.now() <= readAt) await sleep(1);
-    const answer = await forward(request, body, /** @type {import('node:net').AddressInfo} */ (streams.address()).port);
+    const to = /** @type {import('node:net').AddressInfo} */ (streams.address()).port;
+    const answer = await forward(request, target.endsWith('.GetShardIterator') ? await answerable(request, body, to) : body, to);
     if (target.endsWith('.GetRecords')) readAt = Date.now();
     return answer;
   });

@@ -1,6 +1,7 @@
-//! Short runs: the planted bugs on SQLite, and a fault on each server in `FERRYBUS_TEST_URLS`.
+//! Short runs: the planted bugs on SQLite, and a fault on each server.
 
 use std::process::Command;
+use std::sync::Mutex;
 
 fn chaos(line: &str) -> (bool, String) {
     let folder = tempfile::tempdir().expect("a folder");
@@ -24,19 +25,40 @@ fn the_checker_finds_a_planted_loss_and_a_planted_reordering() {
     }
 }
 
+fn survives(line: &str) {
+    // Runs share one Toxiproxy, which the run that started it stops.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let (has_passed, report) = chaos(line);
+    assert!(has_passed, "{report}");
+}
+
 #[test]
-fn nothing_is_lost_or_reordered() {
-    let servers = std::env::var("FERRYBUS_TEST_URLS").unwrap_or_default();
-    let runs = [
-        ("kafka:", "kafka killed_consumer"),
-        ("amqp:", "rabbitmq cut_connections"),
-        ("postgres:", "postgres refused_dead_letters"),
-        ("nats:", "nats cut_connections"),
-        ("", "sqlite frozen_consumer"),
-        ("", "sqlite rolling_upgrade"),
-    ];
-    for (_, line) in runs.iter().filter(|run| servers.contains(run.0)) {
-        let (has_passed, report) = chaos(line);
-        assert!(has_passed, "{report}");
-    }
+fn nothing_is_lost_or_reordered_on_sqlite() {
+    survives("sqlite frozen_consumer");
+    survives("sqlite rolling_upgrade");
+}
+
+#[test]
+#[ignore = "needs kafka, toxiproxy"]
+fn nothing_is_lost_or_reordered_on_kafka() {
+    survives("kafka killed_consumer");
+}
+
+#[test]
+#[ignore = "needs rabbitmq, toxiproxy"]
+fn nothing_is_lost_or_reordered_on_rabbitmq() {
+    survives("rabbitmq cut_connections");
+}
+
+#[test]
+#[ignore = "needs postgres, toxiproxy"]
+fn nothing_is_lost_or_reordered_on_postgres() {
+    survives("postgres refused_dead_letters");
+}
+
+#[test]
+#[ignore = "needs nats, toxiproxy"]
+fn nothing_is_lost_or_reordered_on_nats() {
+    survives("nats cut_connections");
 }

@@ -21,6 +21,7 @@ cases!("deploys":
     an_instance_starts_only_once_its_types_are_recorded,
     a_new_type_whose_record_is_undone_is_announced_again,
     an_outage_of_the_records_does_not_stop_handled_types,
+    an_instance_that_starts_during_an_outage_of_the_records_sees_a_pause,
     without_records_an_unknown_type_is_dead_lettered_unless_skip_was_chosen,
     records_are_shared_by_a_group_and_deleted_with_it,
 );
@@ -264,6 +265,24 @@ async fn a_new_type_whose_record_is_undone_is_announced_again(t: Fixture) -> Res
     // For so long, the old instance trusts a read that lacks the type.
     ensure!(recovered?.elapsed() >= millis(3000), "it started before others could know of it");
     Ok(new?.stop().await?)
+}
+
+async fn an_instance_that_starts_during_an_outage_of_the_records_sees_a_pause(
+    t: Fixture,
+) -> Result<()> {
+    t.adapter().await?.records(JOBS.name(), GROUP).ok_or(NO_RECORDS)?;
+    let (probe, (bus, access)) = (t.probe(), guarded(&t, Access::Down).await?);
+    drop(t.group(&JOBS, GROUP).await?);
+    t.bus.pause_group(JOBS.name(), GROUP).await?;
+    let consumer = bus.consumer(GROUP).unhandled(Unhandled::Skip).on_raw(&JOBS, probe.accepting());
+    let recovering = async {
+        sleep(millis(1500)).await;
+        access.send(Access::Full)
+    };
+    let (running, _) = tokio::join!(consumer.start(), recovering);
+    let health = bus.health().await.to_string();
+    ensure!(health.contains("an operator paused"), "{health}");
+    Ok(running?.stop().await?)
 }
 
 async fn an_outage_of_the_records_does_not_stop_handled_types(t: Fixture) -> Result<()> {

@@ -46,18 +46,20 @@ async fn a_peek_shows_what_waits_and_takes_nothing(t: Fixture) -> Result<()> {
         handle(&t, topic, &[keyed("k0", "finished")]).await?;
         let (messages, probe) = (numbered(1, 3), t.probe());
         t.publish(topic, &messages).await?;
-        let peeked = match t.bus.peek(topic.name(), GROUP, 5).await {
+        let (peeked, is_received) = match t.bus.peek(topic.name(), GROUP, 5).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
-                t.bus.peek_by_receiving(topic, GROUP, 5).await?
+                (t.bus.peek_by_receiving(topic, GROUP, 5).await?, true)
             }
             all => {
                 ensure_eq!(t.bus.peek(topic.name(), GROUP, 2).await?.len(), 2);
-                all?
+                (all?, false)
             }
         };
         let shown = t.probe();
         peeked.iter().map(Peeked::message).for_each(|it| shown.push(Sighting::new(it, 0)));
-        shown.check_once_each(&messages)?;
+        // A broker that lends messages may keep a key's later ones back until the first are done.
+        let is_front = is_received && topic.is_ordered() && t.bus.capabilities().lease.is_some();
+        shown.check_once_each(&messages[..if is_front { peeked.len().clamp(1, 3) } else { 3 }])?;
         ensure!(peeked.iter().all(|it| it.message().key().is_some_and(|key| key == "k0")));
 
         let running = t.bus.consumer(GROUP).on_raw(topic, probe.accepting()).start().await?;
@@ -84,14 +86,18 @@ async fn the_status_has_true_figures_or_none(t: Fixture) -> Result<()> {
         let is_true = |time| (before - slack..between + slack).contains(&time);
         ensure!(waiting.oldest.is_none_or(is_true), "{waiting:?} after {before:?}");
         ensure!(matches!(waiting.instances, None | Some(0)), "{waiting:?}");
+        ensure!(waiting.oldest.is_some() || !t.target.tells_age, "{waiting:?}");
+        ensure!(waiting.instances.is_some() || !t.target.tells_instances, "{waiting:?}");
 
         let second = t.connect("").await?.consumer(topic.name());
         let first = consumer.on_raw(topic, probe.accepting()).start().await?;
         let second = second.on_raw(topic, probe.accepting()).start().await?;
         let shows = async |instances| {
             let now = status().await?;
-            Ok((now.oldest.is_none() && now.instances.is_none_or(|it| it == instances))
-                .then_some(()))
+            // RabbitMQ does not count the instances that stand by for an ordered queue.
+            let may_not_tell = !t.target.tells_instances || topic.is_ordered();
+            let is_right = now.instances.map_or(may_not_tell, |it| it == instances);
+            Ok((now.oldest.is_none() && is_right).then_some(()))
         };
         t.eventually("two instances and no oldest message", async || shows(2).await).await?;
         tokio::try_join!(first.stop(), second.stop())?;
@@ -147,6 +153,15 @@ async fn a_log_is_rewound_and_never_skips_a_message(t: Fixture) -> Result<()> {
         now
     };
     handle(&t, &ORDERS, &[keyed("k0", "early"), keyed("k1", "early too")]).await?;
+    // What had finished before the time stays finished.
+    let (time, waiting, probe) = (a_moment().await, [keyed("k0", "waiting")], t.probe());
+    t.publish(&ORDERS, &waiting).await?;
+    rewind(time).await?;
+    let running = t.bus.consumer(GROUP).on_raw(&ORDERS, probe.accepting()).start().await?;
+    probe.text("waiting").await?;
+    running.stop().await?;
+    probe.check_once_each(&waiting)?;
+
     let (time, mut messages) = (a_moment().await, numbered(3, 2));
     handle(&t, &ORDERS, &messages).await?;
     rewind(time).await?;

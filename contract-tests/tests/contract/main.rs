@@ -75,6 +75,9 @@ fn target(name: &str, url: &str) -> Result<Target> {
     };
     // Microsoft's emulator allows ten connections.
     let target = if name == "servicebus" { target.cases_at_once(2) } else { target };
+    let target = target
+        .tells_age(!matches!(name, "rabbitmq" | "sqs" | "pubsub" | "amqp1" | "servicebus"))
+        .tells_instances(!matches!(name, "memory" | "sqs" | "pubsub" | "servicebus" | "nats"));
     Ok(target.backlog(backlog).hasty_options(hasty))
 }
 

@@ -24,7 +24,13 @@ pub async fn set_paused(
 ) -> Result<(Vec<String>, bool)> {
     let mut topics = Vec::from_iter(named.map(str::to_owned));
     let all = match bus.groups().await {
-        Err(error) if named.is_some() && !error.is_temporary() => Vec::new(),
+        Err(error) if named.is_some() && !error.is_temporary() => {
+            say!(
+                "note: the group's other topics cannot be listed, so they are left as they are; \
+                 an instance is paused while any of its topics is, and looks at one every 5 s"
+            );
+            Vec::new()
+        }
         all => all.context("cannot discover the group's topics; name one")?,
     };
     let others = all.into_iter().filter(|it| it.1 == group && Some(&*it.0) != named);

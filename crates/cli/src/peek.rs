@@ -61,7 +61,7 @@ async fn receive(bus: &Bus, url: &str, options: &Options) -> Result<Vec<Peeked>>
     let topic = bus.find_topic(topic, Some(group)).await?;
     say!(
         "note: this broker cannot show a message without delivering it, so this receives messages and \
-         gives them back; it misses those that running instances hold"
+         gives them back; it misses those that running instances hold, and may show only the first of each key"
     );
     if !yes && (url.provision() != Provision::Create || url.names().has_aliases()) {
         confirm(

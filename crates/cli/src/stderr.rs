@@ -3,9 +3,13 @@
 use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
 
 /// So many lines may wait for a reader that has paused. Further ones are dropped.
 const MOST_WAITING: usize = 4096;
+
+/// A reader that has paused must not keep the process from ending.
+const LONGEST_FLUSH: Duration = Duration::from_secs(5);
 
 enum Entry {
     Text(Vec<u8>),
@@ -47,10 +51,11 @@ pub fn never_block() {
 
 /// Waits until what is queued has been written.
 pub fn flush() {
+    let Some(background) = BACKGROUND.get() else { return };
     let (marker, written) = sync_channel(0);
-    if BACKGROUND.get().is_some_and(|background| background.send(Entry::Flush(marker)).is_ok()) {
-        let _ = written.recv();
-    }
+    // The queue may be full.
+    std::thread::spawn(|| background.send(Entry::Flush(marker)).is_ok());
+    let _ = written.recv_timeout(LONGEST_FLUSH);
 }
 
 /// The logger's way to [`write()`].

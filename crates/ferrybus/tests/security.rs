@@ -180,7 +180,9 @@ async fn a_private_ca_replaces_the_systems() {
     let system = format!("{tls}/ca.pem");
     if std::env::var("SSL_CERT_FILE").as_ref() != Ok(&system) {
         let mut child = Command::new(std::env::current_exe().unwrap());
-        child.args(["--exact", "a_private_ca_replaces_the_systems"]).env("SSL_CERT_FILE", system);
+        child
+            .args(["--ignored", "--exact", "a_private_ca_replaces_the_systems"])
+            .env("SSL_CERT_FILE", system);
         let output = child.env_remove("SSL_CERT_DIR").output().unwrap();
         let text = String::from_utf8_lossy(&output.stdout);
         return assert!(output.status.success() && text.contains("1 passed"), "{text}");

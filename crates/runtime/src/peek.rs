@@ -43,7 +43,8 @@ impl Bus {
     /// Joins the group as an instance, receives up to `max` messages, and gives them back unhandled.
     ///
     /// That uses no attempt and keeps each key's order. But the broker counts it as a delivery, and
-    /// it does not show the messages that running instances hold.
+    /// it does not show the messages that running instances hold. On an ordered topic, SQS, Pub/Sub
+    /// and Service Bus may deliver only the first messages of each key.
     ///
     /// # Errors
     /// `NotFound` if the group does not exist, and `Config` if `max` is not from 1 to 1,000.

@@ -98,31 +98,32 @@ impl Start {
         // The ends come first, so that nothing published between the two questions is skipped.
         let ends = offsets_at(consumer, &partitions, Offset::End)?;
         let starts = offsets_at(consumer, &partitions, wanted)?;
-        for (end, mut start) in ends.elements().into_iter().zip(starts.elements()) {
-            if start.offset() == Offset::End {
-                start.set_offset(end.offset()).map_err(failed)?;
-            }
-        }
-        commit_from_outside(consumer, &starts, id, records)
+        let places = starts.elements().into_iter().zip(ends.elements()).map(|(start, end)| {
+            let at = if start.offset() == Offset::End { end.offset() } else { start.offset() };
+            let offsets = OffsetTracker::resume(at.to_raw().unwrap_or(0) as u64, "");
+            (start.topic().to_owned(), start.partition(), offsets)
+        });
+        commit_from_outside(consumer, places.collect(), id, records)
     }
 }
 
-/// Commits and marks these offsets of a source topic, with nothing finished beyond them. It blocks,
-/// and returns the write of the marks.
+/// Commits and marks these places in a source topic's partitions. It blocks, and returns the write
+/// of the marks.
 pub(crate) fn commit_from_outside<C: ConsumerContext>(
     consumer: &BaseConsumer<C>,
-    starts: &TopicPartitionList,
+    places: Vec<(String, i32, OffsetTracker)>,
     id: TopicId,
     records: Option<&Records>,
 ) -> Result<Option<BoxFuture<'static, Vec<Result<()>>>>> {
-    let mut marks = Vec::new();
-    for mut start in starts.elements() {
-        let offsets = OffsetTracker::resume(start.offset().to_raw().unwrap_or(0) as u64, "");
-        let text = checkpoint::write(&offsets, id).map(|(_, text)| text);
-        start.set_metadata(text.as_deref().unwrap_or_default());
-        marks.push((records::mark(true, start.partition()), text));
+    let (mut starts, mut marks) = (TopicPartitionList::new(), Vec::new());
+    for (topic, partition, offsets) in places {
+        let Some((offset, text)) = checkpoint::write(&offsets, id) else { continue };
+        let mut start = starts.add_partition(&topic, partition);
+        start.set_offset(Offset::Offset(offset as i64)).map_err(failed)?;
+        start.set_metadata(&text);
+        marks.push((records::mark(true, partition), Some(text)));
     }
-    match retrying(FAILOVER, || consumer.commit(starts, CommitMode::Sync)) {
+    match retrying(FAILOVER, || consumer.commit(&starts, CommitMode::Sync)) {
         Ok(()) => Ok(records.map(|records| records.send(marks))),
         // A running group takes commits from its members alone.
         Err(cause)

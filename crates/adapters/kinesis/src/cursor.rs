@@ -85,6 +85,15 @@ impl Cursor {
         self.unfinished.remove(&offset);
     }
 
+    /// Whether the checkpoint that it resumed from covers records that have not been read yet.
+    pub fn knows_unread(&self) -> bool {
+        self.tracker.reaches(self.next)
+    }
+
+    pub fn forget_unread(&mut self) {
+        self.tracker.rewind(self.next);
+    }
+
     pub fn is_all_finished(&self) -> bool {
         self.unfinished.is_empty()
     }

@@ -128,9 +128,27 @@ pub(crate) async fn rewind(
         walk(&stream, stream.iterator_at(&id, time).await?, keep).await?;
         let Some(first) = first else { return Ok(()) };
         // Sequence numbers are decimal, and of any length.
-        let anchor = std::cmp::min_by_key(first, now.anchor, |it| (it.len(), it.clone()));
+        let is_earlier = |sequence: &str| (sequence.len(), sequence) < (first.len(), &*first);
+        let mut kept = None;
+        if is_earlier(&now.anchor) {
+            // Checkpoints count records from the anchor, so those before the time must be counted.
+            let mut cursor = Cursor::resume(Some(now));
+            let iterator = stream.iterator(&id, cursor.restart()).await?;
+            let count = |Record { sequence_number, .. }| {
+                is_earlier(&sequence_number) && {
+                    cursor.read(&sequence_number);
+                    cursor.knows_unread()
+                }
+            };
+            walk(&stream, iterator, count).await?;
+            if !cursor.knows_unread() {
+                return Ok(());
+            }
+            cursor.forget_unread();
+            kept = cursor.checkpoint();
+        }
         let runs = OffsetTracker::resume(0, "").checkpoint(usize::MAX);
-        leases.reset(&id, Checkpoint { anchor, skip: 0, runs }).await
+        leases.reset(&id, kept.unwrap_or(Checkpoint { anchor: first, skip: 0, runs })).await
     };
     try_join_all(Vec::from_iter(stream.shards().await?.into_iter().map(in_shard))).await.map(drop)
 }

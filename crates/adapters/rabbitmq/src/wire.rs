@@ -21,7 +21,7 @@ const PACKED_HEADERS: &str = "ferrybus-headers";
 pub(crate) const FAILURE: &str = "ferrybus-failure";
 pub(crate) const WAIT_UNTIL: &str = "ferrybus-wait-until";
 pub(crate) const DEAD_LETTER: &str = "ferrybus-dead-letter";
-/// How often the messages that a copy stands for were delivered.
+/// How often the messages that a copy stands for were delivered and given back.
 pub(crate) const DELIVERIES: &str = "ferrybus-deliveries";
 const DELIVERY_COUNT: &str = "x-delivery-count";
 /// What the broker adds to a delivery.

@@ -6,17 +6,21 @@ use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use ferrybus::{Context, HandlerError, HandlerResult, Message};
+use futures_util::future::OptionFuture;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
-use tokio::time::Instant;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 
-use super::output::{Broken, Output};
+use super::output::{Broken, Output, Writing};
 use super::shell::Shell;
 use crate::stderr::say;
 use crate::terminal::printable;
 
 /// `EX_DATAERR` in sysexits.h.
 const PERMANENT_FAILURE: i32 = 65;
+/// What `sh` exits with if a program is not executable, or is missing.
+const CANNOT_RUN: [i32; 2] = [126, 127];
 const REASON_BYTES: usize = 2000;
 const CHUNK_BYTES: usize = 64 << 10;
 /// Something that the command left running may keep its pipes open for ever.
@@ -25,6 +29,7 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 pub struct Exec {
     pub script: String,
     pub timeout: Duration,
+    pub is_stopping: watch::Receiver<bool>,
 }
 
 /// The environment cannot hold a NUL, so that becomes U+FFFD.
@@ -42,7 +47,8 @@ struct Run {
     /// `None` if it ran out of time.
     status: Option<ExitStatus>,
     last_errors: Vec<u8>,
-    has_lost_output: bool,
+    /// The last of its standard output, which the reader may not have taken yet. `None` if some was lost.
+    writing: Option<Writing>,
 }
 
 impl Exec {
@@ -61,7 +67,7 @@ impl Exec {
     }
 
     async fn run(&self, command: &mut Command, payload: &[u8], output: &Output) -> io::Result<Run> {
-        let mut shell = Shell::spawn(command)?;
+        let mut shell = Shell::spawn(command).await?;
         let child = &mut shell.child;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((mut input, mut results), mut errors) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
@@ -69,71 +75,91 @@ impl Exec {
         let mut feeding = std::pin::pin!(async move { drop(input.write_all(payload).await) });
         let (mut is_feeding, mut has_results, mut has_errors) = (true, true, true);
         let (mut run, mut time_left, mut chunk) = (Run::default(), self.timeout, Vec::new());
+        let (mut writing, mut has_lost_output) = (None, false);
         while run.status.is_none() || has_results || has_errors {
             chunk.reserve(CHUNK_BYTES);
             run.last_errors.reserve(CHUNK_BYTES);
             let began = Instant::now();
             let is_open = |read: io::Result<usize>| read.is_ok_and(|count| count > 0);
-            let mut has_just_ended = false;
+            let (mut has_just_ended, is_full) = (false, chunk.len() >= CHUNK_BYTES);
             tokio::select! {
                 () = &mut feeding, if is_feeding => is_feeding = false,
-                read = results.read_buf(&mut chunk), if has_results => has_results = is_open(read),
+                read = results.read_buf(&mut chunk), if has_results && !is_full => has_results = is_open(read),
                 read = errors.read_buf(&mut run.last_errors), if has_errors => has_errors = is_open(read),
                 status = child.wait(), if run.status.is_none() => {
                     (run.status, has_just_ended) = (Some(status?), true);
                 }
-                () = tokio::time::sleep(time_left) => break,
+                // A command whose output has nowhere to go still runs to its end.
+                Some(written) = OptionFuture::from(writing.as_mut()) => {
+                    (writing, has_lost_output) = (None, !matches!(written, Ok(Ok(()))) || has_lost_output);
+                }
+                // The clock stands still while the reader holds the command up.
+                () = tokio::time::sleep(time_left), if !is_full => break,
             }
-            time_left =
-                if has_just_ended { LAST_WORDS } else { time_left.saturating_sub(began.elapsed()) };
+            if has_just_ended {
+                time_left = LAST_WORDS;
+            } else if !is_full {
+                time_left = time_left.saturating_sub(began.elapsed());
+            }
             run.last_errors.drain(..run.last_errors.len().saturating_sub(REASON_BYTES));
-            // The clock stands still while the reader takes its time.
-            if !chunk.is_empty() {
-                run.has_lost_output |= output.deliver(std::mem::take(&mut chunk)).await.is_err();
+            if !chunk.is_empty() && writing.is_none() {
+                writing = Some(output.write(None, std::mem::take(&mut chunk)));
             }
         }
-        if run.status.is_some() {
+        run.writing = (!has_lost_output).then(|| output.write(writing, chunk));
+        if run.status.is_some_and(|status| status.success()) {
             shell.release().await;
         }
         Ok(run)
     }
 
-    /// A command whose output has nowhere to go runs to its end, but has not handled its message.
+    /// A supervisor such as systemd signals the command too, and perhaps a moment before us.
+    async fn was_stopped_with_us(&self, status: ExitStatus) -> bool {
+        let mut is_stopping = self.is_stopping.clone();
+        status.code().is_none_or(|code| code > 128)
+            && timeout(LAST_WORDS, is_stopping.wait_for(|it| *it)).await.is_ok()
+    }
+
+    /// Returns the command's result, which counts only once the reader has taken its output.
     pub async fn handle(
         &self,
         message: &Message,
         cx: &Context,
         output: &Output,
-    ) -> Result<HandlerResult, Broken> {
-        let run = match self.run(&mut self.command(message, cx), message.body(), output).await {
-            Ok(Run { has_lost_output: true, .. }) => return Err(Broken),
-            Ok(run) => run,
+    ) -> Result<(HandlerResult, Writing), Broken> {
+        let error = match self.run(&mut self.command(message, cx), message.body(), output).await {
+            Ok(Run { status, last_errors, writing }) => {
+                let writing = writing.ok_or(Broken)?;
+                return Ok((self.judge(status, &last_errors).await, writing));
+            }
             Err(cause) if cause.kind() == io::ErrorKind::ArgumentListTooLong => {
-                return Ok(Err(HandlerError::permanent(
-                    "its key or id is too long for a variable",
-                )));
+                HandlerError::permanent("its key or id is too long for a variable")
             }
             // The host is out of processes, files or memory.
-            Err(cause) => {
-                return Ok(Err(HandlerError::unavailable(format!("cannot run `sh`: {cause}"))));
-            }
+            Err(cause) => HandlerError::unavailable(format!("cannot run `sh`: {cause}")),
         };
-        let Some(status) = run.status else {
+        Ok((Err(error), output.write(None, Vec::new())))
+    }
+
+    async fn judge(&self, status: Option<ExitStatus>, last_errors: &[u8]) -> HandlerResult {
+        let Some(status) = status else {
             let text = format!("the handler timed out after {:?}", self.timeout);
-            return Ok(Err(HandlerError::timeout(text)));
+            return Err(HandlerError::timeout(text));
         };
-        let said = String::from_utf8_lossy(run.last_errors.trim_ascii());
+        let said = String::from_utf8_lossy(last_errors.trim_ascii());
         let reason = match &*said {
             "" => format!("the command failed with {status}"),
             said => said.to_owned(),
         };
-        Ok(match status.code() {
+        match status.code() {
             Some(0) => {
                 said.lines().for_each(|line| say!("{}", printable(line.as_bytes())));
                 Ok(())
             }
             Some(PERMANENT_FAILURE) => Err(HandlerError::permanent(reason)),
+            Some(code) if CANNOT_RUN.contains(&code) => Err(HandlerError::unavailable(reason)),
+            _ if self.was_stopped_with_us(status).await => Err(HandlerError::unavailable(reason)),
             _ => Err(reason.into()),
-        })
+        }
     }
 }

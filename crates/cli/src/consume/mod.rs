@@ -3,25 +3,22 @@
 mod exec;
 mod output;
 mod shell;
+mod worker;
 
-use std::future::pending;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use ferrybus::{
-    Bus, Context, HandlerError, HandlerResult, Message, RetryPolicy, Unhandled, shutdown_signal,
-};
-use tokio::sync::{Mutex, RwLock};
+use ferrybus::{Bus, RetryPolicy, Unhandled, shutdown_signal};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::exec::Exec;
-use self::output::{Broken, Output};
+use self::worker::Worker;
 use crate::options::TopicOptions;
 use crate::stderr::{self, say};
-use crate::terminal::printable;
 
 /// How long a stop waits for running commands.
 const GRACE: Duration = Duration::from_secs(20);
@@ -68,70 +65,25 @@ pub struct Options {
     idle_exit: Option<Duration>,
 }
 
-struct Worker {
-    exec: Option<Exec>,
-    output: Output,
-    /// How long a call may wait for the reader, where the broker limits how long a message is held.
-    longest_call: Duration,
-    /// The messages whose lines have been written, and not yet acknowledged. One that goes back to
-    /// the broker while its line waits in the pipe is not written again when it returns.
-    written: Mutex<Vec<Message>>,
-    /// Each call has a share, for as long as it may still succeed.
-    busy: RwLock<()>,
-}
-
-impl Worker {
-    async fn print(&self, message: &Message) -> Result<HandlerResult, Broken> {
-        let mut written = self.written.lock().await;
-        // This waits for the line of a call that ran out of time.
-        if !written.is_empty() {
-            self.output.deliver(Vec::new()).await?;
-        }
-        if !written.contains(message) {
-            written.push(message.clone());
-            let line = match io::stdout().is_terminal() {
-                true => format!("{}\n", printable(message.body())).into(),
-                false => [message.body(), b"\n"].concat(),
-            };
-            self.output.deliver(line).await?;
-        }
-        written.retain(|other| other != message);
-        Ok(Ok(()))
-    }
-
-    async fn handle(&self, message: Message, cx: Context) -> HandlerResult {
-        let busy = self.busy.read().await;
-        let working = async {
-            match &self.exec {
-                _ if self.output.failure().is_some() => Err(Broken),
-                Some(exec) => exec.handle(&message, &cx, &self.output).await,
-                None => self.print(&message).await,
-            }
-        };
-        match timeout(self.longest_call, working).await {
-            Ok(Ok(result)) => result,
-            Err(_) => Err(HandlerError::unavailable("nothing is reading the output")),
-            Ok(Err(Broken)) => {
-                // The stop cancels this call, so the message goes back with no attempt used.
-                drop(busy);
-                pending().await
-            }
-        }
-    }
-}
-
 pub async fn run(bus: &Bus, options: Options) -> Result<()> {
     anyhow::ensure!(!options.timeout.is_zero(), "--timeout must be more than zero");
     stderr::never_block();
     let (topic, is_new) = options.topic.find(bus, Some(&options.group)).await?;
     // Only the time that a command runs counts against `--timeout`, and not its wait for the reader.
     let ceiling = bus.capabilities().max_hold.map_or(Duration::MAX, |longest| longest / 2);
-    let exec = options.exec.map(|script| Exec { script, timeout: options.timeout });
-    let (grace, needed) =
-        exec.as_ref().map_or((PRINT_GRACE, Duration::ZERO), |it| (GRACE, it.timeout));
-    let longest_call = (ceiling - ceiling / 16).max(needed.saturating_add(ceiling / 64));
-    let (output, written, busy) = Default::default();
-    let worker = Arc::new(Worker { exec, output, longest_call, written, busy });
+    let (grace, needed) = match options.exec {
+        Some(_) => (GRACE, options.timeout),
+        None => (PRINT_GRACE, Duration::ZERO),
+    };
+    // The command's time ends before the call's, and that before the runtime's, which would use an attempt.
+    let (longest_run, longest_call) = (ceiling - ceiling / 32, ceiling - ceiling / 64);
+    let (stop, is_stopping) = watch::channel(false);
+    let exec = options.exec.map(|script| Exec {
+        script,
+        timeout: needed.min(longest_run),
+        is_stopping: is_stopping.clone(),
+    });
+    let worker = Arc::new(Worker::new(exec, longest_call, is_stopping));
     let (shared, terminated) = (worker.clone(), shutdown_signal());
     let consumer = bus
         .consumer(&options.group)
@@ -156,10 +108,15 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
         () = worker.output.failed() => {}
     }
     let stopping = async {
-        let Some(error) = worker.output.failure() else { return Ok(running.stop().await?) };
-        running.pause();
-        drop(timeout(grace, worker.busy.write()).await);
-        running.stop_now().await?;
+        if worker.output.failure().is_some() {
+            running.pause();
+            drop(timeout(grace, worker.idle()).await);
+            running.stop_now().await?;
+        } else {
+            stop.send_replace(true);
+            running.stop().await?;
+        }
+        let Some(error) = worker.output.failure() else { return Ok(()) };
         Err(anyhow::Error::new(io::Error::new(error.kind(), error))
             .context("cannot write the output"))
     };

@@ -5,11 +5,14 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 /// The output has failed, for good.
 #[derive(Clone, Copy)]
 pub struct Broken;
+
+/// Ends once the reader has taken some output. The writing goes on if this is dropped.
+pub type Writing = JoinHandle<Result<(), Broken>>;
 
 #[derive(Clone, Default)]
 pub struct Output {
@@ -18,8 +21,24 @@ pub struct Output {
 }
 
 impl Output {
-    /// Returns once the reader has all of it. A write that has begun goes on if this is dropped.
-    pub async fn deliver(&self, bytes: Vec<u8>) -> Result<(), Broken> {
+    /// Writes `bytes`, once the reader has taken what comes `after`.
+    pub fn write(&self, after: Option<Writing>, bytes: Vec<u8>) -> Writing {
+        let this = self.clone();
+        tokio::spawn(async move {
+            if let Some(earlier) = after {
+                earlier.await.unwrap_or(Err(Broken))?;
+            }
+            if bytes.is_empty() { Ok(()) } else { this.deliver(bytes).await }
+        })
+    }
+
+    /// Waits until the reader has taken all that is being written.
+    pub async fn caught_up(&self) -> Result<(), Broken> {
+        let _turn = self.turn.lock().await;
+        self.failure().map_or(Ok(()), |_| Err(Broken))
+    }
+
+    async fn deliver(&self, bytes: Vec<u8>) -> Result<(), Broken> {
         let turn = self.turn.clone().lock_owned().await;
         if self.failure().is_some() {
             return Err(Broken);

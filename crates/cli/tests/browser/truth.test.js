@@ -89,6 +89,26 @@ describe('the page', { concurrency: 3 }, () => {
     await matching(page, 0);
   });
 
+  test('refuses an action from the drawer during a job, in view', async (t) => {
+    const { page } = await visit(t);
+    await matching(page, 133);
+    await page.click('#replay');
+    await page.fill('#rate', '1');
+    await page.click('#confirm-yes');
+    await shows(page, '#job-text', 'Replaying');
+    await page.locator('#rows button').first().click();
+    await page.click('#detail-discard');
+    await shows(page, '#problem', 'wait for the running action');
+    assert.ok(await isInView(page, '#problem'));
+    assert.ok(await page.isDisabled('#discard'));
+  });
+
+  test('does not say that a cause began where a filter begins', async (t) => {
+    const { page } = await visit(t);
+    await page.fill('[name=contains]', 'declined');
+    await shows(page, '.cause:has-text("card declined")', 'first match');
+  });
+
   test('reports a discard whose answer was lost', async (t) => {
     const { shop, page } = await visit(t);
     await matching(page, 133);

@@ -103,10 +103,13 @@ fn a_command_that_always_fails_is_paused_unless_a_flag_says_otherwise() {
 
 #[test]
 fn a_command_and_its_children_do_not_outlive_a_consumer_that_is_killed() {
-    for signal in ["-HUP", "-KILL"] {
+    let script = "sleep 600 & echo $$ $! >pids; wait";
+    // As `timeout` does, this one makes a process group of its own.
+    let in_own_group = format!("exec perl -e 'setpgrp; exec @ARGV' sh -c '{script}'");
+    for (signal, script) in [("-HUP", script), ("-KILL", script), ("-KILL", &in_own_group)] {
         let shell = with_messages("1\n");
-        let line = "consume t --group g --exec sleep 600 & echo $$ $! >pids; wait";
-        let mut consumer = shell.command(line).spawn().unwrap();
+        let mut consumer =
+            shell.command(&format!("consume t --group g --exec {script}")).spawn().unwrap();
         wait_until(|| shell.read("pids").ends_with('\n'));
         assert!(!shell.read("pids").split_whitespace().any(is_gone));
         // The test itself may have been started under `nohup`, and then SIGHUP is ignored.
@@ -128,13 +131,36 @@ fn what_a_finished_command_left_in_the_background_lives_on() {
 }
 
 #[test]
-fn a_host_that_cannot_start_a_command_costs_no_attempt() {
+fn what_a_failed_command_left_in_the_background_is_killed() {
     let shell = with_messages("1\n");
-    let mut command = shell.command("consume t --group g --attempts 1 --exec true");
-    let log = std::fs::File::create(shell.folder.path().join("log")).unwrap();
-    let mut consumer = command.env("PATH", "/nonexistent").stderr(log).spawn().unwrap();
-    wait_until(|| shell.read("log").contains("cannot run `sh`"));
-    Command::new("kill").arg(consumer.id().to_string()).status().unwrap();
-    assert!(consumer.wait().unwrap().success());
-    assert_eq!(shell.run("consume t --group g --max 1 --exec echo $FERRYBUS_ATTEMPT").ok(), "1\n");
+    shell
+        .run("consume t --group g --max 1 --attempts 1 --exec sleep 600 & echo $! >pid; false")
+        .ok();
+    wait_until(|| is_gone(shell.read("pid").trim()));
+}
+
+#[test]
+fn a_host_that_cannot_start_a_command_costs_no_attempt() {
+    for (path, complaint) in [("/nonexistent", "cannot run `sh`"), ("/usr/bin:/bin", "not found")] {
+        let shell = with_messages("1\n");
+        let mut command = shell.command("consume t --group g --attempts 1 --exec no-such-program");
+        let log = std::fs::File::create(shell.folder.path().join("log")).unwrap();
+        let mut consumer = command.env("PATH", path).stderr(log).spawn().unwrap();
+        wait_until(|| shell.read("log").contains(complaint));
+        Command::new("kill").arg(consumer.id().to_string()).status().unwrap();
+        assert!(consumer.wait().unwrap().success());
+        assert_eq!(first_attempt(&shell), "1\n");
+    }
+}
+
+fn first_attempt(shell: &Shell) -> String {
+    assert_eq!(shell.dead_letters("").len(), 0);
+    shell.run("consume t --group g --max 1 --exec echo $FERRYBUS_ATTEMPT").ok()
+}
+
+#[test]
+fn a_supervisor_that_signals_the_command_too_costs_no_attempt() {
+    let shell = with_messages("1\n");
+    shell.run("consume t --group g --attempts 1 --exec kill $PPID $$").ok();
+    assert_eq!(first_attempt(&shell), "1\n");
 }

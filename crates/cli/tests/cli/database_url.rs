@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::sqlite;
 
 const SERVER: &str = "postgres://postgres:postgres@127.0.0.1:15433/postgres";
-const COMMANDS: [&str; 2] = ["migrate inbox --database", "status --broker"];
+const COMMANDS: [&str; 2] = ["migrate inbox --database", "provision t --group g --broker"];
 
 /// The folder of the certificates. The server with TLS must be running.
 fn certificates() -> String {

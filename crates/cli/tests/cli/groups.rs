@@ -49,7 +49,10 @@ fn an_ordered_topic_is_used_peeked_at_and_deleted_with_no_flag() {
         shell.run("provision t --group other").ok();
         shell.feed("publish t --key k --type thing", "1\n2\n3\n").ok();
         shell.run("peek t --group typo").fails_with(&["typo"]);
-        assert_eq!(shell.run("peek t --group g --max 2").ok(), "1\n2\n");
+        // Pub/Sub delivers no more of a key until what it has delivered is acknowledged.
+        let is_pubsub = shell.url.as_ref().is_some_and(|url| url.starts_with("pubsub"));
+        let front = if is_pubsub { "1\n" } else { "1\n2\n" };
+        assert_eq!(shell.run("peek t --group g --max 2").ok(), front);
         let first: Value =
             serde_json::from_str(&shell.run("peek t --group g --max 1 --json").ok()).unwrap();
         assert_eq!(
@@ -101,6 +104,14 @@ fn status_shows_the_age_the_instances_and_a_pause_which_holds_on_every_topic() {
         json!([status["paused"], status["instances"], status["oldest"]]),
         json!([false, 0, null])
     );
+}
+
+#[test]
+fn nothing_is_deleted_from_a_broker_that_someone_else_manages() {
+    let shell = with_messages("1\n");
+    let line = "delete t --yes --broker sqlite://ferrybus.db?provision=false";
+    shell.run(line).fails_with(&["someone else manages"]);
+    assert_eq!(shell.status()["backlog"], 1);
 }
 
 #[test]

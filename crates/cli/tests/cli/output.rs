@@ -60,13 +60,26 @@ fn a_reader_that_pauses_past_the_timeout_gets_each_message_once() {
 #[test]
 #[ignore = "needs rabbitmq"]
 fn a_reader_that_pauses_for_longer_than_the_broker_lends_gets_each_message_once() {
-    let mut shell = on("amqp");
-    shell.url = shell.url.map(|url| url + "&consumer_timeout=6s");
-    shell.run("provision t --group g --ordered").ok();
-    shell.feed("publish t --key k", numbers(1..=3)).ok();
-    let line = "ferrybus consume t --group g --attempts 1 --max 3 | (sleep 8; cat)";
-    assert_eq!(shell.script(line).ok(), numbers(1..=3));
-    assert_eq!(rest(&shell), "");
+    for exec in ["", "--timeout 3s --exec 'echo $(cat)'"] {
+        let mut shell = on("amqp");
+        shell.url = shell.url.map(|url| url + "&consumer_timeout=6s");
+        shell.run("provision t --group g --ordered").ok();
+        shell.feed("publish t --key k", numbers(1..=3)).ok();
+        let line =
+            format!("ferrybus consume t --group g --attempts 1 --max 3 {exec} | (sleep 8; cat)");
+        assert_eq!(shell.script(&line).ok(), numbers(1..=3));
+        assert_eq!(rest(&shell), "");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_during_a_stop_is_an_error_too() {
+    let shell = with_messages("1\n");
+    let line =
+        "ferrybus consume t --group g --attempts 1 --exec 'kill $PPID; sleep 1; cat' >/dev/full";
+    shell.script(line).fails_with(&["cannot write the output"]);
+    assert_eq!(rest(&shell), "1\n");
 }
 
 #[test]
@@ -96,4 +109,13 @@ fn a_paused_reader_of_standard_error_holds_nothing_up() {
     consumer.stderr.take().unwrap().read_to_string(&mut errors).unwrap();
     assert!(consumer.wait().unwrap().success());
     assert_eq!((reading.join().unwrap(), errors.lines().count()), (100, 100));
+}
+
+#[test]
+fn a_reader_of_standard_error_that_never_reads_does_not_prevent_the_exit() {
+    let shell = with_messages(&numbers(1..=50));
+    let line = "consume t --group g --max 50 --exec printf '%01999d' 0 >&2";
+    let mut consumer = shell.command(line).spawn().unwrap();
+    wait_until(|| consumer.try_wait().unwrap().is_some());
+    assert!(consumer.wait().unwrap().success());
 }

@@ -88,6 +88,17 @@ impl OffsetTracker {
         self.forget(offset..offset + 1)
     }
 
+    /// Whether some record at or after `offset` is known to have finished, or has been delivered.
+    pub fn reaches(&self, offset: u64) -> bool {
+        self.end > Some(offset)
+    }
+
+    /// Makes every record from `offset` on unfinished, and keeps what is known of those before it.
+    pub fn rewind(&mut self, offset: u64) {
+        self.forget(offset..u64::MAX);
+        (self.end, self.cursor) = (self.end.min(Some(offset)), self.cursor.min(offset));
+    }
+
     fn forget(&mut self, offsets: Range<u64>) -> bool {
         let mut found = false;
         while let Some((&last, first)) =
@@ -139,6 +150,22 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_rewind_repeats_only_what_follows_it() {
+        for (to, unfinished) in [
+            (8, &[8, 9, 10, 11, 12, 13, 14, 15, 16, 17][..]),
+            (12, &[10, 12, 13, 14, 15, 16, 17]),
+            (14, &[10, 13, 14, 15, 16, 17]),
+            (99, &[10, 13, 14, 17]),
+        ] {
+            let mut tracker = OffsetTracker::resume(10, "ferrybus1 1+2 2+2");
+            tracker.rewind(to);
+            let start = tracker.watermark().unwrap();
+            let mut next = OffsetTracker::resume(start, &tracker.checkpoint(usize::MAX));
+            assert_eq!(Vec::from_iter((start..18).filter(|it| next.deliver(*it))), unfinished);
+        }
+    }
 
     #[derive(Clone, Debug)]
     enum Step {

@@ -67,3 +67,16 @@ async fn a_file_that_is_no_database_is_left_alone() {
     );
     assert_eq!(std::fs::read_to_string(&file).unwrap(), "notes ".repeat(100));
 }
+
+#[tokio::test]
+async fn a_file_restored_from_a_dump_gets_its_write_ahead_log_back() {
+    let (_folder, url) = database("").await;
+    ferrybus::connect(&url).await.unwrap().close().await;
+    let mode = async |pragma: &'static str| {
+        let mut connection = SqliteConnection::connect(&url).await.unwrap();
+        sqlx::query_scalar::<_, String>(pragma).fetch_one(&mut connection).await.unwrap()
+    };
+    assert_eq!(mode("PRAGMA journal_mode = DELETE").await, "delete");
+    let _bus = ferrybus::connect(&format!("{url}?provision=false")).await.unwrap();
+    assert_eq!(mode("PRAGMA journal_mode").await, "wal");
+}

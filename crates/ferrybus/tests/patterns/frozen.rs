@@ -35,7 +35,7 @@ fn freeze_if_asked() {
 /// Returns once the process has stopped. Dropping it kills the process.
 async fn frozen_in(test: &str, url: &str) -> Child {
     let mut command = Command::new(std::env::current_exe().expect("a path"));
-    command.args(["--exact", &format!("frozen::{test}")]).env(VARIABLE, url);
+    command.args(["--ignored", "--exact", &format!("frozen::{test}")]).env(VARIABLE, url);
     let child =
         command.stdout(std::process::Stdio::null()).kill_on_drop(true).spawn().expect("it starts");
     let id = child.id().expect("an id").to_string();

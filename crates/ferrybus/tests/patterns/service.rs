@@ -44,6 +44,27 @@ async fn the_relay_stops_last_and_publishes_what_a_handler_committed_during_the_
     .await;
 }
 
+#[tokio::test]
+async fn a_relay_that_stops_under_a_backlog_keeps_no_row_that_it_has_published() {
+    const ROWS: u64 = 4000;
+    on_each(async |pool| {
+        let slow = ferrybus::connect("memory://").await.unwrap();
+        let slow = slow.with_publish_hook(|_| std::thread::sleep(Duration::from_millis(2)));
+        slow.provision(&OUT, "reader").await.unwrap();
+        let outbox = Outbox::open(pool.clone()).await.unwrap();
+        let mut tx = pool.begin().await.unwrap();
+        for _ in 0..ROWS {
+            tx.publish_message(&OUT, Message::new("row")).await.unwrap();
+        }
+        tx.commit().await.unwrap();
+        let published = async || slow.counts("out", "reader").await.unwrap().backlog.unwrap();
+        let begun = crate::common::eventually("a round", async || published().await > 0);
+        slow.service().with(outbox.relay(&slow)).run_until(begun).await.unwrap();
+        assert_eq!(outbox.status().await.unwrap().backlog + published().await, ROWS);
+    })
+    .await;
+}
+
 async fn with_anyhow(message: Message, tx: &mut Tx, _: Context) -> anyhow::Result<()> {
     crate::effect(tx, "once").await?;
     Ok(tx.publish_message(&OUT, Message::new(message.body().to_vec())).await?)

@@ -193,13 +193,12 @@ impl<DB: Database> Relay<DB> {
                 }
             };
         }
-        let draining = async {
-            while *has_lease.borrow() && matches!(rounds.next().await, Ok(round::Found::Work)) {}
-        };
-        if !self.drain_time.is_zero() {
-            // What is left stays in the outbox, for the next relay.
-            let _ = timeout(self.drain_time, draining).await;
-        }
+        // A round that was cut short would be published again. What is left waits for the next relay.
+        let deadline = Instant::now() + self.drain_time;
+        while Instant::now() < deadline
+            && *has_lease.borrow()
+            && matches!(rounds.next().await, Ok(round::Found::Work))
+        {}
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::GroupRecords;
+use ferrybus_core::{Error, Result};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
@@ -14,8 +15,11 @@ use crate::support::within;
 
 /// The clouds limit calls for tags and labels, so an instance makes one read in this time.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
-/// A consumer's start waits for the first reads.
 const PATIENCE: Duration = Duration::from_secs(4);
+/// A consumer's start waits this long to learn of a pause. An outage of the records alone must not
+/// keep a group from working for good.
+const LONGEST_START: Duration = Duration::from_secs(30);
+const AFTER_A_FAILED_READ: Duration = Duration::from_millis(500);
 
 pub(super) struct GroupPause {
     engine: Arc<Engine>,
@@ -30,22 +34,30 @@ impl GroupPause {
         let records = topics.filter_map(|topic| adapter.records(topic.name(), &engine.group));
         let mut this =
             Self { engine: engine.clone(), topics: records.map(|it| (it, false)).collect() };
-        this.look(None).await;
+        let deadline = Instant::now() + LONGEST_START;
+        while let Err(error) = this.look(None).await {
+            if Instant::now() >= deadline {
+                tracing::warn!(group = &*engine.group, %error, "starting without knowing whether the group is paused");
+                break;
+            }
+            sleep(AFTER_A_FAILED_READ).await;
+        }
         this
     }
 
     /// Reads the topic whose turn it is and those that are paused, or with no turn all of them.
-    async fn look(&mut self, turn: Option<usize>) {
+    /// It fails only where another try may succeed.
+    async fn look(&mut self, turn: Option<usize>) -> Result<()> {
         let topics = self.topics.iter_mut().enumerate();
         let due = topics.filter(|(place, it)| it.1 || turn.is_none_or(|turn| turn == *place));
         let reads = due.map(|(_, (records, is_paused))| async move {
             // While the records cannot be read, what they last said holds.
-            if let Ok(records) = within(PATIENCE, records.read()).await {
-                *is_paused = records.contains_key(PAUSE_RECORD);
-            }
+            *is_paused = within(PATIENCE, records.read()).await?.contains_key(PAUSE_RECORD);
+            Ok(())
         });
-        join_all(Vec::from_iter(reads)).await;
+        let results = join_all(Vec::from_iter(reads)).await;
         self.engine.set_paused(Pauser::Operator, self.topics.iter().any(|it| it.1));
+        results.into_iter().find(|it| it.as_ref().is_err_and(Error::is_temporary)).unwrap_or(Ok(()))
     }
 
     /// Runs for the life of the consumer.
@@ -55,7 +67,7 @@ impl GroupPause {
             // A test on the in-memory broker may run a paused clock through years.
             let ever_longer = if is_durable { Duration::ZERO } else { began.elapsed() / 64 };
             sleep(LOOK_EVERY.max(ever_longer)).await;
-            self.look(Some(turn)).await;
+            drop(self.look(Some(turn)).await);
         }
     }
 }

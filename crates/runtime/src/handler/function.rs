@@ -11,7 +11,8 @@ use super::HandlerError;
 /// | A closure, such as `async move \|event, cx\| { ... }` | [`HandlerError`], into which `?` turns any error |
 ///
 /// A handler is cloned for each call, so that its future can own what the closure captured. Capture
-/// things that are cheap to clone: a pool, a client, or an `Arc`.
+/// things whose clones are cheap and share their contents: a pool, a client, or an `Arc`. A change to
+/// any other captured value lasts for one call.
 #[diagnostic::on_unimplemented(
     message = "this function cannot be a handler",
     label = "not a handler",

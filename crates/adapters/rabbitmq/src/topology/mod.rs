@@ -173,11 +173,13 @@ pub(crate) async fn counts(rabbit: &RabbitMq, topic: &str, group: &str) -> Resul
     Ok(Counts::new(backlog, count(&dead).await?))
 }
 
-/// Each instance has one consumer on the group's first queue, also where it only stands by.
+/// Each instance has one consumer on the group's first queue. On an ordered topic the broker counts
+/// only the active one, so there it can tell only that there is none.
 pub(crate) async fn instances(rabbit: &RabbitMq, topic: &str, group: &str) -> Result<Option<u64>> {
-    let (_, GroupQueues { shards, .. }) = queues_of(rabbit, topic, group).await?;
+    let (layout, GroupQueues { shards, .. }) = queues_of(rabbit, topic, group).await?;
     let found = rabbit.link.channel().await?.look(&shards[0]).await?;
-    Ok(found.map(|queue| queue.consumer_count().into()))
+    let count = found.map(|queue| queue.consumer_count().into());
+    Ok(count.filter(|count| *count == 0 || matches!(layout, Layout::Unordered)))
 }
 
 pub(crate) async fn delete_group(rabbit: &RabbitMq, topic: &Topic, group: &str) -> Result<()> {

@@ -59,6 +59,11 @@ impl Sqlite {
         let open = || async {
             let (writer, readers) = (pool(1).await?, pool(4).await?);
             schema::prepare(&writer, url.provision()).await?;
+            // The file has turned out to be ours, and one restored from a dump lacks the mode.
+            sqlx::raw_sql("PRAGMA journal_mode = WAL")
+                .execute(writer.pool())
+                .await
+                .map_err(failed)?;
             Ok(Self { writer, readers, heartbeats: Heartbeats::beside(&path)? })
         };
         // Processes that open a new file together collide on the switch to WAL, which does not wait.

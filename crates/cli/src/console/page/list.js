@@ -11,7 +11,8 @@ export const selected = new Map();
 const nameOf = (row) => JSON.stringify([row.queue, row.id]);
 const ticks = () => [...byId('rows').querySelectorAll('input')];
 
-let [matching, isLocked] = [0, false];
+let matching = 0;
+export let isLocked = false;
 
 /** Unticks every row. The buttons must never name a selection that is gone. */
 export function clearSelection() {

@@ -6,7 +6,7 @@ import { drawer, openDetail } from './detail.js';
 import { age, byId, keepingFocus, tell } from './dom.js';
 import { address, fields, narrow, watchFilters } from './filters.js';
 import { follow, showIfMissed, start } from './job.js';
-import { clearSelection, lock, move, selected, showList, toggle } from './list.js';
+import { clearSelection, isLocked, lock, move, selected, showList, toggle } from './list.js';
 import { complain, reported } from './notices.js';
 import { showOverview } from './overview.js';
 import './theme.js';
@@ -92,6 +92,7 @@ async function followJob(id) {
 /** @param {Action} action @param {Row[]} rows With none, all that match. */
 async function act(action, rows) {
   if (!shown) return;
+  if (isLocked) return complain('Nothing was changed: wait for the running action to end, or stop it.');
   const { search, found: { digest, count } } = shown;
   const target = rows.length ? { chosen: rows.map((row) => [row.queue, row.id]) } : { matching: { search, digest } };
   const toAll = reachesAll(rows.length ? rows.map((row) => row.queue) : [search.queue]);
@@ -101,8 +102,9 @@ async function act(action, rows) {
   drawer.close();
   lock(true);
   const id = await start({ action, target, rate: agreed.rate, visitor: visitor() });
-  if (!id) return load().then(() => lock(false));
+  // After a refusal too, since a ticked row may be gone.
   clearSelection();
+  if (!id) return load().then(() => lock(false));
   await followJob(id);
 }
 

@@ -39,13 +39,15 @@ function showCaveats(queues) {
   byId('caveats').replaceChildren(...failures, ...[...new Set(texts)].flatMap((text) => (text ? [make('p', 'notice warning', text)] : [])));
 }
 
-/** @param {Found} found @param {string | undefined} current @param {Narrow} narrow */
-function showCauses({ causes, count, cause_count }, current, narrow) {
+/** @param {Found} found @param {import('./api.js').Search['query']} query @param {Narrow} narrow */
+function showCauses({ causes, count, cause_count }, { cause: current, ...filters }, narrow) {
+  // A cause may have begun with a dead letter that the filters hide.
+  const verb = Object.keys(filters).length ? 'first match' : 'began';
   const buttons = causes.map((cause) => {
     const share = make('span', `share colour-${cause.colour}`);
     share.style.width = `${(100 * cause.count) / count}%`;
     const figure = make('b', '', cause.count.toLocaleString('en'));
-    const began = make('small', 'began quiet', `began ${clock(cause.began)} UTC, ${age(cause.began)} ago`);
+    const began = make('small', 'began quiet', `${verb} ${clock(cause.began)} UTC, ${age(cause.began)} ago`);
     const button = make('button', 'cause', make('span', 'label', cause.pattern), make('span', 'tag', cause.kind), figure, began, share);
     button.ariaPressed = String(cause.id === current);
     button.title = cause.pattern;
@@ -69,5 +71,5 @@ export function showOverview(search, found, narrow) {
   byId('chart').replaceChildren(...(chart ? drawChart(chart, narrow) : []));
   showQueues(queues, search.queue, narrow);
   showCaveats(queues.filter(({ label }) => !search.queue || label === search.queue));
-  showCauses(found, search.query.cause, narrow);
+  showCauses(found, search.query, narrow);
 }
