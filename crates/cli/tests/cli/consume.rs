@@ -153,7 +153,7 @@ fn a_host_that_cannot_start_a_command_costs_no_attempt() {
     }
 }
 
-fn first_attempt(shell: &Shell) -> String {
+pub fn first_attempt(shell: &Shell) -> String {
     assert_eq!(shell.dead_letters("").len(), 0);
     shell.run("consume t --group g --max 1 --exec echo $FERRYBUS_ATTEMPT").ok()
 }

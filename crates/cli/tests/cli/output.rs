@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
-use crate::consume::with_messages;
+use crate::consume::{first_attempt, with_messages};
 use crate::{Shell, on, wait_until};
 
 fn numbers(range: std::ops::RangeInclusive<u32>) -> String {
@@ -79,7 +79,7 @@ fn a_full_disk_during_a_stop_is_an_error_too() {
     let line =
         "ferrybus consume t --group g --attempts 1 --exec 'kill $PPID; sleep 1; cat' >/dev/full";
     shell.script(line).fails_with(&["cannot write the output"]);
-    assert_eq!(rest(&shell), "1\n");
+    assert_eq!(first_attempt(&shell), "1\n");
 }
 
 #[test]
