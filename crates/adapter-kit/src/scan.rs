@@ -76,14 +76,18 @@ impl QueueScan {
         restore: Restore<'_>,
         records: Option<Arc<dyn GroupRecords>>,
     ) -> Result<Self> {
-        // A later count would include those that never stop coming.
-        let began = SystemTime::now();
-        let count = permitted(dead.message_count().await)?.flatten();
         // A scan that can count leaves one too, for an operator who has no right to count.
         let marker = match records {
             Some(records) => ScanMarker::create(records, timeout_of(settings)).await,
             None => Err(Error::new(ErrorKind::NotFound, "the group has no records")),
         };
+        // A later count would include those that never stop coming.
+        let began = SystemTime::now();
+        let count = permitted(dead.message_count().await);
+        if let (Err(_), Ok(marker)) = (&count, &marker) {
+            marker.remove().await;
+        }
+        let count = count?.flatten();
         match &marker {
             Err(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::NotFound) => {
                 tracing::debug!(%error, "the listing is not noted in the group's records");

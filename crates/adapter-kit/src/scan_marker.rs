@@ -6,8 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{GroupRecords, unix_millis};
+use tokio::time::{Instant, sleep};
 
 const PREFIX: &str = "scan-";
+/// A scan waits this long for others to end. It then begins beside them, and sees what they do not hold.
+const LONGEST_WAIT: Duration = Duration::from_secs(4);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// Its value is the time at which it expires, as the scan's hold on its dead letters does.
 #[derive(Clone)]
@@ -18,9 +22,28 @@ pub(crate) struct ScanMarker {
 }
 
 impl ScanMarker {
+    /// Scans that begin together take turns, since each would otherwise hold a part and replay nothing.
     pub async fn create(records: Arc<dyn GroupRecords>, life: Duration) -> Result<Self> {
         let marker = Self { records, name: format!("{PREFIX}{:016x}", fastrand::u64(..)), life };
-        marker.set().await.map(|()| marker)
+        let (deadline, mut is_set) = (Instant::now() + LONGEST_WAIT, false);
+        loop {
+            let others = match marker.others().await {
+                // Only the scan can remove it now.
+                Err(_) if is_set => return Ok(marker),
+                others => others?.into_iter().filter(|(_, is_live)| *is_live),
+            };
+            match others.min().filter(|_| Instant::now() < deadline) {
+                None if is_set => return Ok(marker),
+                None => is_set = marker.set().await.map(|()| true)?,
+                Some((first, _)) => {
+                    if is_set && first < marker.name {
+                        marker.remove().await;
+                        is_set = false;
+                    }
+                    sleep(LOOK_EVERY).await;
+                }
+            }
+        }
     }
 
     /// The markers of other scans, and whether each is live.

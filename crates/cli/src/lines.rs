@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::IgnoredAny;
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-const RAW: &str = "or send it whole with --raw";
+const RAW: &str = "or send its bytes unchanged with --raw";
 
 /// Turns text that has a byte-order mark into UTF-8 with none, and leaves any other bytes alone.
 pub fn decoded<R: Read>(input: R) -> impl Read + use<R> {

@@ -30,7 +30,7 @@ pub struct Options {
     /// Give every message this key
     #[arg(long, value_name = "K", conflicts_with = "key_field")]
     key: Option<String>,
-    /// Take each message's key from this field of its JSON
+    /// Take each message's key from this top-level field of its JSON
     #[arg(long, value_name = "NAME")]
     key_field: Option<String>,
     /// The event type, by which typed consumers choose a handler
@@ -58,7 +58,10 @@ fn key_in(payload: &[u8], field: &str) -> Result<String> {
             cause.to_string().replace(" line 1 column", " column")
         )
     })?;
-    let value = object.get(field).with_context(|| format!("there is no field `{field}`"))?.get();
+    let value = object
+        .get(field)
+        .with_context(|| format!("there is no field `{field}` at the top level"))?
+        .get();
     match value.as_bytes() {
         [b'"', ..] => Ok(serde_json::from_str(value)?),
         [b'-' | b'0'..=b'9', ..] => Ok(value.to_owned()),
@@ -125,8 +128,10 @@ pub async fn run(bus: &Bus, options: Options) -> Result<()> {
     }
     let summary = format!("sent {} to `{topic}`", counted(sent, "message"));
     if let Some((line, error)) = first_failure {
+        let kind = error.downcast_ref().map(ferrybus::Error::kind);
+        let reached_nobody = sent == 0 && kind == Some(ferrybus::ErrorKind::NoGroup);
         let error = ferrybus::Error::describe(&*error);
-        if last_line > line {
+        if last_line > line && !reached_nobody {
             bail!(
                 "line {line}: {error} ({summary}; lines up to {last_line} were on their way, and may have arrived)"
             );

@@ -43,7 +43,13 @@ impl<T: Serialize + DeserializeOwned> Codec<T> for Json {
     }
 
     fn decode(payload: &Bytes) -> Result<T, BoxError> {
-        Ok(serde_json::from_slice(payload)?)
+        serde_json::from_slice(payload).map_err(|cause| match payload[..] {
+            // A viewer hides the mark, so the payload looks valid.
+            [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                "the JSON starts with a byte-order mark; send it as UTF-8 with none".into()
+            }
+            _ => cause.into(),
+        })
     }
 }
 
@@ -78,5 +84,18 @@ impl io::Write for Appender<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_is_named() {
+        for payload in [&b"\xef\xbb\xbf1"[..], b"\xff\xfe1\0", b"\xfe\xff\x001"] {
+            let error = <Json as Codec<u8>>::decode(&Bytes::from_static(payload)).unwrap_err();
+            assert!(error.to_string().contains("byte-order mark"), "{error}");
+        }
     }
 }

@@ -125,3 +125,9 @@ fn a_mismatch_or_a_missing_topic_is_named() {
         shell.feed("publish other", "x").fails_with(&["`other` does not exist"]);
     });
 }
+
+#[test]
+fn lines_for_a_topic_with_no_group_are_not_said_to_have_perhaps_arrived() {
+    let said = sqlite().feed("publish typo", "1\n2\n3\n").fails_with(&["has no group"]);
+    assert!(!said.contains("may have arrived"), "{said}");
+}

@@ -16,6 +16,8 @@ use crate::support::each_within;
 const BATCHES_A_SECOND: usize = 10;
 /// How often in a row a pass may get nothing done because another operator is in the way.
 const MOST_COLLISIONS: u32 = 4;
+/// After this long with no progress, a collision is final too.
+const LONGEST_COLLIDING: Duration = Duration::from_secs(20);
 /// The longest wait after the first collision. It doubles with each further one.
 const COLLISION_WAIT: Duration = Duration::from_millis(600);
 
@@ -91,7 +93,7 @@ impl DeadLetters {
         let is_replay = action.resolution() == Resolution::Replay;
         let store = self.store(if is_replay { Purpose::Replay } else { Purpose::Discard }).await?;
         let (began, ids, mut done) = (SystemTime::now(), &filter.narrowing().ids, 0);
-        let (mut passing, mut collisions) = (filter.clone(), 0);
+        let (mut passing, mut collisions, mut progressed) = (filter.clone(), 0, Instant::now());
         loop {
             let mut scan = Scan::begin(&*store, &passing, self.bus.timeout).await?;
             let (before, partial) = (done, scan.partial());
@@ -107,9 +109,13 @@ impl DeadLetters {
                 }
                 _ => false,
             };
-            collisions = if done > before { 0 } else { collisions };
+            if done > before {
+                (collisions, progressed) = (0, Instant::now());
+            }
+            let has_patience =
+                collisions < MOST_COLLISIONS && progressed.elapsed() < LONGEST_COLLIDING;
             let takes_turns = matches!(action, Action::Replay | Action::Discard);
-            if has_collided && takes_turns && collisions < MOST_COLLISIONS {
+            if has_collided && takes_turns && has_patience {
                 // If both gave up, the rest would stay. A random wait lets one of them get ahead.
                 sleep(COLLISION_WAIT.mul_f64(fastrand::f64()) * 2_u32.pow(collisions)).await;
                 collisions += 1;
