@@ -163,6 +163,7 @@ async fn two_operators_who_replay_at_once_leave_nothing_behind(t: Fixture) -> Re
     let queues =
         [t.connect("").await?, t.connect("").await?].map(|bus| bus.dead_letters("orders", GROUP));
     let ids = |count| Filter::all().ids(letters.iter().take(count).map(DeadLetter::id));
+    ensure_eq!(letters.len(), 40);
     let (some, all) = (ids(20), ids(40));
     let (first, second) = tokio::join!(queues[0].replay(&some), queues[1].replay(&all));
     for result in [&first, &second] {
