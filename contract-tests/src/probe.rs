@@ -124,6 +124,11 @@ impl Probe {
         Ok(self.seen())
     }
 
+    /// The same sightings, with another limit on each wait.
+    pub(crate) fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
+    }
+
     /// Waits for this many sightings.
     pub async fn count(&self, count: usize) -> Result<Vec<Sighting>> {
         self.until(&format!("{count} calls"), |seen| seen.len() >= count).await

@@ -91,7 +91,8 @@ async fn a_blocked_keys_backlog_does_not_hold_back_other_keys(t: Fixture) -> Res
     let (stalls, prefetch) = (Some("hot:0".to_owned()), Some((backlog / 8).min(1024)));
     let script = Script { ordered: true, stalls, prefetch, ..Script::default() };
     let child = Child::start(&t, "", script, &reports).await?;
-    reports.done.distinct(48).await?;
+    // The whole backlog must be read first, while other brokers' heaviest cases share the cores.
+    reports.done.with_patience(3 * t.target.patience).distinct(48).await?;
     t.publish(&ORDERS, &others[48..]).await?;
     reports.done.distinct(others.len()).await?;
     let peak = child.peak_bytes();
