@@ -11,7 +11,7 @@ cases!("operating":
     a_peek_shows_what_waits_and_takes_nothing,
     the_status_has_true_figures_or_none => Patient,
     a_paused_group_handles_nothing_until_it_is_resumed => Patient,
-    a_log_is_rewound_and_never_skips_a_message => Patient,
+    a_log_is_rewound_and_a_queue_refuses => Patient,
 );
 
 async fn a_topic_is_found_with_its_ordering(t: Fixture) -> Result<()> {
@@ -138,7 +138,7 @@ async fn a_paused_group_handles_nothing_until_it_is_resumed(t: Fixture) -> Resul
     Ok(())
 }
 
-async fn a_log_is_rewound_and_never_skips_a_message(t: Fixture) -> Result<()> {
+async fn a_log_is_rewound_and_a_queue_refuses(t: Fixture) -> Result<()> {
     let rewind = async |time| t.bus.rewind("orders", GROUP, time).await;
     if !t.bus.capabilities().retains_history {
         drop(t.group(&ORDERS, GROUP).await?);
