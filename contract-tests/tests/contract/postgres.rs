@@ -90,8 +90,9 @@ async fn twelve_instances_never_share_a_key(t: Fixture) -> Result<()> {
 async fn a_role_that_may_only_use_the_tables_can_work(t: Fixture) -> Result<()> {
     drop(t.group(&JOBS, "workers").await?);
     let grants = "CREATE ROLE NAME LOGIN PASSWORD 'x';
-        GRANT SELECT ON ferrybus_schema, ferrybus_topics, ferrybus_queues TO NAME;
-        GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_instances, ferrybus_messages, ferrybus_dead_letters, ferrybus_group_records TO NAME";
+        GRANT SELECT ON ferrybus_schema, ferrybus_topics, ferrybus_queues, ferrybus_segments TO NAME;
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_instances, ferrybus_log, ferrybus_cursors, ferrybus_pending,
+            ferrybus_dead_letters, ferrybus_group_records TO NAME";
     run(&t, grants).await?;
     let (bus, probe) = (
         ferrybus::connect(&as_user(&t, &format!("{}:x", t.namespace()), "provision=false")).await?,
@@ -114,9 +115,9 @@ async fn a_message_that_commits_late_is_not_skipped(t: Fixture) -> Result<()> {
     let probe = t.probe();
     let _running =
         t.group(&ORDERS, "workers").await?.on_raw(&ORDERS, probe.accepting()).start().await?;
-    let mut slow =
-        run(&t, "BEGIN; SELECT ferrybus_publish('NAME--orders', '{1}', '{a}', '{\"\"}', '{late}')")
-            .await?;
+    let late = r"'{0, 17}', '{1}', '\x00000001 61 00000000 00000004'::bytea || 'late'";
+    let late = format!("BEGIN; SELECT ferrybus_append('NAME--orders', NULL, {late})");
+    let mut slow = run(&t, &late).await?;
     t.publish(&ORDERS, &[Message::new("early").with_key("b")]).await?;
     probe.text("early").await?;
     sqlx::raw_sql("COMMIT").execute(&mut slow).await?;
@@ -127,13 +128,15 @@ async fn a_message_that_commits_late_is_not_skipped(t: Fixture) -> Result<()> {
 /// makes the deletion wait last, so that it is the one that PostgreSQL ends.
 async fn a_group_is_deleted_despite_a_deadlock(t: Fixture) -> Result<()> {
     drop(t.group(&JOBS, "workers").await?);
-    t.publish(&JOBS, &[Message::new("free"), Message::new("owned")]).await?;
     let queue = format!("FROM ferrybus_queues WHERE topic = '{}--jobs'", t.namespace());
-    let row = |text| format!("WHERE queue = (SELECT id {queue}) AND payload = '{text}'");
-    run(&t, &format!("UPDATE ferrybus_messages SET owner = -1 {}", row("owned"))).await?;
-    let lock = |text| format!("BEGIN; SELECT FROM ferrybus_messages {} FOR UPDATE", row(text));
-    let mut third = run(&t, &lock("free")).await?;
-    let mut rival = run(&t, &format!("SET deadlock_timeout = '1h'; {}", lock("owned"))).await?;
+    let claim = "INSERT INTO ferrybus_pending (queue, owner, rank, done, positions, sizes)
+        SELECT id, -1, 0, '0', '{0}', '{0}'";
+    run(&t, &format!("{claim} {queue}")).await?;
+    let lock =
+        |table| format!("BEGIN; SELECT FROM {table} WHERE queue = (SELECT id {queue}) FOR UPDATE");
+    let mut third = run(&t, &lock("ferrybus_cursors")).await?;
+    let mut rival =
+        run(&t, &format!("SET deadlock_timeout = '1h'; {}", lock("ferrybus_pending"))).await?;
     let (third_pid, rival_pid) = (pid(&mut third).await?, pid(&mut rival).await?);
 
     let deleting = async { Ok(t.bus().delete_group(&JOBS, "workers").await?) };

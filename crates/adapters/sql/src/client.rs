@@ -9,6 +9,7 @@ use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
 use tokio::sync::Notify;
 
+use crate::cleaner::Cleaner;
 use crate::database::{Database, Queue};
 
 /// The SQL adapter. Clones share its connections.
@@ -19,6 +20,7 @@ pub struct Sql {
     pub(crate) changed: Arc<Notify>,
     /// How many ordered sends were dropped, and may still be running on the server.
     pub(crate) abandoned_sends: Arc<AtomicUsize>,
+    pub(crate) cleaner: Arc<Cleaner>,
     pub(crate) broker_name: Arc<str>,
     pub(crate) names: Names,
     pub(crate) provision: Provision,
@@ -42,6 +44,7 @@ impl Sql {
             database,
             changed: Arc::default(),
             abandoned_sends: Arc::default(),
+            cleaner: Arc::default(),
             broker_name: url.broker_name().into(),
             names: url.names(),
             provision: url.provision(),

@@ -3,45 +3,38 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait};
-use ferrybus_core::{DeadLetter, Error, ErrorKind, Headers, Message, Result};
+use ferrybus_core::adapter::{Burial, Demand, Receipt, Retry, async_trait};
+use ferrybus_core::{DeadLetter, Error, ErrorKind, Message, Result};
 use ferrybus_database::{Dialect, Row, Statement};
 
-/// One group's copy of one topic.
+/// One group's place in one topic.
 #[derive(Clone, Copy)]
 pub(crate) struct Queue {
     pub id: i64,
     pub ordered: bool,
 }
 
-/// The columns that hold a message.
-pub(crate) struct Columns {
-    pub key: Option<Vec<u8>>,
-    pub headers: Vec<u8>,
-    pub payload: Option<Vec<u8>>,
-}
-
-impl Columns {
-    pub fn into_message(self) -> Message {
-        // Damaged headers must not block the queue, or be lost: they arrive as one opaque header.
-        let headers = Headers::from_packed(self.headers.clone())
-            .unwrap_or_else(|_| Headers::from_iter([("damaged-headers", Some(&self.headers[..]))]));
-        Message::from_parts(self.key.map(Bytes::from), headers, self.payload.map(Bytes::from))
-    }
-}
-
-pub(crate) struct Claimed {
+/// Messages that an instance has taken. A receipt is a claim's id and a place in its list.
+#[derive(Default)]
+pub(crate) struct Claim {
     pub id: i64,
-    pub columns: Columns,
-    pub failure: Option<String>,
+    pub positions: Vec<i64>,
+    pub history: Vec<History>,
+    /// Whether the search stopped before the end of the log, after passing many messages.
+    pub has_more: bool,
+}
+
+/// What is known of a message that has been delivered before.
+pub(crate) struct History {
+    pub place: usize,
     pub redeliveries: u32,
+    pub failure: Option<String>,
 }
 
 pub(crate) struct Buried {
     pub number: i64,
     pub id: String,
-    pub columns: Columns,
+    pub message: Message,
     pub failure: String,
 }
 
@@ -83,7 +76,7 @@ pub(crate) trait Database: Send + Sync {
     /// Waits until no statement whose future was dropped can still take effect. SQLite's take turns anyway.
     async fn until_abandoned_work_ends(&self) {}
 
-    /// How many publishes, or claims, are worth overlapping.
+    /// How many publishes are worth overlapping.
     fn writers(&self) -> usize;
 
     /// `None` if there is no such topic.
@@ -94,10 +87,15 @@ pub(crate) trait Database: Send + Sync {
     async fn create_queue(&self, topic: &str, group: &str) -> Result<()>;
     async fn delete_queue(&self, topic: &str, group: &str) -> Result<()>;
 
-    /// Copies the batch into each of the topic's queues. Returns whether there was any.
-    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool>;
-
-    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()>;
+    /// Adds to the topic's log, for all its queues or `only` one. Returns whether it has any.
+    async fn append(&self, topic: &str, only: Option<Queue>, batch: &[&Message]) -> Result<bool>;
+    /// Returns the message at each position, or `None` if it is gone.
+    async fn messages(&self, queue: Queue, positions: &[i64]) -> Result<Vec<Option<Message>>>;
+    async fn count_unfinished(&self, queue: Queue) -> Result<i64>;
+    /// Returns the lowest positions that the queue has not finished.
+    async fn first_unfinished(&self, queue: Queue, max: usize) -> Result<Vec<i64>>;
+    /// Frees some of the space of finished messages. Returns whether there is more to do at once.
+    async fn free_space(&self) -> Result<bool>;
 
     async fn join(&self, group: &str, lease: Duration) -> Result<Member>;
     /// It also releases the messages of any instance whose lease has expired.
@@ -106,16 +104,17 @@ pub(crate) trait Database: Send + Sync {
     async fn has_silent_peer(&self, owner: i64) -> Result<bool>;
     async fn leave(&self, owner: i64) -> Result<()>;
 
-    /// Takes the oldest due messages. On an ordered queue, it skips keys that another instance has,
-    /// and where it can, the blocked ones.
+    /// Takes the oldest due messages. On an ordered queue, it skips the keys that another instance
+    /// has, and those with the `blocked` hashes.
     async fn claim(
         &self,
         member: Member,
         queue: Queue,
         demand: Demand,
-        blocked: &[Bytes],
-    ) -> Result<Vec<Claimed>>;
-    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()>;
+        blocked: &[i64],
+    ) -> Result<Claim>;
+    /// Returns whether the instance still had its lease.
+    async fn acknowledge(&self, owner: i64, batch: &[Receipt]) -> Result<bool>;
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()>;
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()>;
 

@@ -35,7 +35,11 @@ impl DeadLetterStore for Store {
 
     async fn deliver(&self, batch: &[DeadLetter]) -> Vec<Result<()>> {
         let messages = Vec::from_iter(batch.iter().map(DeadLetter::message));
-        let stored = self.sql.database.enqueue(self.queue, &messages).await;
+        let topic = self.sql.names.plain(&self.topic);
+        let stored = match self.sql.database.append(&topic, Some(self.queue), &messages).await {
+            Ok(false) => Err(errors::missing_group(&self.topic, &self.group)),
+            stored => stored.map(drop),
+        };
         self.sql.changed.notify_waiters();
         vec![stored; batch.len()]
     }
@@ -51,10 +55,10 @@ impl DeadLetterScan for Scan {
     async fn next_page(&mut self, max: usize) -> Result<Vec<DeadLetter>> {
         let Store { sql, topic, group, queue } = &self.store;
         let rows = sql.database.dead_letters(*queue, self.unread.clone(), max).await?;
-        let restore = |Buried { number, id, columns, failure }| {
+        let restore = |Buried { number, id, message, failure }| {
             self.unread = number + 1..=*self.unread.end();
             let failure = FailureRecord::decode(failure.as_bytes());
-            DeadLetter::restore(id, columns.into_message(), failure, topic, group)
+            DeadLetter::restore(id, message, failure, topic, group)
         };
         Ok(rows.into_iter().map(restore).collect())
     }

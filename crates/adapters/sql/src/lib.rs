@@ -5,6 +5,8 @@
 #![cfg(any(feature = "postgres", feature = "sqlite"))]
 
 mod archive;
+mod batch;
+mod cleaner;
 mod client;
 mod database;
 mod dead_letters;
@@ -27,13 +29,13 @@ use ferrybus_core::{Result, Topic};
 use ferrybus_database::{Dialect, Statement};
 
 pub use crate::client::Sql;
-use crate::database::Columns;
 
 #[async_trait]
 impl Adapter for Sql {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::new(self.system());
         capabilities.max_message_bytes = 16 << 20;
+        capabilities.max_batch_messages = batch::MAX_MESSAGES;
         capabilities.max_batch_bytes = 4 << 20;
         capabilities.sends_in_flight = self.database.writers();
         capabilities.counts_deliveries = true;
@@ -112,29 +114,17 @@ impl Adapter for Sql {
     }
 
     async fn counts(&self, topic: &str, group: &str) -> Result<Counts> {
-        // Each half of the messages has an index of its own.
-        let sql =
-            "SELECT (SELECT count(*) FROM ferrybus_messages WHERE owner IS NULL AND queue = $1)
-                + (SELECT count(*) FROM ferrybus_messages WHERE owner IS NOT NULL AND queue = $1),
-            (SELECT count(*) FROM ferrybus_dead_letters WHERE queue = $1)";
-        let count = Statement::new(sql).number(self.queue(topic, group).await?.id);
-        let row = self.database.read(count).await?.remove(0);
-        Ok(Counts::new(row.number(0)? as u64, row.number(1)? as u64))
+        let queue = self.queue(topic, group).await?;
+        let dead = Statement::new("SELECT count(*) FROM ferrybus_dead_letters WHERE queue = $1");
+        let dead = self.database.read(dead.number(queue.id)).await?.remove(0).number(0)?;
+        Ok(Counts::new(self.database.count_unfinished(queue).await? as u64, dead as u64))
     }
 
     async fn peek(&self, topic: &str, group: &str, max: usize) -> Result<Vec<Peeked>> {
-        let sql = "SELECT key, headers, payload FROM ferrybus_messages WHERE id IN (
-            SELECT id FROM ferrybus_messages WHERE owner IS NULL AND queue = $1
-            UNION ALL SELECT id FROM ferrybus_messages WHERE owner IS NOT NULL AND queue = $1
-            ORDER BY id LIMIT $2) ORDER BY id";
-        let select = Statement::new(sql).number(self.queue(topic, group).await?.id);
-        let rows = self.database.read(select.number(max as i64)).await?;
-        let peeked = rows.into_iter().map(|row| {
-            let (key, headers, payload) = (row.bytes(0)?, row.bytes(1)?, row.bytes(2)?);
-            let columns = Columns { key, headers: headers.unwrap_or_default(), payload };
-            Ok(Peeked::new(columns.into_message(), None))
-        });
-        peeked.collect()
+        let queue = self.queue(topic, group).await?;
+        let positions = self.database.first_unfinished(queue, max).await?;
+        let messages = self.database.messages(queue, &positions).await?;
+        Ok(messages.into_iter().flatten().map(|message| Peeked::new(message, None)).collect())
     }
 
     async fn instances(&self, _: &str, group: &str) -> Result<Option<u64>> {

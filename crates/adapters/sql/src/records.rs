@@ -1,5 +1,4 @@
-//! A group's records, as rows. Their table has a version of its own, so an instance of an earlier
-//! release can still connect once it is there.
+//! A group's records, as rows.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +7,6 @@ use ferrybus_core::adapter::{GroupRecords, async_trait};
 use ferrybus_database::Statement;
 
 use crate::client::Sql;
-use crate::schema::missing_tables;
 
 pub(crate) struct Records {
     pub sql: Sql,
@@ -18,10 +16,6 @@ pub(crate) struct Records {
 
 impl Records {
     async fn queue(&self) -> Result<i64> {
-        let part = Statement::new("SELECT 1 FROM ferrybus_schema WHERE part = 'records'");
-        if self.sql.database.read(part).await?.is_empty() {
-            return Err(missing_tables());
-        }
         Ok(self.sql.queue(&self.topic, &self.group).await?.id)
     }
 }

@@ -34,7 +34,8 @@ impl Sender for TopicSender {
             let _ = counter.compare_exchange(count, 0, Ordering::SeqCst, Ordering::SeqCst);
         }
         let mut unanswered = Unanswered(abandoned);
-        let result = match sql.database.publish(&sql.names.plain(topic.name()), batch).await {
+        let (name, messages) = (sql.names.plain(topic.name()), Vec::from_iter(batch));
+        let result = match sql.database.append(&name, None, &messages).await {
             Ok(false) if !topic.allows_no_group() => Err(errors::no_group(topic.name())),
             stored => stored.map(drop),
         };

@@ -3,21 +3,21 @@ use std::time::Duration;
 
 use ferrybus_core::adapter::{
     BlockedKey, Burial, Delivery, Demand, Lease, Receipt, Retry, Signal, Subscribe, Subscription,
-    async_trait, errors,
+    async_trait, errors, stable_hash,
 };
 use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
-use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::cleaner;
 use crate::client::Sql;
-use crate::database::{Claimed, Member, Queue, Renewal, lease_ran_out};
+use crate::database::{Claim, History, Member, Queue, Renewal, lease_ran_out};
 
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
-/// A smaller claim takes little longer than its commit, so splitting it gains nothing.
-const WORTH_SPLITTING: usize = 256;
+/// A claim's row is read whole whenever a part of it is settled.
+const LARGEST_CLAIM: usize = 2048;
 /// So many renewals take about three leases.
 const LONG_LOCK: usize = 8;
 
@@ -33,9 +33,8 @@ pub(crate) struct SqlSubscription {
     locked_renewals: AtomicUsize,
     /// Topics take turns at being first, so that a busy one starves no other.
     turn: AtomicUsize,
-    /// For each queue, whether its last claim got all that it asked for.
-    has_backlog: Vec<AtomicBool>,
     blocked: Mutex<Vec<BlockedKey>>,
+    _cleaner: cleaner::Running,
 }
 
 impl SqlSubscription {
@@ -47,9 +46,9 @@ impl SqlSubscription {
         let member = sql.database.join(&sql.names.plain(&request.group), sql.lease).await?;
         let (lease, ready, turn) =
             (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
-        let has_backlog = queues.iter().map(|_| AtomicBool::new(false)).collect();
         let (locked_renewals, blocked) = Default::default();
         let instance = Self {
+            _cleaner: sql.cleaner.start(&sql.database),
             sql,
             request,
             queues,
@@ -58,7 +57,6 @@ impl SqlSubscription {
             ready,
             locked_renewals,
             turn,
-            has_backlog,
             blocked,
         };
         instance.check_ready().await?;
@@ -85,31 +83,66 @@ impl SqlSubscription {
         }
     }
 
-    /// One connection keeps one of the server's cores busy, so a backlog is claimed over several.
-    async fn claim(&self, topic: usize, demand: Demand) -> Result<Vec<Claimed>> {
-        let (database, queue) = (&self.sql.database, self.queues[topic]);
-        let is_split = !queue.ordered
-            && demand.messages >= WORTH_SPLITTING
-            && self.has_backlog[topic].load(Ordering::Relaxed);
-        let parts = if is_split { database.writers() } else { 1 };
-        let share = Demand::new(demand.messages / parts, demand.bytes.div_ceil(parts));
-        let of_topic = |blocked: &BlockedKey| (blocked.topic == topic).then(|| blocked.key.clone());
+    async fn claim(&self, topic: usize, demand: Demand) -> Result<Claim> {
+        let of_topic = |it: &BlockedKey| (it.topic == topic).then(|| stable_hash(&it.key) as i64);
         let blocked = Vec::from_iter(self.blocked.lock().iter().filter_map(of_topic));
-        let claim = |_| database.claim(self.member, queue, share, &blocked);
-        let claims = try_join_all((0..parts).map(claim)).await?;
-        let is_full = claims.iter().all(|rows| rows.len() == share.messages);
-        self.has_backlog[topic].store(is_full, Ordering::Relaxed);
-        Ok(claims.into_iter().flatten().collect())
+        let demand = Demand::new(demand.messages.min(LARGEST_CLAIM), demand.bytes);
+        self.sql.database.claim(self.member, self.queues[topic], demand, &blocked).await
     }
 
-    fn deliver(&self, topic: usize, row: Claimed) -> Delivery {
-        let receipt = Receipt::new(topic as u64, row.id as u64);
-        let mut delivery =
-            Delivery::new(receipt, self.lease.clone(), topic, row.columns.into_message());
-        delivery.failure =
-            row.failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok()).map(Box::new);
-        (delivery.redeliveries, delivery.position) = (row.redeliveries, Some(row.id as u64));
-        delivery
+    async fn read(&self, topic: usize, claim: Claim) -> Result<Vec<Delivery>> {
+        let messages = self.sql.database.messages(self.queues[topic], &claim.positions).await?;
+        let (mut deliveries, mut missing) = (Vec::with_capacity(messages.len()), Vec::new());
+        let mut history = claim.history.into_iter().peekable();
+        for (place, (message, position)) in messages.into_iter().zip(claim.positions).enumerate() {
+            let receipt = Receipt::new(claim.id as u64, place as u64);
+            let earlier = history.next_if(|earlier| earlier.place == place);
+            let Some(message) = message else {
+                missing.push(receipt);
+                continue;
+            };
+            let mut delivery = Delivery::new(receipt, self.lease.clone(), topic, message);
+            delivery.position = Some(position as u64);
+            if let Some(History { redeliveries, failure, .. }) = earlier {
+                let failure = failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok());
+                (delivery.redeliveries, delivery.failure) = (redeliveries, failure.map(Box::new));
+            }
+            deliveries.push(delivery);
+        }
+        if !missing.is_empty() {
+            self.report_missing(topic, &missing).await?;
+        }
+        Ok(deliveries)
+    }
+
+    /// Claimed messages are gone if someone has deleted them, or has finished them after our lease ended.
+    async fn report_missing(&self, topic: usize, missing: &[Receipt]) -> Result<()> {
+        if !self.sql.database.acknowledge(self.member.id, missing).await? {
+            return Err(lease_ran_out());
+        }
+        self.check_queues().await?;
+        let cause =
+            "their rows were deleted from `ferrybus_log`; restore them from a backup".into();
+        let count = Some(missing.len() as u64);
+        self.request.monitor.signal(Signal::MessagesLost { topic, count, cause });
+        Ok(())
+    }
+
+    fn fail(&self, error: Error) -> Result<()> {
+        self.lease.lose();
+        self.request.monitor.signal(Signal::Failed(error.clone()));
+        Err(error)
+    }
+
+    async fn check_queues(&self) -> Result<()> {
+        for (topic, queue) in self.request.topics.iter().zip(&self.queues) {
+            let name = self.sql.names.plain(topic.name());
+            let current = self.sql.database.find_queue(&name, &self.request.group).await?;
+            if current.is_none_or(|current| current.id != queue.id) {
+                return self.fail(errors::group_deleted(topic.name()));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -119,20 +152,24 @@ impl Subscription for SqlSubscription {
         let mut poll = FIRST_POLL;
         loop {
             let changed = self.sql.changed.notified();
-            let (mut deliveries, began) = (Vec::new(), Instant::now());
+            let (mut deliveries, mut has_more, began) = (Vec::new(), false, Instant::now());
             let turn = self.turn.fetch_add(1, Ordering::Relaxed) % self.queues.len();
             for topic in (turn..self.queues.len()).chain(0..turn) {
                 if !demand.is_open() {
                     break;
                 }
-                for row in self.claim(topic, demand).await? {
-                    let delivery = self.deliver(topic, row);
-                    demand.take(&delivery.message);
-                    deliveries.push(delivery);
+                let claim = self.claim(topic, demand).await?;
+                has_more |= claim.has_more;
+                if !claim.positions.is_empty() {
+                    let mut taken = self.read(topic, claim).await?;
+                    taken.iter().for_each(|delivery| demand.take(&delivery.message));
+                    deliveries.append(&mut taken);
                 }
             }
             if !deliveries.is_empty() {
                 return Ok(deliveries);
+            } else if has_more {
+                continue;
             }
             // A search through blocked keys and other instances' must not take most of the time.
             if began.elapsed() > FIRST_POLL && self.queues.iter().any(|queue| queue.ordered) {
@@ -144,8 +181,7 @@ impl Subscription for SqlSubscription {
     }
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
-        let ids: Vec<i64> = batch.iter().map(|receipt| receipt.position() as i64).collect();
-        vec![self.sql.database.acknowledge(self.member.id, &ids).await; batch.len()]
+        vec![self.sql.database.acknowledge(self.member.id, batch).await.map(drop); batch.len()]
     }
 
     async fn retry(&self, batch: &[Retry]) -> Vec<Result<()>> {
@@ -157,29 +193,15 @@ impl Subscription for SqlSubscription {
     }
 
     async fn extend(&self, _unfinished: &[Receipt]) -> Result<()> {
-        let fail = |error: Error| {
-            self.lease.lose();
-            self.request.monitor.signal(Signal::Failed(error.clone()));
-            Err(error)
-        };
         match self.sql.database.renew(self.member.id, self.sql.lease).await? {
             Renewal::Renewed => self.locked_renewals.store(0, Ordering::Relaxed),
             Renewal::Locked => {
                 self.note_lock();
                 return Ok(());
             }
-            Renewal::Expired => return fail(lease_ran_out()),
+            Renewal::Expired => return self.fail(lease_ran_out()),
         }
-        for (topic, queue) in self.request.topics.iter().zip(&self.queues) {
-            let current = self
-                .sql
-                .database
-                .find_queue(&self.sql.names.plain(topic.name()), &self.request.group)
-                .await?;
-            if current.is_none_or(|current| current.id != queue.id) {
-                return fail(errors::group_deleted(topic.name()));
-            }
-        }
+        self.check_queues().await?;
         self.check_ready().await
     }
 

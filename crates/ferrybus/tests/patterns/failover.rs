@@ -103,10 +103,10 @@ async fn a_relay_deletes_only_what_it_sent(cluster: &Cluster, broker: &str) {
     bus.provision(&JOBS, "g").await.expect("a group");
     cluster.stop_replicating().await;
     let mut lock = at_broker.begin().await.expect("a transaction");
-    sqlx::raw_sql("LOCK ferrybus_messages").execute(&mut *lock).await.expect("a lock");
+    sqlx::raw_sql("LOCK ferrybus_log").execute(&mut *lock).await.expect("a lock");
     add(&pool, "old").await;
     let _relay = Background::new(outbox.relay(&bus).run_until(pending::<()>()));
-    let sending = "pg_locks WHERE NOT granted AND relation = 'ferrybus_messages'::regclass";
+    let sending = "pg_locks WHERE NOT granted AND relation = 'ferrybus_log'::regclass";
     eventually("the send", async || count(&at_broker, sending).await > 0).await;
 
     cluster.fail_over(&proxy).await;
@@ -115,7 +115,7 @@ async fn a_relay_deletes_only_what_it_sent(cluster: &Cluster, broker: &str) {
     assert_eq!(count(&pool, "ferrybus_outbox WHERE id = 1 AND payload = 'new'").await, 1);
     lock.commit().await.expect("a commit");
     eventually("an empty outbox", async || count(&pool, "ferrybus_outbox").await == 0).await;
-    assert_eq!(count(&at_broker, "ferrybus_messages WHERE payload = 'new'").await, 1);
+    assert_eq!(count(&at_broker, "ferrybus_log WHERE data LIKE '%new'").await, 1);
 }
 
 /// An instance that is too busy to fetch sees no error, and still holds a message with the old id.
@@ -141,7 +141,8 @@ async fn a_consumer_settles_only_what_it_was_given(cluster: &Cluster) {
     })
     .await;
     let pool = connect(&proxy.url).await;
-    assert_eq!(count(&pool, "ferrybus_messages WHERE id = 1 AND payload = 'new'").await, 1);
+    assert_eq!(count(&pool, "ferrybus_log WHERE number = 1 AND data LIKE '%new'").await, 1);
+    assert_eq!(bus.counts("jobs", "g").await.expect("counts").backlog, Some(1));
 }
 
 /// Their connections to the old primary stay open. Each has its own pool, so none fixes another's.

@@ -190,10 +190,16 @@ async fn a_message_with_no_id_is_known_by_its_position_or_a_rule() {
         let ((bus, inbox), broker) = (open(&pool, &url).await, crate::connect(&url).await);
         let by_key = |message: &Message| Some(format!("{:?}", message.key()?));
         let consumer = start(&bus, &inbox.identify_by(by_key), "a").await;
-        for (position, key) in [(7, None), (7, None), (8, None), (9, Some(&b"k"[..])), (10, Some(b"k"))] {
-            let insert = "INSERT INTO ferrybus_messages (id, queue, due_at, key, headers, payload) VALUES ($1, 1, 0, $2, x'', x'6a')";
-            sqlx::query(insert).bind(position).bind(key).execute(&broker).await.unwrap();
-            eventually("an acknowledgement", async || count(&broker, "ferrybus_messages").await == 0).await;
+        // A group that reads nothing keeps the rows from being freed while they are written again.
+        bus.provision(&JOBS, "stopped").await.unwrap();
+        for (number, key) in [(7, "ffffffff"), (7, "ffffffff"), (8, "ffffffff"), (9, "000000016b"), (10, "000000016b")] {
+            let rows = format!(
+                "BEGIN IMMEDIATE; REPLACE INTO ferrybus_log VALUES ({number}, 'jobs', 0, '[0, {size}]', '[]', x'{key}00000000000000016a');
+                INSERT INTO ferrybus_pending VALUES (NULL, 1, NULL, 0, json_array(json_array({number} << 15, {size}, NULL, 0, NULL))); COMMIT",
+                size = key.len() / 2 + 9,
+            );
+            run(&broker, &rows).await;
+            eventually("an acknowledgement", async || count(&broker, "ferrybus_pending").await == 0).await;
         }
         consumer.stop().await.unwrap();
         assert_eq!(effects(&pool).await, ["a j"; 3]);

@@ -65,8 +65,8 @@ async fn a_publish_does_not_overtake_one_that_timed_out() {
         publish(&bus, "first").await.unwrap();
         let trap = "CREATE TABLE gate (); CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql
             AS 'BEGIN LOCK gate; RETURN NEW; END';
-            CREATE TRIGGER wait BEFORE INSERT ON ferrybus_messages
-            FOR EACH ROW WHEN (NEW.payload = 'slow') EXECUTE FUNCTION wait()";
+            CREATE TRIGGER wait BEFORE INSERT ON ferrybus_log
+            FOR EACH ROW WHEN (NEW.data LIKE '%slow') EXECUTE FUNCTION wait()";
         run(&pool, trap).await;
         let mut lock = pool.begin().await.unwrap();
         sqlx::raw_sql("LOCK gate").execute(&mut *lock).await.unwrap();
@@ -75,7 +75,7 @@ async fn a_publish_does_not_overtake_one_that_timed_out() {
         timeout(Duration::from_secs(1), &mut later).await.expect_err("it waits for the other");
         lock.commit().await.unwrap();
         later.await.unwrap();
-        let last = "ferrybus_messages WHERE payload = 'later' AND id = (SELECT max(id) FROM ferrybus_messages)";
+        let last = "ferrybus_log WHERE data LIKE '%later' AND number = (SELECT max(number) FROM ferrybus_log)";
         assert_eq!(count(&pool, last).await, 1);
     }
 }
@@ -117,7 +117,8 @@ async fn a_handler_that_holds_the_write_lock_of_its_brokers_file_finishes() {
         instances.push((consumer.start().await.unwrap(), bus));
     }
     instances[0].1.publish_message(&JOBS, Message::new("job")).await.unwrap();
-    eventually("the acknowledgement", async || count(&pool, "ferrybus_messages").await == 0).await;
+    let backlog = async || instances[0].1.counts("jobs", "g").await.unwrap().backlog;
+    eventually("the acknowledgement", async || backlog().await == Some(0)).await;
     assert_eq!((effects(&pool).await, calls.load(Ordering::SeqCst)), (vec!["done".to_owned()], 1));
     // Neither instance has lost its lease and joined again.
     assert_eq!(count(&pool, "ferrybus_instances WHERE id <= 2").await, 2);

@@ -1,4 +1,4 @@
-//! Every pattern: on SQLite, on the PostgreSQL in `FERRYBUS_TEST_URLS`, and through PgBouncer.
+//! Every pattern, and the SQL broker: on SQLite, on the PostgreSQL in `FERRYBUS_TEST_URLS`, and through PgBouncer.
 
 mod account;
 #[path = "../common/mod.rs"]
@@ -18,6 +18,7 @@ mod proxy;
 mod sagas;
 mod schema;
 mod service;
+mod sql_broker;
 mod streams;
 mod testkit;
 mod tls;

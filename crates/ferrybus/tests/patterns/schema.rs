@@ -96,7 +96,7 @@ async fn everything_works_in_a_database_that_publishes_all_its_tables() {
     let is_sent = async || count(&pool, "ferrybus_outbox").await == 0;
     outbox.relay(&bus).run_until(eventually("the relay", is_sent)).await.unwrap();
     model.wait_for::<Account>("a", 1, Duration::from_secs(90)).await.unwrap();
-    assert_eq!((balances(&pool).await, count(&pool, "ferrybus_messages").await), (vec![5], 1));
+    assert_eq!((balances(&pool).await, count(&pool, "ferrybus_log").await), (vec![5], 1));
 }
 
 #[tokio::test]

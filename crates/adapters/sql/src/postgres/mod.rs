@@ -2,24 +2,25 @@
 
 mod queries;
 
+use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::BrokerUrl;
-use ferrybus_database::{Connections, PostgresUrl, Schema};
+use ferrybus_database::{Connections, PostgresUrl};
 use sqlx::postgres::PgPoolOptions;
 
 use crate::schema;
 
-const CLAIMS: Schema = Schema::new("claims", &[[include_str!("claims-1.sql"), ""]]);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A gateway on the way may have forgotten an older connection without a word.
 const LONGEST_IDLE: Duration = Duration::from_secs(50);
 
 pub(crate) struct Postgres {
     connections: Connections<sqlx::Postgres>,
-    /// Whether the database has the function for that. Without it, the runtime sets their messages aside.
-    leaves_blocked_keys: bool,
+    /// Ids rise, since released claims come back in their order. They start at random, since a
+    /// sequence may repeat its last numbers after a crash or a failover.
+    next_claim: AtomicI64,
 }
 
 impl Postgres {
@@ -32,8 +33,6 @@ impl Postgres {
             .before_acquire(|_, age| Box::pin(async move { Ok(age.idle_for < LONGEST_IDLE) }));
         let connections = PostgresUrl::take(url)?.open(options).await?;
         schema::prepare(&connections, url.provision()).await?;
-        let leaves_blocked_keys =
-            schema::prepare_optional(&connections, &CLAIMS, url.provision()).await?;
-        Ok(Self { connections, leaves_blocked_keys })
+        Ok(Self { connections, next_claim: fastrand::i64(1 << 61..1 << 62).into() })
     }
 }

@@ -1,20 +1,23 @@
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, stable_hash};
+use ferrybus_core::adapter::{Burial, Demand, Receipt, Retry, async_trait};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed, retry_lock_conflicts};
 use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::{Decode, Row, Type, query};
 
 use super::Postgres;
+use crate::batch::{self, Batch};
 use crate::database::{
-    Archived, Buried, Claimed, Columns, Database, Member, Queue, Renewal, lease_ran_out,
+    Archived, Buried, Claim, Database, History, Member, Queue, Renewal, lease_ran_out,
 };
 
 type Query<'a> = sqlx::query::Query<'a, sqlx::Postgres, PgArguments>;
 
+/// Any one send fits, so it is one row.
+const LARGEST_BATCH: usize = 5 << 20;
 const DELETE_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Differs between a primary and the replica that takes its place.
@@ -24,21 +27,14 @@ macro_rules! server {
     };
 }
 
-/// A replica that takes over may lack the last commits, and then gives their ids to new messages.
-/// An instance that still holds the old ones must not claim those, or it would settle the wrong one.
-/// Above `READ COMMITTED` a claim would not see the one before it, so it then returns no row.
-macro_rules! claim_by {
-    ($function:literal) => {
-        concat!(
-            "SELECT CASE WHEN ",
-            server!(),
-            " = $6 THEN ",
-            $function,
-            "($1, $2, $3, $4, $5) END
-            WHERE current_setting('transaction_isolation') = 'read committed'"
-        )
-    };
-}
+/// A replica that takes over may lack the last claims, and then gives their keys to others. An
+/// instance that still holds those must join again. Above `READ COMMITTED` a claim would not see
+/// the one before it, so it then returns no row.
+const CLAIM: &str = concat!(
+    "SELECT * FROM ferrybus_take(CASE WHEN ",
+    server!(),
+    " = $7 THEN $1 END, $2, $3, $4, $5, $6) WHERE current_setting('transaction_isolation') = 'read committed'"
+);
 
 /// The id is random, since a sequence may repeat its last numbers after a failover.
 const JOIN: &str = concat!(
@@ -47,23 +43,22 @@ const JOIN: &str = concat!(
     server!()
 );
 
-/// Binds messages as four arrays: key hashes, keys, headers and payloads.
-fn bind_messages<'q>(statement: Query<'q>, messages: &[Option<&Message>]) -> Query<'q> {
+/// Binds messages as three arrays: keys, headers and payloads.
+fn bind_messages<'q>(statement: Query<'q>, messages: &[&Message]) -> Query<'q> {
     let column = |part: fn(&Message) -> Option<&[u8]>| {
-        Vec::from_iter(messages.iter().map(|message| message.and_then(part)))
+        Vec::from_iter(messages.iter().map(|message| part(message)))
     };
-    let keys = column(|message| Some(message.key()?));
     statement
-        .bind(Vec::from_iter(keys.iter().map(|key| stable_hash(key.unwrap_or_default()) as i64)))
-        .bind(keys)
+        .bind(column(|message| Some(message.key()?)))
         .bind(column(|message| Some(message.headers().as_packed())))
         .bind(column(|message| Some(message.payload()?)))
 }
 
-fn columns(row: &PgRow) -> sqlx::Result<Columns> {
-    let (key, headers, payload) =
-        (row.try_get("key")?, row.try_get("headers")?, row.try_get("payload")?);
-    Ok(Columns { key, headers, payload })
+/// Binds the owner, and receipts as two arrays: claims and places.
+fn settle<'q>(sql: &'static str, owner: i64, batch: impl Iterator<Item = Receipt>) -> Query<'q> {
+    let (claims, places): (Vec<i64>, Vec<i32>) =
+        batch.map(|receipt| (receipt.source() as i64, receipt.position() as i32)).unzip();
+    query(sql).bind(owner).bind(claims).bind(places)
 }
 
 impl Postgres {
@@ -88,7 +83,7 @@ impl Postgres {
         Ok(self.rows(statement, |row| row.try_get(0)).await?.pop().unwrap_or_default())
     }
 
-    /// Deleting a queue locks its messages in another order than a consumer that settles them, so
+    /// Deleting a queue locks its claims in another order than a consumer that settles them, so
     /// PostgreSQL may end the statement for a deadlock. It is then run again.
     async fn delete<'q>(&self, statement: impl Fn() -> Query<'q>) -> Result<()> {
         retry_lock_conflicts(DELETE_PATIENCE, || self.run(statement())).await
@@ -144,40 +139,69 @@ impl Database for Postgres {
         self.connections.until_abandoned_work_ends().await;
     }
 
-    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
-        let publish = query("SELECT ferrybus_publish($1, $2, $3, $4, $5)").bind(topic);
-        self.value(bind_messages(publish, &Vec::from_iter(batch.iter().map(Some)))).await
+    async fn append(&self, topic: &str, only: Option<Queue>, batch: &[&Message]) -> Result<bool> {
+        let mut has_queue = true;
+        for Batch { bounds, hashes, data } in Batch::pack(batch, LARGEST_BATCH) {
+            let append = query("SELECT ferrybus_append($1, $2, $3, $4, $5)").bind(topic);
+            let append = append.bind(only.map(|queue| queue.id)).bind(bounds).bind(hashes);
+            has_queue &= self.value::<bool>(append.bind(data)).await?;
+        }
+        Ok(has_queue)
     }
 
-    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()> {
-        let sql = "INSERT INTO ferrybus_messages (queue, due_at, key_hash, key, headers, payload)
-            SELECT $1, CASE WHEN $2 THEN '-infinity' ELSE now() END, hash, key, headers, payload
-            FROM unnest($3, $4, $5, $6) WITH ORDINALITY AS batch (hash, key, headers, payload, place) ORDER BY place";
-        let messages = Vec::from_iter(batch.iter().copied().map(Some));
-        self.run(bind_messages(query(sql).bind(queue.id).bind(queue.ordered), &messages)).await
+    async fn messages(&self, queue: Queue, positions: &[i64]) -> Result<Vec<Option<Message>>> {
+        let (firsts, counts): (Vec<i64>, Vec<i32>) =
+            batch::runs(positions).map(|run| (run.start, (run.end - run.start) as i32)).unzip();
+        let read = query("SELECT * FROM ferrybus_read_runs($1, $2, $3)").bind(queue.id);
+        let rows = self.connections.query(read.bind(&firsts).bind(&counts)).await?;
+        let (mut rows, mut messages) =
+            (rows.iter().peekable(), Vec::with_capacity(positions.len()));
+        for (first, count) in firsts.into_iter().zip(counts) {
+            let end = messages.len() + count as usize;
+            if let Some(row) = rows.next_if(|row| row.try_get(0).is_ok_and(|it: i64| it == first)) {
+                let bounds: Vec<i32> = row.try_get(1).map_err(failed)?;
+                let data: Option<&[u8]> = row.try_get(2).map_err(failed)?;
+                messages.extend(batch::unpack_run(&bounds, data.unwrap_or_default()));
+            }
+            messages.resize(end, None);
+        }
+        Ok(messages)
+    }
+
+    async fn count_unfinished(&self, queue: Queue) -> Result<i64> {
+        self.value(query("SELECT count(*) FROM ferrybus_unfinished($1)").bind(queue.id)).await
+    }
+
+    async fn first_unfinished(&self, queue: Queue, max: usize) -> Result<Vec<i64>> {
+        let first = query("SELECT * FROM ferrybus_unfinished($1) ORDER BY 1 LIMIT $2");
+        self.rows(first.bind(queue.id).bind(max as i64), |row| row.try_get(0)).await
+    }
+
+    async fn free_space(&self) -> Result<bool> {
+        self.value(query("SELECT ferrybus_free_space()")).await
     }
 
     async fn join(&self, group: &str, lease: Duration) -> Result<Member> {
-        self.run(query("SELECT ferrybus_reap(NULL)")).await?;
+        self.run(query("SELECT ferrybus_end_instances(NULL)")).await?;
         let id = fastrand::i64(1 << 32..);
         let server = self.value(query(JOIN).bind(id).bind(group).bind(lease.as_secs_f64())).await?;
         Ok(Member { id, server })
     }
 
     async fn renew(&self, owner: i64, lease: Duration) -> Result<Renewal> {
-        let renew = query("SELECT ferrybus_renew($1, $2)").bind(owner).bind(lease.as_secs_f64());
+        let renew = query("SELECT ferrybus_extend($1, $2)").bind(owner).bind(lease.as_secs_f64());
         Ok(if self.value(renew).await? { Renewal::Renewed } else { Renewal::Expired })
     }
 
     async fn has_silent_peer(&self, owner: i64) -> Result<bool> {
         let sql = "SELECT true FROM ferrybus_instances AS me JOIN ferrybus_instances AS peer USING (group_name)
                    WHERE me.id = $1 AND peer.renewed_at < me.joined_at
-                   AND peer.id IN (SELECT owner FROM ferrybus_messages WHERE owner IS NOT NULL) LIMIT 1";
+                   AND peer.id IN (SELECT owner FROM ferrybus_pending WHERE owner IS NOT NULL) LIMIT 1";
         self.value(query(sql).bind(owner)).await
     }
 
     async fn leave(&self, owner: i64) -> Result<()> {
-        self.run(query("SELECT ferrybus_reap($1)").bind(owner)).await
+        self.run(query("SELECT ferrybus_end_instances($1)").bind(owner)).await
     }
 
     async fn claim(
@@ -185,80 +209,56 @@ impl Database for Postgres {
         member: Member,
         queue: Queue,
         demand: Demand,
-        blocked: &[Bytes],
-    ) -> Result<Vec<Claimed>> {
-        let [count, bytes] =
-            [demand.messages, demand.bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
-        let claim = if self.leaves_blocked_keys && !blocked.is_empty() {
-            let hashes = Vec::from_iter(blocked.iter().map(|key| stable_hash(key) as i64));
-            query(claim_by!("ferrybus_claim_except")).bind(member.id).bind(queue.id).bind(hashes)
-        } else {
-            query(claim_by!("ferrybus_claim")).bind(member.id).bind(queue.id).bind(queue.ordered)
+        blocked: &[i64],
+    ) -> Result<Claim> {
+        let id = self.next_claim.fetch_add(1, Ordering::Relaxed);
+        let take = query(CLAIM).bind(member.id).bind(queue.id).bind(id).bind(blocked);
+        let bytes = i64::try_from(demand.bytes).unwrap_or(i64::MAX);
+        let take = take.bind(demand.messages as i32).bind(bytes).bind(member.server);
+        let read = |row: PgRow| match row.try_get::<Option<Vec<i64>>, _>("taken")? {
+            Some(taken) => Ok(Some((taken, row.try_get("has_history")?, row.try_get("has_more")?))),
+            None => Ok(None),
         };
-        let claim = claim.bind(count).bind(bytes).bind(member.server);
-        let read = |row: PgRow| row.try_get::<Option<Vec<i64>>, _>(0);
-        let Some(ids) = self.rows(claim, read).await?.pop() else {
+        let Some(answer) = self.rows(take, read).await?.pop() else {
             self.connections.require_transactions();
-            return Ok(Vec::new());
+            return Ok(Claim::default());
         };
-        let ids = ids.ok_or_else(lease_ran_out)?;
-        if ids.is_empty() {
-            return Ok(Vec::new());
+        let (positions, has_history, has_more) = answer.ok_or_else(lease_ran_out)?;
+        let mut history = Vec::new();
+        if has_history {
+            let read = |row: PgRow| {
+                let (place, redeliveries): (i32, i32) = (row.try_get(0)?, row.try_get(1)?);
+                let (place, redeliveries) = (place as usize, redeliveries as u32);
+                Ok(History { place, redeliveries, failure: row.try_get(2)? })
+            };
+            history = self.rows(query("SELECT * FROM ferrybus_history($1)").bind(id), read).await?;
         }
-        let sql =
-            "SELECT id, key, headers, payload, failure, redeliveries FROM ferrybus_read($1, $2)";
-        let read = |row: PgRow| {
-            let (id, failure) = (row.try_get("id")?, row.try_get("failure")?);
-            let redeliveries = row.try_get::<i32, _>("redeliveries")? as u32;
-            Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
-        };
-        let mut claimed = self.rows(query(sql).bind(member.id).bind(ids), read).await?;
-        claimed.sort_by_key(|row| row.id);
-        Ok(claimed)
+        Ok(Claim { id, positions, history, has_more })
     }
 
-    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()> {
-        self.run(query("SELECT ferrybus_acknowledge($1, $2)").bind(owner).bind(ids)).await
+    async fn acknowledge(&self, owner: i64, batch: &[Receipt]) -> Result<bool> {
+        self.value(settle("SELECT ferrybus_complete($1, $2, $3)", owner, batch.iter().copied()))
+            .await
     }
 
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
-        let (ids, delays, failures): (Vec<i64>, Vec<f64>, Vec<String>) = batch
-            .iter()
-            .map(|one| {
-                (one.receipt.position() as i64, one.delay.as_secs_f64(), one.failure.to_json())
-            })
-            .collect();
-        let retry = query("SELECT ferrybus_retry($1, $2, $3, $4)").bind(owner);
-        self.run_leased(retry.bind(ids).bind(delays).bind(failures)).await
+        let (delays, failures): (Vec<f64>, Vec<String>) =
+            batch.iter().map(|one| (one.delay.as_secs_f64(), one.failure.to_json())).unzip();
+        let sql = "SELECT ferrybus_postpone($1, $2, $3, $4, $5)";
+        let retry = settle(sql, owner, batch.iter().map(|one| one.receipt));
+        self.run_leased(retry.bind(delays).bind(failures)).await
     }
 
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
-        let (ids, letters, failures): (Vec<i64>, Vec<&str>, Vec<String>) = batch
+        let (ids, failures, messages): (Vec<&str>, Vec<String>, Vec<&Message>) = batch
             .iter()
-            .map(|one| {
-                (one.receipt.position() as i64, one.letter.id(), one.letter.failure().to_json())
+            .map(|Burial { letter, .. }| {
+                (letter.id(), letter.failure().to_json(), letter.message())
             })
             .collect();
-        let bury = || {
-            let bury = query("SELECT ferrybus_bury($1, $2, $3, $4)").bind(owner);
-            self.run_leased(bury.bind(&ids).bind(&letters).bind(&failures))
-        };
-        let Err(error) = bury().await else { return Ok(()) };
-        // An import may have brought the same id. That copy goes only while its message is still here.
-        let replace = query(
-            "WITH gone AS (
-                 DELETE FROM ferrybus_dead_letters AS dead
-                 USING unnest($2::bigint[], $3::text[]) AS batch (id, letter), ferrybus_messages AS live
-                 WHERE live.id = batch.id AND live.owner = $1 AND (dead.id, dead.queue) = (batch.letter, live.queue)
-                 RETURNING 1
-             ) SELECT count(*) > 0 FROM gone",
-        );
-        if !error.is_temporary()
-            && self.value(replace.bind(owner).bind(&ids).bind(&letters)).await?
-        {
-            return bury().await;
-        }
-        Err(error)
+        let sql = "SELECT ferrybus_reject($1, $2, $3, $4, $5, $6, $7, $8)";
+        let bury = settle(sql, owner, batch.iter().map(|one| one.receipt));
+        self.run_leased(bind_messages(bury.bind(ids).bind(failures), &messages)).await
     }
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {
@@ -279,25 +279,39 @@ impl Database for Postgres {
         let read = |row: PgRow| {
             let (number, id, failure) =
                 (row.try_get("number")?, row.try_get("id")?, row.try_get("failure")?);
-            Ok(Buried { number, id, columns: columns(&row)?, failure })
+            let message = batch::restore(
+                row.try_get("key")?,
+                row.try_get("headers")?,
+                row.try_get("payload")?,
+            );
+            Ok(Buried { number, id, message, failure })
         };
         self.rows(page.bind(max as i64), read).await
     }
 
     async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>> {
-        let (letters, replays): (Vec<&str>, Vec<_>) = batch.iter().copied().unzip();
-        let resolve = query("SELECT ferrybus_resolve($1, $2, $3, $4, $5, $6, $7)").bind(queue.id);
-        self.value(bind_messages(resolve.bind(queue.ordered).bind(letters), &replays)).await
+        let entry = |&(letter, replay): &(_, Option<&Message>)| {
+            let packed = replay.map(|message| {
+                let mut packed = Vec::new();
+                batch::pack_into(&mut packed, message);
+                packed
+            });
+            (letter, replay.map(batch::key_hash), packed)
+        };
+        let (letters, hashes, messages): (Vec<&str>, Vec<_>, Vec<_>) =
+            batch.iter().map(entry).collect();
+        let resolve = query("SELECT ferrybus_resolve_letters($1, $2, $3, $4)").bind(queue.id);
+        self.value(resolve.bind(letters).bind(hashes).bind(messages)).await
     }
 
     async fn import(&self, queue: Queue, batch: &[DeadLetter]) -> Result<()> {
         let sql = "INSERT INTO ferrybus_dead_letters (queue, id, failure, key, headers, payload)
             SELECT $1, id, failure, key, headers, payload
-            FROM unnest($2, $3, $4, $5, $6, $7) WITH ORDINALITY AS batch (id, failure, hash, key, headers, payload, place)
+            FROM unnest($2, $3, $4, $5, $6) WITH ORDINALITY AS batch (id, failure, key, headers, payload, place)
             ORDER BY place ON CONFLICT DO NOTHING";
         let (ids, failures, messages): (Vec<&str>, Vec<String>, Vec<_>) = batch
             .iter()
-            .map(|letter| (letter.id(), letter.failure().to_json(), Some(letter.message())))
+            .map(|letter| (letter.id(), letter.failure().to_json(), letter.message()))
             .collect();
         self.run(bind_messages(query(sql).bind(queue.id).bind(ids).bind(failures), &messages)).await
     }

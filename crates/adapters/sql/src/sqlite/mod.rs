@@ -1,13 +1,18 @@
 //! Opening a SQLite file.
 
+mod claim;
 mod heartbeat;
+mod log;
+mod pending;
 mod queries;
+mod values;
 
 use std::time::Duration;
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, Provision, errors};
 use ferrybus_database::{Connections, failed, retry_lock_conflicts};
+use sqlx::pool::PoolConnection;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, Transaction};
 
@@ -17,6 +22,14 @@ use crate::schema::{self, missing_tables};
 const BUSY_TIMEOUT: Duration = Duration::from_secs(4);
 /// Callers have deadlines of their own.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+/// When a transaction reaches the disk.
+#[derive(Clone, Copy)]
+enum Commit {
+    Synced,
+    /// With the next synced one. Only a power cut can undo it, and that ends every instance too.
+    Lazy,
+}
 
 pub(crate) struct Sqlite {
     /// One connection, since SQLite has one writer and a fair queue beats its busy loop.
@@ -73,9 +86,16 @@ impl Sqlite {
 
     /// Waits for the write lock, which a handler may hold for as long as it runs. A transaction
     /// that upgrades to the lock could fail without waiting.
-    async fn begin(&self) -> Result<Transaction<'static, sqlx::Sqlite>> {
-        let begin =
-            || async { self.writer.pool().begin_with("BEGIN IMMEDIATE").await.map_err(failed) };
+    async fn begin(&self, commit: Commit) -> Result<Transaction<'static, sqlx::Sqlite>> {
+        let sql = match commit {
+            Commit::Synced => "PRAGMA synchronous = FULL; BEGIN IMMEDIATE",
+            Commit::Lazy => "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE",
+        };
+        let begin = || async { self.writer.pool().begin_with(sql).await.map_err(failed) };
         retry_lock_conflicts(LONGEST_WAIT, begin).await
+    }
+
+    async fn reader(&self) -> Result<PoolConnection<sqlx::Sqlite>> {
+        self.readers.pool().acquire().await.map_err(failed)
     }
 }

@@ -1,84 +1,51 @@
 use std::ops::RangeInclusive;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use bytes::Bytes;
-use ferrybus_core::adapter::{Burial, Demand, Retry, async_trait, unix_millis};
+use ferrybus_core::adapter::{Burial, Demand, Receipt, Retry, async_trait};
 use ferrybus_core::{DeadLetter, Message, Result};
 use ferrybus_database::{Dialect, Statement, failed};
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
-use sqlx::{QueryBuilder, Row, SqliteConnection, Transaction, query, query_as, query_scalar};
+use sqlx::{Row, SqliteConnection, Transaction, query, query_as, query_scalar};
 use tokio::time::timeout;
 
-use super::Sqlite;
-use crate::database::{
-    Archived, Buried, Claimed, Columns, Database, Member, Queue, Renewal, lease_ran_out,
-};
+use super::claim::Plan;
+use super::pending::{self, Entry};
+use super::values::{in_time, now};
+use super::{Commit, Sqlite, log};
+use crate::batch;
+use crate::database::{Archived, Buried, Claim, Database, Member, Queue, Renewal, lease_ran_out};
 
 type SqliteQuery<'q> = Query<'q, sqlx::Sqlite, SqliteArguments>;
 
-/// Holds for a row that instance ?1 may take from queue ?2, at time ?3. ?4 says whether keys count.
-macro_rules! claimable {
+/// So many bytes are freed in one transaction, which holds up every other writer.
+const TRIM_STEP: i64 = 2 << 20;
+
+/// The position of each message that queue ?1 has not finished.
+macro_rules! unfinished {
     () => {
-        "+queue = ?2 AND owner IS NULL AND due_at <= ?3 AND NOT (?4 AND EXISTS (
-            SELECT 1 FROM ferrybus_messages INDEXED BY ferrybus_messages_owned
-            WHERE queue = ?2 AND key = free.key AND owner IS NOT NULL AND owner <> ?1))"
+        "SELECT value ->> 0 FROM (
+            SELECT entries FROM ferrybus_pending WHERE queue = ?1 AND owner IS NULL UNION ALL
+            SELECT entries FROM ferrybus_pending WHERE queue = ?1 AND owner IS NOT NULL
+        ), json_each(entries) WHERE type = 'array'
+        UNION ALL
+        SELECT number << 15 | (key - 1) FROM ferrybus_cursors AS cursor JOIN ferrybus_queues AS owning ON owning.id = cursor.queue
+        CROSS JOIN ferrybus_log AS batch ON batch.topic = owning.topic AND number >= next >> 15, json_each(bounds)
+        WHERE cursor.queue = ?1 AND coalesce(batch.queue, ?1) = ?1 AND key > 0 AND number << 15 | (key - 1) >= next"
     };
 }
 
-fn in_time(from_now: Duration) -> i64 {
-    unix_millis(SystemTime::now() + from_now) as i64
-}
-
-fn now() -> i64 {
-    in_time(Duration::ZERO)
-}
-
-/// SQLite has no arrays, and `json_each` takes a list of any length in one prepared statement.
-fn json_list(ids: impl Iterator<Item = i64>) -> String {
-    format!("{:?}", ids.collect::<Vec<_>>())
-}
-
-fn hex_list(keys: &[Bytes]) -> String {
-    format!("{:?}", Vec::from_iter(keys.iter().map(|key| format!("{key:x}"))))
-}
-
-fn columns(row: &SqliteRow) -> sqlx::Result<Columns> {
-    Ok(Columns {
-        key: row.try_get("key")?,
-        headers: row.try_get("headers")?,
-        payload: row.try_get("payload")?,
-    })
-}
-
-async fn insert(
-    connection: &mut SqliteConnection,
-    queue: Queue,
-    messages: &[&Message],
-) -> Result<()> {
-    let due_at = if queue.ordered { 0 } else { now() };
-    let mut rest = messages;
-    // Sizes that are powers of two need only a few prepared statements.
-    while let Some(chunk) =
-        rest.len().checked_ilog2().and_then(|log| rest.split_off(..1 << log.min(8)))
-    {
-        let mut insert = QueryBuilder::new(
-            "INSERT INTO ferrybus_messages (queue, due_at, key, headers, payload) ",
-        );
-        insert.push_values(chunk, |mut row, message| {
-            row.push_bind(queue.id).push_bind(due_at).push_bind(message.key().map(|key| &key[..]));
-            row.push_bind(message.headers().as_packed())
-                .push_bind(message.payload().map(|payload| &payload[..]));
-        });
-        insert.build().execute(&mut *connection).await.map_err(failed)?;
-    }
-    Ok(())
-}
-
-fn free(owner: i64, died: bool) -> SqliteQuery<'static> {
-    let sql = "UPDATE ferrybus_messages INDEXED BY ferrybus_messages_owned
-               SET owner = NULL, redeliveries = redeliveries + ? WHERE owner IS NOT NULL AND owner = ?";
-    query(sql).bind(died).bind(owner)
+fn insert_dead_letter(queue: i64, letter: &DeadLetter) -> SqliteQuery<'static> {
+    let sql = "INSERT INTO ferrybus_dead_letters (id, queue, failure, key, headers, payload)
+               VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
+    let message = letter.message();
+    query(sql)
+        .bind(letter.id())
+        .bind(queue)
+        .bind(letter.failure().to_json())
+        .bind(message.key().map(|key| &key[..]))
+        .bind(message.headers().as_packed())
+        .bind(message.payload().map(|payload| &payload[..]))
 }
 
 fn remove_instance(owner: i64) -> SqliteQuery<'static> {
@@ -101,7 +68,7 @@ async fn execute_and_commit(
 
 impl Sqlite {
     async fn execute(&self, statements: Vec<SqliteQuery<'_>>) -> Result<()> {
-        execute_and_commit(self.begin().await?, statements).await
+        execute_and_commit(self.begin(Commit::Synced).await?, statements).await
     }
 
     /// Releases the messages of any instance whose lease has expired.
@@ -110,24 +77,21 @@ impl Sqlite {
             query_scalar::<_, i64>("SELECT id FROM ferrybus_instances WHERE expires_at < ?");
         for owner in expired.bind(now()).fetch_all(&mut *connection).await.map_err(failed)? {
             if !self.heartbeats.is_alive(owner) {
-                for statement in [free(owner, true), remove_instance(owner)] {
-                    statement.execute(&mut *connection).await.map_err(failed)?;
-                }
+                remove_instance(owner).execute(&mut *connection).await.map_err(failed)?;
                 self.heartbeats.remove(owner);
             }
         }
-        Ok(())
+        pending::release(connection, None).await
     }
 
     /// Begins a transaction, if the instance still has its lease.
-    async fn begin_as(&self, owner: i64) -> Result<Transaction<'static, sqlx::Sqlite>> {
-        let mut tx = self.begin().await?;
-        let alive = find_instance(owner).fetch_optional(&mut *tx).await.map_err(failed)?;
-        alive.map(|_| tx).ok_or_else(lease_ran_out)
-    }
-
-    async fn execute_as(&self, owner: i64, statements: Vec<SqliteQuery<'_>>) -> Result<()> {
-        execute_and_commit(self.begin_as(owner).await?, statements).await
+    async fn begin_as(
+        &self,
+        owner: i64,
+        commit: Commit,
+    ) -> Result<Option<Transaction<'static, sqlx::Sqlite>>> {
+        let mut tx = self.begin(commit).await?;
+        Ok(find_instance(owner).fetch_optional(&mut *tx).await.map_err(failed)?.map(|_| tx))
     }
 }
 
@@ -187,28 +151,44 @@ impl Database for Sqlite {
         .await
     }
 
-    async fn publish(&self, topic: &str, batch: &[Message]) -> Result<bool> {
-        let mut tx = self.begin().await?;
-        let sql = "SELECT id, ordered FROM ferrybus_queues JOIN ferrybus_topics ON name = topic WHERE topic = ?";
-        let queues: Vec<(i64, bool)> =
-            query_as(sql).bind(topic).fetch_all(&mut *tx).await.map_err(failed)?;
-        for &(id, ordered) in &queues {
-            insert(&mut tx, Queue { id, ordered }, &Vec::from_iter(batch)).await?;
-        }
-        tx.commit().await.map_err(failed)?;
-        Ok(!queues.is_empty())
+    async fn append(&self, topic: &str, only: Option<Queue>, batch: &[&Message]) -> Result<bool> {
+        let mut tx = self.begin(Commit::Synced).await?;
+        let has_queue = log::append(&mut tx, topic, only, batch).await?;
+        tx.commit().await.map_err(failed).map(|()| has_queue)
     }
 
-    async fn enqueue(&self, queue: Queue, batch: &[&Message]) -> Result<()> {
-        let mut tx = self.begin().await?;
-        insert(&mut tx, queue, batch).await?;
-        tx.commit().await.map_err(failed)
+    async fn messages(&self, _: Queue, positions: &[i64]) -> Result<Vec<Option<Message>>> {
+        log::messages(&mut *self.reader().await?, positions).await
+    }
+
+    async fn count_unfinished(&self, queue: Queue) -> Result<i64> {
+        let count = query_scalar(concat!("SELECT count(*) FROM (", unfinished!(), ")"));
+        count.bind(queue.id).fetch_one(self.readers.pool()).await.map_err(failed)
+    }
+
+    async fn first_unfinished(&self, queue: Queue, max: usize) -> Result<Vec<i64>> {
+        let first = query_scalar(concat!(unfinished!(), " ORDER BY 1 LIMIT ?2")).bind(queue.id);
+        first.bind(max as i64).fetch_all(self.readers.pool()).await.map_err(failed)
+    }
+
+    async fn free_space(&self) -> Result<bool> {
+        let (spent, mut bytes) = (log::spent(&mut *self.reader().await?).await?, 0);
+        let ends_step = |batch: &log::Spent| {
+            bytes += batch.size;
+            bytes / TRIM_STEP > (bytes - batch.size) / TRIM_STEP
+        };
+        for step in Vec::from_iter(spent.split_inclusive(ends_step)) {
+            let mut tx = self.begin(Commit::Lazy).await?;
+            log::trim(&mut tx, step).await?;
+            tx.commit().await.map_err(failed)?;
+        }
+        Ok(bytes > 8 * TRIM_STEP)
     }
 
     async fn join(&self, group: &str, lease: Duration) -> Result<Member> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin(Commit::Synced).await?;
         self.reap(&mut tx).await?;
-        let sql = "INSERT INTO ferrybus_instances (group_name, joined_at, renewed_at, expires_at) VALUES (?1, ?2, ?2, ?3)";
+        let sql = "INSERT INTO ferrybus_instances (group_name, joined_at, renewed_at, expires_at, schema) VALUES (?1, ?2, ?2, ?3, 2)";
         let joined = query(sql)
             .bind(group)
             .bind(now())
@@ -221,7 +201,7 @@ impl Database for Sqlite {
     }
 
     async fn renew(&self, owner: i64, lease: Duration) -> Result<Renewal> {
-        let Ok(begun) = timeout(lease / 8, self.begin()).await else {
+        let Ok(begun) = timeout(lease / 8, self.begin(Commit::Synced)).await else {
             self.heartbeats.renew(owner, lease)?;
             let alive = find_instance(owner).fetch_optional(self.readers.pool()).await;
             return Ok(alive.map_err(failed)?.map_or(Renewal::Expired, |_| Renewal::Locked));
@@ -246,13 +226,16 @@ impl Database for Sqlite {
         let sql = "SELECT EXISTS (
             SELECT 1 FROM ferrybus_instances AS me JOIN ferrybus_instances AS peer USING (group_name)
             WHERE me.id = ? AND peer.renewed_at < me.joined_at AND peer.id IN (
-                SELECT owner FROM ferrybus_messages INDEXED BY ferrybus_messages_owned WHERE owner IS NOT NULL))";
+                SELECT owner FROM ferrybus_pending INDEXED BY ferrybus_pending_claimed WHERE owner IS NOT NULL))";
         query_scalar(sql).bind(owner).fetch_one(self.readers.pool()).await.map_err(failed)
     }
 
     async fn leave(&self, owner: i64) -> Result<()> {
         self.heartbeats.remove(owner);
-        self.execute_as(owner, vec![free(owner, false), remove_instance(owner)]).await
+        let mut tx = self.begin(Commit::Synced).await?;
+        remove_instance(owner).execute(&mut *tx).await.map_err(failed)?;
+        pending::release(&mut tx, Some(owner)).await?;
+        tx.commit().await.map_err(failed)
     }
 
     async fn claim(
@@ -260,77 +243,45 @@ impl Database for Sqlite {
         Member { id: owner, .. }: Member,
         queue: Queue,
         demand: Demand,
-        blocked: &[Bytes],
-    ) -> Result<Vec<Claimed>> {
-        // The search may pass over a long backlog of other instances' keys, so it takes no lock.
-        let sql = concat!(
-            "SELECT id, coalesce(length(payload), 0) + length(headers) FROM ferrybus_messages AS free
-             WHERE queue = ?2 AND (?6 = '[]' OR key IS NULL OR key NOT IN (SELECT unhex(value) FROM json_each(?6))) AND ",
-            claimable!(),
-            " ORDER BY due_at, id LIMIT ?5"
-        );
-        let search = query_as::<_, (i64, i64)>(sql).bind(owner).bind(queue.id).bind(now());
-        let search =
-            search.bind(queue.ordered).bind(demand.messages as i64).bind(hex_list(blocked));
-        let candidates = search.fetch_all(self.readers.pool()).await.map_err(failed)?;
-        if candidates.is_empty() {
-            return Ok(Vec::new());
+        blocked: &[i64],
+    ) -> Result<Claim> {
+        // The search may pass over a long backlog of skipped keys, so the first one takes no lock.
+        let plan = Plan::make(&mut *self.reader().await?, owner, queue, demand, blocked).await?;
+        let Some(plan) = plan else { return Ok(Claim::default()) };
+        let mut tx = self.begin_as(owner, Commit::Lazy).await?.ok_or_else(lease_ran_out)?;
+        let mut claim = plan.store(&mut tx).await?;
+        if claim.is_none()
+            && let Some(plan) = Plan::make(&mut tx, owner, queue, demand, blocked).await?
+        {
+            claim = plan.store(&mut tx).await?;
         }
-        let mut room = demand.bytes as i64;
-        let ids = candidates.into_iter().map_while(|(id, size)| {
-            let fits = room > 0;
-            room -= size;
-            fits.then_some(id)
-        });
-        let mut tx = self.begin_as(owner).await?;
-        let sql = concat!(
-            "UPDATE ferrybus_messages AS free SET owner = ?1
-             WHERE id IN (SELECT value FROM json_each(?5)) AND ",
-            claimable!(),
-            " RETURNING id, key, headers, payload, failure, redeliveries"
-        );
-        let take = query(sql).bind(owner).bind(queue.id).bind(now()).bind(queue.ordered);
-        let take = take.bind(json_list(ids)).try_map(|row: SqliteRow| {
-            let (id, failure, redeliveries) =
-                (row.try_get("id")?, row.try_get("failure")?, row.try_get("redeliveries")?);
-            Ok(Claimed { id, columns: columns(&row)?, failure, redeliveries })
-        });
-        let mut claimed = take.fetch_all(&mut *tx).await.map_err(failed)?;
-        tx.commit().await.map_err(failed)?;
-        claimed.sort_by_key(|row| row.id);
-        Ok(claimed)
+        tx.commit().await.map_err(failed).map(|()| claim.unwrap_or_default())
     }
 
-    async fn acknowledge(&self, owner: i64, ids: &[i64]) -> Result<()> {
-        let sql = "DELETE FROM ferrybus_messages WHERE id IN (SELECT value FROM json_each(?)) AND owner = ?";
-        self.execute(vec![query(sql).bind(json_list(ids.iter().copied())).bind(owner)]).await
+    async fn acknowledge(&self, owner: i64, batch: &[Receipt]) -> Result<bool> {
+        let Some(mut tx) = self.begin_as(owner, Commit::Lazy).await? else { return Ok(false) };
+        pending::finish(&mut tx, owner, batch.iter().copied()).await?;
+        tx.commit().await.map_err(failed).map(|()| true)
     }
 
     async fn retry(&self, owner: i64, batch: &[Retry]) -> Result<()> {
-        let statement = |retry: &Retry| {
-            query("UPDATE ferrybus_messages SET owner = NULL, redeliveries = 0, due_at = ?, failure = ? WHERE id = ? AND owner = ?")
-                .bind(in_time(retry.delay) + 1)
-                .bind(retry.failure.to_json())
-                .bind(retry.receipt.position() as i64)
-                .bind(owner)
-        };
-        self.execute_as(owner, batch.iter().map(statement).collect()).await
+        let mut tx = self.begin_as(owner, Commit::Synced).await?.ok_or_else(lease_ran_out)?;
+        let finished = pending::finish(&mut tx, owner, batch.iter().map(|it| it.receipt)).await?;
+        for (retry, finished) in batch.iter().zip(finished) {
+            let Some((queue, entry)) = finished else { continue };
+            let entry = Entry { redeliveries: 0, failure: Some(retry.failure.to_json()), ..entry };
+            pending::add(&mut tx, queue, None, in_time(retry.delay) + 1, &[entry]).await?;
+        }
+        tx.commit().await.map_err(failed)
     }
 
     async fn bury(&self, owner: i64, batch: &[Burial]) -> Result<()> {
-        let statements = |Burial { receipt, letter, .. }: &Burial| {
-            let id = receipt.position() as i64;
-            let copy = "INSERT INTO ferrybus_dead_letters (id, failure, queue, key, headers, payload)
-                        SELECT ?, ?, queue, key, headers, payload FROM ferrybus_messages WHERE id = ? AND owner = ?
-                        ON CONFLICT DO NOTHING";
-            [
-                query(copy).bind(letter.id()).bind(letter.failure().to_json()).bind(id).bind(owner),
-                query("DELETE FROM ferrybus_messages WHERE id = ? AND owner = ?")
-                    .bind(id)
-                    .bind(owner),
-            ]
+        let mut tx = self.begin_as(owner, Commit::Synced).await?.ok_or_else(lease_ran_out)?;
+        let finished = pending::finish(&mut tx, owner, batch.iter().map(|it| it.receipt)).await?;
+        let insert = |(burial, finished): (&Burial, Option<(i64, Entry)>)| {
+            Some(insert_dead_letter(finished?.0, &burial.letter))
         };
-        self.execute_as(owner, batch.iter().flat_map(statements).collect()).await
+        execute_and_commit(tx, batch.iter().zip(finished).filter_map(insert).collect()).await
     }
 
     async fn last_dead_letter(&self, queue: Queue) -> Result<i64> {
@@ -353,13 +304,18 @@ impl Database for Sqlite {
         let read = |row: SqliteRow| {
             let (number, id, failure) =
                 (row.try_get("number")?, row.try_get("id")?, row.try_get("failure")?);
-            Ok(Buried { number, id, columns: columns(&row)?, failure })
+            let message = batch::restore(
+                row.try_get("key")?,
+                row.try_get("headers")?,
+                row.try_get("payload")?,
+            );
+            Ok(Buried { number, id, message, failure })
         };
         page.try_map(read).fetch_all(self.readers.pool()).await.map_err(failed)
     }
 
     async fn resolve(&self, queue: Queue, batch: &[(&str, Option<&Message>)]) -> Result<Vec<bool>> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin(Commit::Synced).await?;
         let (mut found, mut replays) = (Vec::new(), Vec::new());
         for (id, replay) in batch {
             let remove = query("DELETE FROM ferrybus_dead_letters WHERE id = ? AND queue = ?")
@@ -369,26 +325,16 @@ impl Database for Sqlite {
             replays.extend(replay.filter(|_| was_there));
             found.push(was_there);
         }
-        insert(&mut tx, queue, &replays).await?;
+        let topic = query_scalar("SELECT topic FROM ferrybus_queues WHERE id = ?").bind(queue.id);
+        let topic: Option<String> = topic.fetch_optional(&mut *tx).await.map_err(failed)?;
+        log::append(&mut tx, &topic.unwrap_or_default(), Some(queue), &replays).await?;
         tx.commit().await.map_err(failed)?;
         Ok(found)
     }
 
     async fn import(&self, queue: Queue, batch: &[DeadLetter]) -> Result<()> {
-        let insert = |letter: &DeadLetter| {
-            let sql =
-                "INSERT INTO ferrybus_dead_letters (id, queue, failure, key, headers, payload)
-                       VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-            let message = letter.message();
-            query(sql)
-                .bind(letter.id())
-                .bind(queue.id)
-                .bind(letter.failure().to_json())
-                .bind(message.key().map(|key| &key[..]))
-                .bind(message.headers().as_packed())
-                .bind(message.payload().map(|payload| &payload[..]))
-        };
-        self.execute(batch.iter().map(insert).collect()).await
+        self.execute(batch.iter().map(|letter| insert_dead_letter(queue.id, letter)).collect())
+            .await
     }
 
     async fn archive(&self, label: &str, batch: &[Archived]) -> Result<()> {
@@ -406,7 +352,7 @@ impl Database for Sqlite {
     }
 
     async fn write(&self, statement: Statement) -> Result<Vec<ferrybus_database::Row>> {
-        let mut tx = self.begin().await?;
+        let mut tx = self.begin(Commit::Synced).await?;
         let rows = statement.on::<sqlx::Sqlite>(&mut tx).await?;
         tx.commit().await.map_err(failed).map(|()| rows)
     }
