@@ -10,7 +10,7 @@ use ferrybus_test_servers::TestBroker;
 use futures_util::future::LocalBoxFuture;
 use tokio::runtime::Runtime;
 
-use crate::job::{Client, GROUP, JOB, Job, Scenario, Subject};
+use crate::job::{Client, JOB, Job, Scenario, Subject};
 use crate::measure::{client, measure};
 use crate::pace::Numbers;
 use crate::report::name_of;
@@ -78,8 +78,8 @@ impl Backend {
                 is_in_process: true,
                 ..ours("memory", 200_000)
             },
-            with_client("sqlite", [40_000, 500, 500], |job| Box::pin(raw::sqlite::connect(job))),
-            with_client("postgres", [30_000, 500, 500], |job| {
+            with_client("sqlite", [300_000, 500, 500], |job| Box::pin(raw::sqlite::connect(job))),
+            with_client("postgres", [300_000, 500, 500], |job| {
                 Box::pin(raw::postgres::connect(job))
             }),
             with_client("kafka", [300_000, 100, 50_000], |job| Box::pin(raw::kafka::connect(job))),
@@ -196,6 +196,7 @@ impl Server {
         let [usual, naive_publish, naive_consume] = self.backend.messages.map(|count| count as f64);
         let messages = match (scenario, subject) {
             (Scenario::Latency, _) => rate * 4.0,
+            (Scenario::HeldSnapshot, _) => 500_000.0,
             (Scenario::OutboxLatency, _) => 300.0,
             (Scenario::EventAppend, _) => 20_000.0,
             (Scenario::EventLoad, _) => 2_000.0,
@@ -222,7 +223,7 @@ impl Server {
         }
     }
 
-    /// Runs a job on a fresh topic. `publish` is followed by `consume`, which checks what was stored.
+    /// Runs a job on a fresh topic. `publish` and `fanout` are followed by `consume`, which checks what was stored.
     pub(crate) fn trip(
         &self,
         job: &Job,
@@ -233,14 +234,17 @@ impl Server {
         }
         self.on_fresh_topic(job, |_| {
             let (mut results, mut job, mut stored) = (Vec::new(), job.clone(), 0);
-            if job.scenario == Scenario::Publish {
+            if job.scenario == Scenario::Fanout {
+                results.push((job.scenario, measure(&job)?));
+                return measure(&Job { scenario: Scenario::Consume, ..job }).map(|_| results);
+            } else if job.scenario == Scenario::Publish {
                 results.push((job.scenario, measure(&job)?));
                 stored = job.total();
                 job.messages =
                     self.job(Scenario::Consume, job.subject, job.payload_bytes, 0.0).messages;
                 job.scenario = Scenario::Consume;
             }
-            let needs_backlog = job.scenario != Scenario::Latency
+            let needs_backlog = !job.scenario.publishes()
                 && !job.scenario.uses_outbox()
                 && job.subject != Subject::Ideal;
             let lacks_backlog = needs_backlog && stored < job.total();
@@ -265,10 +269,14 @@ impl Server {
         work: impl FnOnce(&Bus) -> Result<T>,
     ) -> Result<T> {
         let bus = self.runtime.block_on((self.backend.open)(job.bus_url()))?;
-        self.runtime.block_on(bus.provision(job.topic(), GROUP))?;
+        for group in job.groups() {
+            self.runtime.block_on(bus.provision(job.topic(), group))?;
+        }
         let results = work(&bus);
         self.runtime.block_on(async {
-            bus.delete_group(job.topic(), GROUP).await?;
+            for group in job.groups() {
+                bus.delete_group(job.topic(), group).await?;
+            }
             bus.delete_topic(job.topic()).await?;
             bus.close().await;
             results

@@ -57,6 +57,8 @@ impl Options {
                 Latency,
                 SlowOrdered,
                 RetryMix,
+                Fanout,
+                HeldSnapshot,
                 OutboxRelay,
                 OutboxLatency,
                 EventAppend,
@@ -83,6 +85,8 @@ fn subjects(server: &Server, scenario: Scenario) -> Vec<Subject> {
         Scenario::ConsumeBatch | Scenario::Latency => &[Raw],
         Scenario::SlowOrdered => &[Ideal, Raw],
         Scenario::RetryMix => &[NoFailures],
+        Scenario::Fanout => &[OneGroup],
+        Scenario::HeldSnapshot => &[NoSnapshot],
         Scenario::OutboxRelay => &[Naive, TenfoldBacklog],
         Scenario::OutboxLatency => &[Poller],
         Scenario::EventAppend => &[Raw],
@@ -179,8 +183,9 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
             continue;
         }
         for (scenario, payload_bytes) in options.trips() {
+            let needs_postgres = scenario.uses_event_store() || scenario == Scenario::HeldSnapshot;
             if (scenario.uses_outbox() && backend.name != "kafka")
-                || (scenario.uses_event_store() && backend.name != "postgres")
+                || (needs_postgres && backend.name != "postgres")
                 || (options.peers.is_some() && peers::on(&backend.name, scenario).is_empty())
             {
                 continue;

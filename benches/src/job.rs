@@ -40,6 +40,10 @@ pub enum Scenario {
     SlowOrdered,
     /// Draining a backlog of which 1 % fail once
     RetryMix,
+    /// Publishing to a topic with five groups
+    Fanout,
+    /// Consuming a steady flow while a `REPEATABLE READ` transaction stays open, on PostgreSQL
+    HeldSnapshot,
     /// Relaying a backlog from PostgreSQL to Kafka
     OutboxRelay,
     /// From a commit to its publish, at 50 a second
@@ -53,6 +57,11 @@ pub enum Scenario {
 impl Scenario {
     pub(crate) fn uses_event_store(self) -> bool {
         matches!(self, Self::EventAppend | Self::EventLoad)
+    }
+
+    /// Whether the run publishes its own messages, and so needs no backlog.
+    pub(crate) fn publishes(self) -> bool {
+        matches!(self, Self::Publish | Self::Fanout | Self::Latency | Self::HeldSnapshot)
     }
 
     pub(crate) fn uses_outbox(self) -> bool {
@@ -75,6 +84,10 @@ pub enum Subject {
     Ideal,
     /// ferrybus with no failures.
     NoFailures,
+    /// ferrybus with one group.
+    OneGroup,
+    /// ferrybus with no transaction open.
+    NoSnapshot,
     /// ferrybus with a backlog ten times larger.
     TenfoldBacklog,
     /// A relay that looks every 100 ms.
@@ -83,6 +96,8 @@ pub enum Subject {
     ShortStream,
     /// The `cqrs-es` crate.
     CqrsEs,
+    /// The `pgmq` crate and its SQL.
+    Pgmq,
     /// The `shove` crate.
     Shove,
     /// The `ruststream` crate.
@@ -146,6 +161,14 @@ impl Job {
         let is_ordered =
             (self.scenario, self.subject) == (Scenario::SlowOrdered, Subject::Ferrybus);
         if is_ordered || self.scenario.uses_outbox() { Step::TOPIC } else { Reading::TOPIC }
+    }
+
+    /// The first is the one that consumes.
+    pub fn groups(&self) -> &'static [&'static str] {
+        match (self.scenario, self.subject) {
+            (Scenario::Fanout, Subject::Ferrybus) => &[GROUP, "second", "third", "fourth", "fifth"],
+            _ => &[GROUP],
+        }
     }
 
     pub fn bus_url(&self) -> String {

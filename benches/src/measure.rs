@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::Backend;
 use crate::ferry::Ferry;
-use crate::job::{Client, GROUP, Job, SLOW_CONCURRENCY, SLOW_HANDLER, Scenario, Subject};
+use crate::job::{Client, Job, SLOW_CONCURRENCY, SLOW_HANDLER, Subject};
 use crate::pace::Numbers;
 use crate::run::run;
 use crate::tally::{Measured, Tally};
@@ -29,11 +29,20 @@ pub async fn measure(backend: &Backend, job: &Job) -> Result<Measured> {
     } else if job.scenario.uses_outbox() {
         return crate::outbox::measure((backend.open)(job.bus_url()).await?, job).await;
     }
+    #[cfg(feature = "built-in")]
+    let _snapshot = match (job.scenario, job.subject) {
+        (crate::Scenario::HeldSnapshot, Subject::Ferrybus) => {
+            Some(crate::raw::postgres::hold_snapshot(job).await?)
+        }
+        _ => None,
+    };
     let client = client(backend, job).await?;
     let bus = if backend.is_in_process { Some((backend.open)(job.bus_url()).await?) } else { None };
     if let Some(bus) = &bus {
-        bus.provision(job.topic(), GROUP).await?;
-        if !matches!(job.scenario, Scenario::Publish | Scenario::Latency) {
+        for group in job.groups() {
+            bus.provision(job.topic(), group).await?;
+        }
+        if !job.scenario.publishes() {
             client.publish(Numbers::at_once(0..job.total())).await?;
         }
     }

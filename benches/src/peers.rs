@@ -1,12 +1,14 @@
 //! Which other toolkits take part. Each is a program, built from `benches/peers`.
 
-use crate::Scenario::{self, ConsumeBatch, EventAppend, SlowOrdered};
-use crate::Subject::{self, CqrsEs, Ruststream, Shove, SpringKafka, Watermill};
+use crate::Scenario::{self, ConsumeBatch, EventAppend, Fanout, HeldSnapshot, SlowOrdered};
+use crate::Subject::{self, CqrsEs, Pgmq, Ruststream, Shove, SpringKafka, Watermill};
 
 pub fn on(broker: &str, scenario: Scenario) -> &'static [Subject] {
     match (broker, scenario) {
         ("postgres", EventAppend) => &[CqrsEs],
         _ if scenario.uses_event_store() => &[],
+        (_, Fanout | HeldSnapshot) | ("postgres", SlowOrdered) => &[],
+        ("postgres", _) => &[Pgmq],
         ("kafka", _) => &[Shove, Ruststream, SpringKafka],
         // Watermill has no batch handler, and no order per key within a queue.
         ("rabbitmq", ConsumeBatch | SlowOrdered) => &[Shove, Ruststream],
@@ -16,7 +18,7 @@ pub fn on(broker: &str, scenario: Scenario) -> &'static [Subject] {
 }
 
 pub fn is_peer(subject: Subject) -> bool {
-    matches!(subject, CqrsEs | Shove | Ruststream | Watermill | SpringKafka)
+    matches!(subject, CqrsEs | Pgmq | Shove | Ruststream | Watermill | SpringKafka)
 }
 
 /// How many messages a peer needs, as a multiple of the usual number.

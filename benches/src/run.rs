@@ -12,11 +12,24 @@ use crate::tally::{Mark, Measured, Tally};
 /// A run that has lost a message would wait for ever.
 const PATIENCE: Duration = Duration::from_secs(600);
 
+/// In a steady flow, the publisher sends so many at a time, and stays at most twice as far ahead.
+const FLOW_STEP: u64 = 5000;
+
+async fn flow(client: &dyn Client, tally: &Tally, total: u64) -> Result<()> {
+    for first in (0..total).step_by(FLOW_STEP as usize) {
+        while tally.count() + FLOW_STEP < first {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        client.publish(Numbers::at_once(first..total.min(first + FLOW_STEP))).await?;
+    }
+    Ok(())
+}
+
 pub async fn run(client: &dyn Client, job: &Job) -> Result<Measured> {
     let (tally, timed) = (Arc::new(Tally::new(job)), job.warm_up()..job.total());
     let running = async {
         match job.scenario {
-            Scenario::Publish => {
+            Scenario::Publish | Scenario::Fanout => {
                 client.publish(Numbers::at_once(0..job.warm_up())).await?;
                 let start = Mark::now();
                 client.publish(Numbers::at_once(timed)).await?;
@@ -35,6 +48,9 @@ pub async fn run(client: &dyn Client, job: &Job) -> Result<Measured> {
                         .await
                 };
                 tokio::try_join!(client.consume(tally.clone()), offer)?;
+            }
+            Scenario::HeldSnapshot => {
+                tokio::try_join!(client.consume(tally.clone()), flow(client, &tally, job.total()))?;
             }
             _ => client.consume(tally.clone()).await?,
         }

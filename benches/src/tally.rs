@@ -97,8 +97,12 @@ impl Tally {
         count >= self.total
     }
 
+    pub fn count(&self) -> u64 {
+        self.count.load(Ordering::Acquire)
+    }
+
     pub fn is_complete(&self) -> bool {
-        self.count.load(Ordering::Acquire) >= self.total
+        self.count() >= self.total
     }
 
     pub async fn warmed_up(&self) {

@@ -19,11 +19,11 @@ fn every_scenario_is_reported_and_a_later_run_replaces_only_its_own_rows() {
     let first = compare(folder.path(), &["sqlite", "--full"], "bench.json");
     let count = |scenario: &str| first.iter().filter(|row| row["scenario"] == scenario).count();
     let scenarios = ["publish", "consume", "consume_batch", "latency", "slow_ordered", "retry_mix"];
-    assert_eq!(scenarios.map(count), [9, 9, 2, 2, 3, 2]);
+    assert_eq!((scenarios.map(count), count("fanout")), ([9, 9, 2, 2, 3, 2], 2));
     assert!(first.iter().all(|row| row["msgs_per_sec"].as_f64() > Some(0.0) && row["runs"] == 1));
-    let second = compare(folder.path(), &["sqlite", "retry_mix"], "bench.json");
+    let second = compare(folder.path(), &["sqlite", "fanout"], "bench.json");
     assert!(
-        second.len() == first.len() && second[..25] == first[..25] && second[25..] != first[25..]
+        second.len() == first.len() && second[..27] == first[..27] && second[27..] != first[27..]
     );
     let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
     assert!(read("bench.html").contains("slow_ordered"));

@@ -86,6 +86,9 @@ func publish(publisher message.Publisher, j job, from, to int, start time.Time) 
 func consume(j job) *tally {
 	counted := newTally(j)
 	handle := func(received *message.Message) error {
+		if received.Metadata.Get("ce-type") != "bench.reading" {
+			log.Fatal("another type")
+		}
 		var decoded reading
 		check(json.Unmarshal(received.Payload, &decoded))
 		if counted.add(decoded.Number) && j.Scenario == "retry_mix" && decoded.Number%100 == 0 {

@@ -8,7 +8,7 @@ use ferrybus::adapter::{BrokerUrl, async_trait};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use sqlx::postgres::PgPoolOptions;
-use sqlx::{AssertSqlSafe, PgPool, query, query_as};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool, query, query_as, raw_sql};
 
 use super::{Stamp, batch_size, handle_row, payloads};
 use crate::job::{Client, Job};
@@ -24,6 +24,15 @@ pub async fn connect(job: Job) -> Result<Box<dyn Client>> {
     let create = "CREATE TABLE IF NOT EXISTS TABLE_NAME (id bigserial PRIMARY KEY, headers text, payload bytea)";
     query(table.sql(create)).execute(&table.1).await?;
     Ok(Box::new(table))
+}
+
+/// The transaction also has an id, as one that has written does. It ends with the connection.
+pub async fn hold_snapshot(job: &Job) -> Result<PgConnection> {
+    let mut report = PgConnection::connect(&BrokerUrl::parse(&job.url)?.without_options()?).await?;
+    raw_sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT txid_current()")
+        .execute(&mut report)
+        .await?;
+    Ok(report)
 }
 
 impl Table {

@@ -13,6 +13,7 @@ mod run;
 #[path = "../../../src/tally.rs"]
 mod tally;
 mod with_cqrs_es;
+mod with_pgmq;
 mod with_ruststream;
 mod with_shove;
 mod work;
@@ -26,6 +27,8 @@ use ferrybus::adapter::BrokerUrl;
 use crate::job::{Job, Reading, Subject};
 use crate::pace::Numbers;
 use crate::tally::Measured;
+
+const TYPE: &str = "ce-type";
 
 /// shove's topics are statics, and their names come from the job.
 static JOB: LazyLock<Job> = LazyLock::new(|| {
@@ -48,7 +51,7 @@ fn headers() -> [(&'static str, String); 7] {
         ("ce-source", "/bench".into()),
         ("ce-specversion", "1.0".into()),
         ("ce-time", format!("{:.3}", jiff::Timestamp::now())),
-        ("ce-type", Reading::NAME.into()),
+        (TYPE, Reading::NAME.into()),
         ("content-type", "application/json".into()),
     ]
 }
@@ -56,6 +59,7 @@ fn headers() -> [(&'static str, String); 7] {
 async fn measure() -> Result<Measured> {
     let client = match JOB.subject {
         Subject::CqrsEs => return with_cqrs_es::measure().await,
+        Subject::Pgmq => with_pgmq::connect().await?,
         Subject::Shove => with_shove::connect().await?,
         _ => with_ruststream::connect().await?,
     };

@@ -18,7 +18,7 @@ use crate::job::{
 use crate::pace::Numbers;
 use crate::tally::Tally;
 use crate::work::{RETRY_DELAY, Work};
-use crate::{JOB, address, headers, is_kafka};
+use crate::{JOB, TYPE, address, headers, is_kafka};
 
 struct Each(Arc<Work>);
 struct Many(Arc<Work>);
@@ -28,15 +28,16 @@ impl Handle<Reading> for Each {
         &self,
         reading: &Reading,
         _: &(),
-        _: &mut Context<'_>,
+        cx: &mut Context<'_>,
     ) -> Result<(), HandlerOutcome> {
-        match self.0.handle(reading.number).await {
+        match self.0.route(cx.headers().get_str(TYPE), reading.number).await {
             true => Ok(()),
             false => Err(HandlerOutcome::retry_after(RETRY_DELAY)),
         }
     }
 }
 
+/// A batch handler is given no message's headers, so it cannot route.
 impl Handle<[Reading]> for Many {
     async fn handle(
         &self,

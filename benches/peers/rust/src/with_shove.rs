@@ -1,4 +1,4 @@
-//! shove. Its fastest publish is `publish_batch`, which takes no headers.
+//! shove. Its `publish_batch` takes no headers, so each message is published by itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::job::{BATCH, BATCH_WAIT, Client, KEYS, Reading, SLOW_CONCURRENCY, Sce
 use crate::pace::Numbers;
 use crate::tally::Tally;
 use crate::work::{RETRY_DELAY, Work};
-use crate::{JOB, address, headers, is_kafka};
+use crate::{JOB, TYPE, address, headers, is_kafka};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const SHARDS: u16 = 6;
@@ -36,13 +36,17 @@ shove::define_sequenced_topic!(
     topology().sequenced(SequenceFailure::Skip).routing_shards(SHARDS).build()
 );
 
+fn type_of(about: &MessageMetadata) -> Option<&str> {
+    about.headers.get(TYPE).map(String::as_str)
+}
+
 struct Handler;
 
 impl<T: Topic<Message = Reading>> MessageHandler<T> for Handler {
     type Context = Arc<Work>;
 
-    async fn handle(&self, reading: Reading, _: MessageMetadata, work: &Arc<Work>) -> Outcome {
-        if work.handle(reading.number).await { Outcome::Ack } else { Outcome::Retry }
+    async fn handle(&self, reading: Reading, about: MessageMetadata, work: &Arc<Work>) -> Outcome {
+        if work.route(type_of(&about), reading.number).await { Outcome::Ack } else { Outcome::Retry }
     }
 }
 
@@ -54,8 +58,8 @@ impl BatchMessageHandler<Readings> for Handler {
         all: Vec<(Reading, MessageMetadata)>,
         work: &Arc<Work>,
     ) -> Outcome {
-        for (reading, _) in all {
-            work.handle(reading.number).await;
+        for (reading, about) in all {
+            work.route(type_of(&about), reading.number).await;
         }
         Outcome::Ack
     }
@@ -129,24 +133,20 @@ impl<B: HasBatchConsumption> Shove<B> {
 impl<B: HasBatchConsumption> Client for Shove<B> {
     async fn publish(&self, numbers: Numbers) -> Result<()> {
         let (is_ordered, text) = (JOB.scenario == Scenario::SlowOrdered, JOB.reading().text);
-        if JOB.fills && !is_ordered {
-            // Headers cost the broker and the consumer time, so the backlog has everyone's.
-            let send = async |number| {
-                let all = headers().into_iter().map(|(name, value)| (name.to_owned(), value));
-                let reading = Reading { number, text: text.clone() };
-                self.publisher.publish_with_headers::<Readings>(&reading, all.collect()).await
-            };
-            return Ok(numbers.each().map(send).buffer_unordered(4096).try_collect().await?);
-        }
-        let send = async |batch: std::ops::Range<u64>| {
-            let all = Vec::from_iter(batch.map(|number| Reading { number, text: text.clone() }));
+        let send = async |number| {
+            let all = headers().into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+            let reading = Reading { number, text: text.clone() };
             match is_ordered {
-                true => self.publisher.publish_batch::<Steps>(&all).await,
-                false => self.publisher.publish_batch::<Readings>(&all).await,
+                true => self.publisher.publish_with_headers::<Steps>(&reading, all).await,
+                false => self.publisher.publish_with_headers::<Readings>(&reading, all).await,
             }
         };
-        let in_flight = if is_ordered { 1 } else { 16 };
-        Ok(numbers.batches(KEYS).map(send).buffer_unordered(in_flight).try_collect().await?)
+        let sends = numbers.each().map(send);
+        Ok(match is_ordered {
+            // A key's next message waits for the confirm of the one before.
+            true => sends.buffered(KEYS as usize).try_collect().await?,
+            false => sends.buffer_unordered(if is_kafka() { 16_384 } else { 1024 }).try_collect().await?,
+        })
     }
 
     async fn consume(&self, tally: Arc<Tally>) -> Result<()> {

@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use ferrybus::IntegrationEvent;
 
 use crate::JOB;
-use crate::job::{KEYS, SLOW_HANDLER, Scenario};
+use crate::job::{KEYS, Reading, SLOW_HANDLER, Scenario};
 use crate::tally::Tally;
 
 pub const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -27,6 +28,11 @@ impl Work {
             next_of_key: (0..KEYS).map(AtomicU64::new).collect(),
             overtaken: AtomicU64::new(0),
         })
+    }
+
+    /// Routes by type, as ferrybus does. A message of another type is not counted, so the run fails.
+    pub async fn route(&self, event_type: Option<&str>, number: u64) -> bool {
+        event_type != Some(Reading::NAME) || self.handle(number).await
     }
 
     /// Returns whether the handler succeeds. Only a message's first attempt counts.

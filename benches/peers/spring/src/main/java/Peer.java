@@ -120,7 +120,13 @@ public final class Peer {
             "max.poll.records", job.is("consume_batch") ? 256 : 2000);
     var properties = new ContainerProperties(job.name("readings"));
     properties.setSyncCommits(false);
-    MessageListener<String, Reading> each = record -> handle(record.value().number());
+    MessageListener<String, Reading> each =
+        record -> {
+          if (!"bench.reading".equals(new String(record.headers().lastHeader("ce_type").value(), UTF_8))) {
+            fail("another type");
+          }
+          handle(record.value().number());
+        };
     BatchMessageListener<String, Reading> batch = records -> records.forEach(each::onMessage);
     properties.setMessageListener(job.is("consume_batch") ? batch : each);
     var json = new JacksonJsonDeserializer<>(Reading.class, false);
