@@ -61,6 +61,20 @@ fn settle<'q>(sql: &'static str, owner: i64, batch: impl Iterator<Item = Receipt
     query(sql).bind(owner).bind(claims).bind(places)
 }
 
+/// Also returns whether any of its messages has a history. `None` if the lease has run out.
+fn read_claim(row: PgRow) -> sqlx::Result<Option<(Claim, bool)>> {
+    let Some(positions) = row.try_get("taken")? else { return Ok(None) };
+    let mut claim = Claim { positions, has_more: row.try_get("has_more")?, ..Claim::default() };
+    if let Some(data) = row.try_get("messages")? {
+        let mut bounds = vec![0];
+        for length in row.try_get::<Vec<i32>, _>("lengths")? {
+            bounds.push(bounds[bounds.len() - 1] + length);
+        }
+        claim.messages = Some(batch::unpack_run(&bounds, data).collect());
+    }
+    Ok(Some((claim, row.try_get("has_history")?)))
+}
+
 impl Postgres {
     async fn rows<T>(
         &self,
@@ -215,15 +229,11 @@ impl Database for Postgres {
         let take = query(CLAIM).bind(member.id).bind(queue.id).bind(id).bind(blocked);
         let bytes = i64::try_from(demand.bytes).unwrap_or(i64::MAX);
         let take = take.bind(demand.messages as i32).bind(bytes).bind(member.server);
-        let read = |row: PgRow| match row.try_get::<Option<Vec<i64>>, _>("taken")? {
-            Some(taken) => Ok(Some((taken, row.try_get("has_history")?, row.try_get("has_more")?))),
-            None => Ok(None),
-        };
-        let Some(answer) = self.rows(take, read).await?.pop() else {
+        let Some(answer) = self.rows(take, read_claim).await?.pop() else {
             self.connections.require_transactions();
             return Ok(Claim::default());
         };
-        let (positions, has_history, has_more) = answer.ok_or_else(lease_ran_out)?;
+        let (claim, has_history) = answer.ok_or_else(lease_ran_out)?;
         let mut history = Vec::new();
         if has_history {
             let read = |row: PgRow| {
@@ -233,7 +243,7 @@ impl Database for Postgres {
             };
             history = self.rows(query("SELECT * FROM ferrybus_history($1)").bind(id), read).await?;
         }
-        Ok(Claim { id, positions, history, has_more })
+        Ok(Claim { id, history, ..claim })
     }
 
     async fn acknowledge(&self, owner: i64, batch: &[Receipt]) -> Result<bool> {

@@ -38,7 +38,7 @@ async fn size(pool: &AnyPool) -> i64 {
     let sql = if is_sqlite(pool).await {
         "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
     } else {
-        run(pool, "UPDATE ferrybus_segments SET rotated_at = now() - interval '2 minutes', check_at = now() - interval '1 second'").await;
+        run(pool, "UPDATE ferrybus_segments SET changed_at = now() - interval '2 minutes', check_at = now() - interval '1 second'").await;
         run(pool, "SELECT ferrybus_free_space()").await;
         "SELECT pg_total_relation_size('ferrybus_log_0') + pg_total_relation_size('ferrybus_log_1')"
     };

@@ -136,7 +136,7 @@ async fn a_role_with_the_grants_of_schema_1_works_and_frees_space() {
         .remove(0)
         .unwrap();
     acknowledge(&*instance, &receive(&*instance, 1, 1000).await).await;
-    run(&pool, "UPDATE ferrybus_segments SET rotated_at = now() - interval '1 hour'").await;
+    run(&pool, "UPDATE ferrybus_segments SET changed_at = now() - interval '1 hour'").await;
     common::eventually("an empty log", async || crate::count(&pool, "ferrybus_log").await == 0)
         .await;
 }

@@ -5,11 +5,11 @@ CREATE FUNCTION ferrybus_cursor(source bigint) RETURNS SETOF ferrybus_cursors LA
 $$;
 
 -- Whoever changes a queue's cursor holds its lock alone. Whoever adds a retry shares the lock.
-CREATE FUNCTION ferrybus_lock_queue(source bigint, is_shared boolean) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION ferrybus_lock_queue(source bigint, is_shared boolean) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE class integer := 'ferrybus_queues'::regclass::oid::integer; key integer := source % 2147483647;
 BEGIN
-    PERFORM ferrybus_require_read_committed();
-    IF is_shared THEN PERFORM pg_advisory_xact_lock_shared(class, key); ELSE PERFORM pg_advisory_xact_lock(class, key); END IF;
+    RETURN ferrybus_require_read_committed()
+        AND CASE WHEN is_shared THEN pg_advisory_xact_lock_shared(class, key) ELSE pg_advisory_xact_lock(class, key) END IS NOT NULL;
 END $$;
 
 CREATE OR REPLACE FUNCTION ferrybus_queue_deleted() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -51,7 +51,7 @@ CREATE FUNCTION ferrybus_held_keys(me bigint, claims bigint[]) RETURNS SETOF big
 $$;
 
 -- Marks messages as done, in rows that `holder` still owns, and deletes each row that is then all done.
-CREATE FUNCTION ferrybus_finish(holder bigint, ids bigint[], places integer[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION ferrybus_finish(holder bigint, ids bigint[], places integer[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE item record; bits varbit; bit_place integer;
 BEGIN
     FOR item IN SELECT id, array_agg(place) AS places FROM unnest(ids, places) AS batch (id, place) GROUP BY id ORDER BY id LOOP
@@ -66,105 +66,136 @@ BEGIN
             UPDATE ferrybus_pending SET done = bits WHERE id = item.id;
         END IF;
     END LOOP;
+    RETURN true;
+END $$;
+
+-- Chooses up to `max_count` unread messages, and skips those of the `excluded` keys. It changes
+-- nothing, and returns where the cursor then is. `passed` counts batches and skipped messages.
+-- `messages` has those that it chose, if they are a few whole batches, and is otherwise NULL.
+CREATE FUNCTION ferrybus_choose_unread(
+    state ferrybus_cursors, excluded bigint[], max_count integer, max_bytes bigint, most_passed integer,
+    OUT positions bigint[], OUT sizes integer[], OUT hashes bigint[], OUT messages bytea,
+    OUT skipped bigint[], OUT skipped_sizes integer[], OUT skipped_hashes bigint[], OUT nexts bigint[], OUT passed integer
+) LANGUAGE plpgsql AS $$
+DECLARE page integer := 8; seen integer; batch record; first bigint; bounds integer[]; keys bigint[]; is_excluded boolean[]; size integer;
+BEGIN
+    positions := '{}'; sizes := '{}'; hashes := '{}'; skipped := '{}'; skipped_sizes := '{}'; skipped_hashes := '{}';
+    nexts := state.nexts; passed := 0; messages := '';
+    LOOP
+        seen := 0;
+        FOR batch IN
+            SELECT *, CASE WHEN excluded <> '{}' THEN ARRAY(SELECT hash IN (SELECT unnest(excluded)) FROM unnest(unread.hashes) AS hash) END AS mask
+            FROM ferrybus_unread(state.topic, nexts, page) AS unread
+        LOOP
+            first := batch.first; bounds := batch.bounds; keys := batch.hashes; is_excluded := batch.mask;
+            IF coalesce(batch.queue, state.queue) = state.queue THEN
+                FOR i IN batch.skip + 1 .. cardinality(bounds) - 1 LOOP
+                    IF max_count <= 0 OR max_bytes <= 0 OR passed >= most_passed THEN
+                        nexts[((first >> 9) & 63) + 1] := first + i - 1;
+                        IF i > batch.skip + 1 THEN messages := NULL; END IF;
+                        RETURN;
+                    END IF;
+                    size := bounds[i + 1] - bounds[i];
+                    IF is_excluded[i] THEN
+                        skipped := array_append(skipped, first + i - 1); skipped_sizes := array_append(skipped_sizes, size);
+                        skipped_hashes := array_append(skipped_hashes, keys[i]); passed := passed + 1;
+                    ELSE
+                        positions := array_append(positions, first + i - 1); sizes := array_append(sizes, size);
+                        IF state.ordered THEN hashes := array_append(hashes, keys[i]); END IF;
+                        max_count := max_count - 1; max_bytes := max_bytes - size;
+                    END IF;
+                END LOOP;
+                messages := CASE WHEN batch.skip = 0 AND skipped = '{}' AND length(messages) + length(batch.data) <= 65536 THEN messages || batch.data END;
+            END IF;
+            nexts[((first >> 9) & 63) + 1] := ((first >> 15) + 1) << 15;
+            passed := passed + 1; seen := seen + 1;
+        END LOOP;
+        EXIT WHEN seen < page OR max_count <= 0 OR max_bytes <= 0 OR passed >= most_passed;
+        page := least(page * 8, 512);
+    END LOOP;
 END $$;
 
 -- Claims waiting messages, and then unread ones. On an ordered topic, it skips the `blocked` keys
--- and those that another instance holds. It returns no messages, since a long answer would wait for
--- the client with the locks held. `taken` is NULL if the lease has run out, or `me` is NULL.
+-- and those that another instance holds. It returns the messages only if they fit a socket's buffer,
+-- since a long answer would wait for the client with the locks held.
+-- `taken` is NULL if the lease has run out, or `me` is NULL.
 CREATE FUNCTION ferrybus_take(
     me bigint, source bigint, claim bigint, blocked bigint[], max_count integer, max_bytes bigint,
-    OUT taken bigint[], OUT has_history boolean, OUT has_more boolean
+    OUT taken bigint[], OUT lengths integer[], OUT messages bytea, OUT has_history boolean, OUT has_more boolean
 ) LANGUAGE plpgsql STRICT
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    -- So many batches and skipped messages are passed in one call, at most.
     most_passed constant integer := 4096;
-    of_topic text; in_order boolean; seen ferrybus_cursors; state ferrybus_cursors; mine ferrybus_pending;
-    excluded bigint[] := '{}'; due bigint := ferrybus_micros(clock_timestamp()); lowest bigint;
-    ids bigint[]; places integer[]; bytes bigint; page integer := 8; passed integer := 0; part record; last bigint;
+    state ferrybus_cursors; earlier ferrybus_cursors; waiting ferrybus_pending; unread record;
+    excluded bigint[] := blocked; due bigint; lowest bigint; ids bigint[]; places integer[]; bytes bigint;
+    is_locked boolean := false; setting text;
 BEGIN
     taken := '{}'; has_history := false; has_more := false;
-    SELECT topic, ordered INTO of_topic, in_order FROM ferrybus_queues JOIN ferrybus_topics ON name = topic WHERE id = source;
-    SELECT * INTO seen FROM ferrybus_cursor(source);
-    IF NOT FOUND THEN RETURN; END IF;
-    IF in_order THEN
-        excluded := blocked || ARRAY(SELECT * FROM ferrybus_held_keys(me, seen.claims));
-        due := 1::bigint << 62;
-    END IF;
-    -- This may pass over a long backlog of skipped keys, so it comes before the lock.
-    lowest := (SELECT rank FROM ferrybus_waiting(source, seen.floor, due, excluded) LIMIT 1);
-    IF lowest IS NULL AND NOT EXISTS (SELECT FROM ferrybus_unread(of_topic, seen.nexts, 1)) THEN RETURN; END IF;
-
-    IF NOT ferrybus_pin(me) THEN taken := NULL; RETURN; END IF;
-    PERFORM ferrybus_lock_queue(source, false);
     SELECT * INTO state FROM ferrybus_cursor(source);
-    IF NOT FOUND THEN RETURN; END IF;
-    IF in_order AND state.version <> seen.version THEN
-        excluded := excluded || ARRAY(SELECT * FROM ferrybus_held_keys(me, state.claims));
-    END IF;
-    -- The search above still holds for the rows that it saw. Those added since have a higher rank, or a new floor.
-    lowest := CASE WHEN in_order AND state.floor >= seen.floor THEN least(lowest, seen.version + 1) ELSE state.floor END;
-
-    SELECT array_agg(id), array_agg(place), coalesce(array_agg(position), '{}'), array_agg(size), array_agg(hash),
-        array_agg(redeliveries), array_agg(failure), coalesce(sum(size), 0), coalesce(bool_or(redeliveries > 0 OR failure IS NOT NULL), false)
-    INTO ids, places, taken, mine.sizes, mine.hashes, mine.redeliveries, mine.failures, bytes, has_history
-    FROM (
-        SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
-        FROM (SELECT * FROM ferrybus_waiting(source, lowest, due, excluded) LIMIT max_count) AS oldest
-    ) AS entry WHERE bytes_before < max_bytes;
-    IF ids IS NOT NULL THEN PERFORM ferrybus_finish(NULL, ids, places); END IF;
-
-    WHILE cardinality(taken) < max_count AND bytes < max_bytes AND NOT has_more LOOP
-        SELECT array_agg(position) FILTER (WHERE is_taken) AS positions, array_agg(size) FILTER (WHERE is_taken) AS sizes,
-            array_agg(hash) FILTER (WHERE is_taken AND in_order) AS hashes, coalesce(sum(size) FILTER (WHERE is_taken), 0) AS bytes,
-            array_agg(position) FILTER (WHERE is_skipped) AS skipped, array_agg(size) FILTER (WHERE is_skipped) AS skipped_sizes,
-            array_agg(hash) FILTER (WHERE is_skipped) AS skipped_hashes,
-            coalesce(array_agg(position) FILTER (WHERE ends_batch), '{}') AS batch_ends, max(position) AS last
-        INTO part FROM (
-            SELECT *, count(*) FILTER (WHERE is_taken) OVER so_far - is_taken::integer AS count_before,
-                coalesce(sum(size) FILTER (WHERE is_taken) OVER so_far, 0) - size * is_taken::integer AS bytes_before
+    due := CASE WHEN state.ordered THEN 1::bigint << 62 ELSE ferrybus_micros(clock_timestamp()) END;
+    lowest := state.floor;
+    -- The search may pass over a long backlog of skipped keys, so it comes before the lock. It is
+    -- made again under the lock if another instance has moved the cursor meanwhile.
+    LOOP
+        IF state.queue IS NULL THEN RETURN; END IF;
+        IF state.claims <> '{}' THEN excluded := excluded || ARRAY(SELECT * FROM ferrybus_held_keys(me, state.claims)); END IF;
+        waiting := NULL; ids := NULL; bytes := 0;
+        PERFORM FROM ferrybus_pending WHERE queue = source AND owner IS NULL AND rank BETWEEN lowest AND due LIMIT 1;
+        IF FOUND THEN
+            SELECT min(rank), array_agg(id), array_agg(place), coalesce(sum(size), 0),
+                array_agg(position), array_agg(size), array_agg(hash), array_agg(redeliveries), array_agg(failure),
+                coalesce(bool_or(redeliveries > 0 OR failure IS NOT NULL), false)
+            INTO waiting.rank, ids, places, bytes,
+                waiting.positions, waiting.sizes, waiting.hashes, waiting.redeliveries, waiting.failures, has_history
             FROM (
-                SELECT position, size, hash, ends_batch, is_ours AND is_free AS is_taken, is_ours AND NOT is_free AS is_skipped FROM (
-                    SELECT first + i AS position, bounds[i + 2] - bounds[i + 1] AS size, hashes[i + 1] AS hash,
-                        i + 2 = cardinality(bounds) AS ends_batch, coalesce(queue = source, true) AS is_ours,
-                        NOT in_order OR coalesce(hashes[i + 1] NOT IN (SELECT unnest(excluded)), true) AS is_free
-                    FROM ferrybus_unread(of_topic, state.nexts, page), generate_series(skip, cardinality(bounds) - 2) AS i
-                    LIMIT greatest(max_count - cardinality(taken), least(passed, 1024))
-                ) AS message
-            ) AS message WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
-        ) AS message WHERE count_before < max_count - cardinality(taken) AND bytes_before < max_bytes - bytes;
-        EXIT WHEN part.last IS NULL;
-
-        taken := taken || part.positions; mine.sizes := mine.sizes || part.sizes; mine.hashes := mine.hashes || part.hashes;
-        bytes := bytes + part.bytes;
-        state.nexts[((part.last >> 9) & 63) + 1] := part.last + 1;
-        FOREACH last IN ARRAY part.batch_ends LOOP
-            state.nexts[((last >> 9) & 63) + 1] := greatest(state.nexts[((last >> 9) & 63) + 1], ((last >> 15) + 1) << 15);
-        END LOOP;
-        IF part.skipped IS NOT NULL THEN
-            INSERT INTO ferrybus_pending (queue, rank, done, positions, sizes, hashes)
-            VALUES (source, state.version + 1, repeat('0', cardinality(part.skipped))::varbit, part.skipped, part.skipped_sizes, part.skipped_hashes);
+                SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+                FROM (SELECT * FROM ferrybus_waiting(source, lowest, due, excluded) LIMIT max_count) AS oldest
+            ) AS entry WHERE bytes_before < max_bytes;
+        ELSE
+            has_history := false;
         END IF;
-        -- Fewer batches than the page, and every message taken, mean the end of the log or of the demand.
-        EXIT WHEN cardinality(part.batch_ends) < page AND part.skipped IS NULL AND part.positions IS NOT NULL;
-        passed := passed + cardinality(part.batch_ends) + coalesce(cardinality(part.skipped), 0);
-        has_more := passed >= most_passed;
-        IF cardinality(part.batch_ends) = page THEN page := least(page * 8, 512); END IF;
-    END LOOP;
-    IF taken = '{}' AND passed = 0 THEN RETURN; END IF;
+        unread := ferrybus_choose_unread(state, excluded, max_count - coalesce(cardinality(ids), 0), max_bytes - bytes, most_passed);
+        IF ids IS NULL AND unread.positions = '{}' AND unread.passed = 0 THEN RETURN; END IF;
+        EXIT WHEN is_locked;
 
+        IF NOT ferrybus_pin(me) THEN taken := NULL; RETURN; END IF;
+        is_locked := ferrybus_lock_queue(source, false);
+        earlier := state;
+        SELECT * INTO state FROM ferrybus_cursor(source);
+        EXIT WHEN state.version = earlier.version;
+        -- The skipped keys that the search passed are still excluded. A row that was added since
+        -- has a higher rank than those, or has lowered the floor.
+        lowest := CASE WHEN state.ordered AND state.floor >= earlier.floor THEN least(waiting.rank, earlier.version + 1) ELSE state.floor END;
+    END LOOP;
+
+    taken := waiting.positions || unread.positions; has_more := unread.passed >= most_passed;
+    IF ids IS NOT NULL THEN
+        PERFORM ferrybus_finish(NULL, ids, places);
+    ELSIF unread.messages IS NOT NULL THEN
+        lengths := unread.sizes; messages := unread.messages;
+    END IF;
+    IF unread.skipped <> '{}' THEN
+        INSERT INTO ferrybus_pending (queue, rank, done, positions, sizes, hashes)
+        SELECT source, state.version + 1, repeat('0', least(cardinality(unread.skipped) - low + 1, 512))::varbit,
+            unread.skipped[low : low + 511], unread.skipped_sizes[low : low + 511], unread.skipped_hashes[low : low + 511]
+        FROM generate_series(1, cardinality(unread.skipped), 512) AS low;
+    END IF;
     IF taken <> '{}' THEN
         INSERT INTO ferrybus_pending VALUES (
-            claim, source, me, 0, repeat('0', cardinality(taken))::varbit, taken, mine.sizes, CASE WHEN in_order THEN mine.hashes END,
-            CASE WHEN has_history THEN mine.redeliveries END, CASE WHEN has_history THEN mine.failures END);
+            claim, source, me, 0, repeat('0', cardinality(taken))::varbit, taken, waiting.sizes || unread.sizes,
+            CASE WHEN state.ordered THEN waiting.hashes || unread.hashes END,
+            CASE WHEN has_history THEN waiting.redeliveries END, CASE WHEN has_history THEN waiting.failures END);
     END IF;
-    UPDATE ferrybus_cursors SET version = version + 1, nexts = state.nexts,
-        floor = least(CASE WHEN in_order THEN version + 1 ELSE due END, (
-            SELECT rank FROM ferrybus_pending WHERE queue = source AND owner IS NULL AND rank >= state.floor ORDER BY rank LIMIT 1)),
-        claims = ARRAY(SELECT id FROM ferrybus_pending WHERE in_order AND id = ANY (state.claims || claim) AND owner IS NOT NULL)
+    IF state.ordered THEN
+        state.claims := ARRAY(SELECT id FROM ferrybus_pending WHERE id = ANY (state.claims || claim) AND owner IS NOT NULL);
+    ELSE
+        -- If a crash of the server undoes this claim, its messages come again. Only keys need more.
+        setting := set_config('synchronous_commit', 'off', true);
+    END IF;
+    UPDATE ferrybus_cursors SET version = version + 1, nexts = unread.nexts, claims = state.claims,
+        floor = least(CASE WHEN ordered THEN version + 1 ELSE due END, (
+            SELECT rank FROM ferrybus_pending WHERE queue = source AND owner IS NULL AND rank >= state.floor ORDER BY rank LIMIT 1))
     WHERE queue = source AND version = state.version;
-    -- If a crash of the server undoes this claim, its messages come again. Only keys need more.
-    IF NOT in_order THEN PERFORM set_config('synchronous_commit', 'off', true); END IF;
 END $$;
 
 CREATE FUNCTION ferrybus_history(claim bigint) RETURNS TABLE (place integer, redeliveries integer, failure text)
@@ -180,8 +211,7 @@ CREATE FUNCTION ferrybus_complete(me bigint, ids bigint[], places integer[]) RET
 SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF NOT ferrybus_pin(me) THEN RETURN false; END IF;
-    PERFORM ferrybus_finish(me, ids, places);
-    RETURN true;
+    RETURN ferrybus_finish(me, ids, places);
 END $$;
 
 CREATE FUNCTION ferrybus_postpone(me bigint, ids bigint[], places integer[], delays float8[], reasons text[]) RETURNS boolean
@@ -196,8 +226,7 @@ BEGIN
     FROM unnest(ids, places, delays, reasons) AS batch (id, place, seconds, reason),
         LATERAL (SELECT * FROM ferrybus_pending WHERE id = batch.id AND owner = me LIMIT 1) AS claim, ferrybus_cursor(claim.queue)
     WHERE get_bit(done, place) = 0;
-    PERFORM ferrybus_finish(me, ids, places);
-    RETURN true;
+    RETURN ferrybus_finish(me, ids, places);
 END $$;
 
 CREATE FUNCTION ferrybus_reject(
@@ -212,8 +241,7 @@ BEGIN
         WITH ORDINALITY AS batch (id, place, letter, reason, key, headers, payload, turn),
         LATERAL (SELECT queue, done FROM ferrybus_pending WHERE id = batch.id AND owner = me LIMIT 1) AS claim
     WHERE get_bit(done, place) = 0 ORDER BY turn ON CONFLICT DO NOTHING;
-    PERFORM ferrybus_finish(me, ids, places);
-    RETURN true;
+    RETURN ferrybus_finish(me, ids, places);
 END $$;
 
 -- Ends an instance that is leaving, if any, and all whose leases have run out. Their claims go to
@@ -250,8 +278,8 @@ CREATE FUNCTION ferrybus_unfinished(source bigint) RETURNS SETOF bigint LANGUAGE
     SELECT position FROM ferrybus_pending AS pending, ferrybus_entries(pending) WHERE queue = source
     UNION ALL
     SELECT (number << 15) | (used << 9) | generate_series(CASE WHEN number = next >> 15 THEN next & 511 ELSE 0 END, count - 1)
-    FROM ferrybus_queues AS owning, ferrybus_cursor(source), ferrybus_stripes(topic) AS used, coalesce(nexts[used + 1], 0) AS next, LATERAL (
+    FROM ferrybus_cursor(source) AS owning, ferrybus_stripes(topic) AS used, coalesce(nexts[used + 1], 0) AS next, LATERAL (
         SELECT number, cardinality(bounds) - 1 AS count FROM ferrybus_log
         WHERE topic = owning.topic AND stripe = used AND number >= next >> 15 AND coalesce(queue, source) = source OFFSET 0
-    ) AS batch WHERE id = source
+    ) AS batch
 $$;

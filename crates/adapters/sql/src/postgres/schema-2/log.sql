@@ -2,13 +2,14 @@
 --
 -- Each step is one call, so a client that freezes holds no lock. The functions rule out table scans,
 -- because a table goes from empty to huge faster than its statistics and cached plans follow.
+-- Starting a statement is most of what a small step costs, so there are few. Helpers return a value,
+-- because an expression starts no statement and PERFORM does.
 
 -- At a higher level, a step would not see the one before it. The client then asks again at this level.
-CREATE FUNCTION ferrybus_require_read_committed() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION ferrybus_require_read_committed() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    IF current_setting('transaction_isolation') NOT LIKE 'read %' THEN
-        RAISE serialization_failure USING MESSAGE = 'the ferrybus functions need READ COMMITTED';
-    END IF;
+    IF current_setting('transaction_isolation') LIKE 'read %' THEN RETURN true; END IF;
+    RAISE serialization_failure USING MESSAGE = 'the ferrybus functions need READ COMMITTED';
 END $$;
 
 CREATE FUNCTION ferrybus_stripes(of_topic text) RETURNS SETOF integer LANGUAGE sql STABLE AS $$
@@ -18,7 +19,7 @@ $$;
 -- A new group starts after the last batch of each stripe.
 CREATE FUNCTION ferrybus_queue_created() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    INSERT INTO ferrybus_cursors VALUES (new.id, 1, 0, ARRAY(
+    INSERT INTO ferrybus_cursors VALUES (new.id, 1, new.topic, (SELECT ordered FROM ferrybus_topics WHERE name = new.topic), 0, ARRAY(
         SELECT (SELECT (max(number) + 1) << 15 FROM ferrybus_log WHERE topic = new.topic AND stripe = used)
         FROM ferrybus_stripes(new.topic) AS used), '{}');
     RETURN NULL;
@@ -30,12 +31,8 @@ CREATE TRIGGER ferrybus_queue_created AFTER INSERT ON ferrybus_queues
 CREATE FUNCTION ferrybus_append(to_topic text, only_queue bigint, starts integer[], key_hashes bigint[], messages bytea)
 RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE in_order boolean; locks integer := hashtext(to_topic) & ~63; ours integer := 0; given bigint; highest bigint;
+DECLARE checked boolean := ferrybus_require_read_committed(); locks integer := hashtext(to_topic) & ~63; ours integer := 0; given bigint; highest bigint;
 BEGIN
-    PERFORM ferrybus_require_read_committed();
-    SELECT ordered INTO in_order FROM ferrybus_topics
-    WHERE name = to_topic AND EXISTS (SELECT FROM ferrybus_queues WHERE topic = to_topic);
-    IF NOT FOUND THEN RETURN false; END IF;
     -- The stripe is ours until the commit, so no cursor can pass this batch. Other publishers take
     -- other stripes, and so share a flush of the WAL and do not wait for a slow transaction.
     WHILE NOT pg_try_advisory_xact_lock('ferrybus_log'::regclass::oid::integer, locks | ours) LOOP
@@ -44,14 +41,15 @@ BEGIN
         ours := pg_backend_pid() & 63;
         PERFORM pg_advisory_xact_lock('ferrybus_log'::regclass::oid::integer, locks | ours);
     END LOOP;
-    SELECT greatest(
-        (SELECT number FROM ferrybus_log WHERE topic = to_topic AND stripe = ours ORDER BY number DESC LIMIT 1),
-        (SELECT last_number FROM ferrybus_segments ORDER BY version DESC LIMIT 1)) INTO highest;
     -- The head is read under the statement's lock on the log, which a rotation waits for.
     INSERT INTO ferrybus_log (queue, segment, stripe, topic, bounds, hashes, data)
-    VALUES (only_queue, (SELECT head FROM ferrybus_segments ORDER BY version DESC LIMIT 1), ours, to_topic,
-        starts, CASE WHEN in_order THEN key_hashes END, messages)
-    RETURNING number INTO given;
+    SELECT only_queue, (SELECT head FROM ferrybus_segments ORDER BY version DESC LIMIT 1), ours, to_topic,
+        starts, CASE WHEN ordered THEN key_hashes END, messages
+    FROM ferrybus_topics WHERE name = to_topic AND EXISTS (SELECT FROM ferrybus_queues WHERE topic = to_topic)
+    RETURNING number, greatest(
+        (SELECT number FROM ferrybus_log WHERE topic = to_topic AND stripe = ours ORDER BY number DESC LIMIT 1),
+        (SELECT last_number FROM ferrybus_segments ORDER BY version DESC LIMIT 1)) INTO given, highest;
+    IF NOT FOUND THEN RETURN false; END IF;
     -- Logical replication copies no sequence, and the cursors would never read such a batch.
     IF given <= highest THEN
         RAISE 'the sequence of ferrybus_log is behind its data, as after logical replication; run: SELECT setval(%, %)',
@@ -63,11 +61,12 @@ END $$;
 
 -- The oldest batches that a cursor has not finished. `skip` counts the messages that it has read.
 CREATE FUNCTION ferrybus_unread(of_topic text, nexts bigint[], most bigint)
-RETURNS TABLE (first bigint, skip integer, queue bigint, bounds integer[], hashes bigint[]) LANGUAGE sql STABLE AS $$
-    SELECT (number << 15) | (used << 9), CASE WHEN number = next >> 15 THEN (next & 511)::integer ELSE 0 END, queue, bounds, hashes
-    FROM ferrybus_stripes(of_topic) AS used, coalesce(nexts[used + 1], 0) AS next, LATERAL (
-        SELECT number, queue, bounds, hashes FROM ferrybus_log
-        WHERE topic = of_topic AND stripe = used AND number >= next >> 15 ORDER BY number LIMIT most
+RETURNS TABLE (first bigint, skip integer, queue bigint, bounds integer[], hashes bigint[], data bytea) LANGUAGE sql STABLE AS $$
+    SELECT (number << 15) | (used << 9), CASE WHEN number = nexts[used + 1] >> 15 THEN (nexts[used + 1] & 511)::integer ELSE 0 END,
+        queue, bounds, hashes, data
+    FROM ferrybus_stripes(of_topic) AS used, LATERAL (
+        SELECT number, queue, bounds, hashes, data FROM ferrybus_log
+        WHERE topic = of_topic AND stripe = used AND number >= coalesce(nexts[used + 1], 0) >> 15 ORDER BY number LIMIT most
     ) AS batch
     ORDER BY number LIMIT most
 $$;
@@ -76,13 +75,12 @@ $$;
 CREATE FUNCTION ferrybus_read_runs(source bigint, firsts bigint[], counts integer[])
 RETURNS TABLE (first bigint, starts integer[], messages bytea) LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET work_mem = '64MB' AS $$
-DECLARE of_topic text := (SELECT topic FROM ferrybus_queues WHERE id = source);
 BEGIN
     RETURN QUERY SELECT run.first, bounds[low : low + run.count],
         substring(data FROM bounds[low] + 1 FOR bounds[low + run.count] - bounds[low])
     FROM (SELECT *, (run.first & 511)::integer + 1 AS low FROM unnest(firsts, counts) AS run (first, count)) AS run, LATERAL (
         SELECT bounds, data FROM ferrybus_log
-        WHERE topic = of_topic AND stripe = ((run.first >> 9) & 63)::integer AND number = run.first >> 15 LIMIT 1
+        WHERE topic = (SELECT topic FROM ferrybus_queues WHERE id = source) AND stripe = ((run.first >> 9) & 63)::integer AND number = run.first >> 15 LIMIT 1
     ) AS batch;
 END $$;
 

@@ -2,8 +2,8 @@
 
 -- For each stripe of each topic that has a queue, the first batch that some queue has not finished reading.
 CREATE FUNCTION ferrybus_tails() RETURNS TABLE (topic text, stripe integer, number bigint) LANGUAGE sql STABLE AS $$
-    SELECT topic, used, min(coalesce(nexts[used + 1], 0)) >> 15
-    FROM ferrybus_queues, ferrybus_cursor(id), ferrybus_stripes(topic) AS used GROUP BY topic, used
+    SELECT state.topic, used, min(coalesce(nexts[used + 1], 0)) >> 15
+    FROM ferrybus_queues, ferrybus_cursor(id) AS state, ferrybus_stripes(state.topic) AS used GROUP BY 1, 2 ORDER BY 1, 2
 $$;
 
 CREATE FUNCTION ferrybus_unread_in(part integer) RETURNS TABLE (address tid, size bigint) LANGUAGE sql STABLE AS $$
@@ -82,22 +82,21 @@ SET lock_timeout = '100ms' SET jit = off AS $$
 DECLARE
     slack constant bigint := 32 << 20;
     state ferrybus_segments; tail integer; tail_table regclass; in_head record; in_tail record;
-    is_recent boolean; is_moving boolean := false; pause interval := '1 second';
+    oldest tid; is_moving boolean := false; pause interval := '1 second';
 BEGIN
     IF NOT pg_try_advisory_xact_lock('ferrybus_segments'::regclass::oid::integer, 0) THEN RETURN false; END IF;
     PERFORM ferrybus_require_read_committed();
     SELECT * INTO state FROM ferrybus_segments ORDER BY version DESC LIMIT 1;
     tail := 1 - state.head; tail_table := 'ferrybus_log_' || tail;
-    is_recent := now() < state.rotated_at + interval '1 minute';
     IF state.check_at BETWEEN now() AND now() + interval '1 hour'
         OR pg_relation_size('ferrybus_log_0') + pg_relation_size('ferrybus_log_1') = 0 THEN RETURN false; END IF;
     BEGIN
         IF pg_relation_size(tail_table) = 0 THEN
             in_head := ferrybus_usage(state.head);
-            IF in_head.total - in_head.needed > slack * is_recent::integer THEN
+            IF in_head.total - in_head.needed > slack * (now() < state.changed_at + interval '1 minute')::integer THEN
                 -- Once the publishers that are under way have ended, nothing more is added to the old head.
                 LOCK ONLY ferrybus_log IN SHARE MODE;
-                state.head := tail; state.rotated_at := now();
+                state.head := tail; state.changed_at := now();
             END IF;
         ELSIF state.freed_at IS NOT NULL THEN
             IF NOT ferrybus_may_be_read(tail_table, state) THEN
@@ -107,20 +106,27 @@ BEGIN
                 EXECUTE format('TRUNCATE %s', tail_table);
                 state.freed_at := NULL; state.freed_by := NULL;
             END IF;
-        ELSIF NOT EXISTS (SELECT FROM ferrybus_unread_in(tail)) AND NOT EXISTS (SELECT FROM ferrybus_pending_in(tail)) THEN
-            state.freed_at := now(); state.freed_by := txid_current();
-        ELSIF now() > state.rotated_at + interval '5 seconds' THEN
-            in_head := ferrybus_usage(state.head); in_tail := ferrybus_usage(tail);
-            -- Each move is paid for by the space that it frees. At first, a backlog gets time to drain.
-            is_moving := in_tail.needed < greatest(1 << 20, pg_total_relation_size(tail_table) / CASE WHEN is_recent THEN 16 ELSE 4 END)
-                OR in_head.total - in_head.needed > greatest(slack, in_tail.needed / 2);
-            IF is_moving THEN PERFORM ferrybus_evacuate(tail); END IF;
+        ELSE
+            oldest := (SELECT address FROM ferrybus_unread_in(tail) LIMIT 1);
+            IF oldest <> state.first_unread THEN state.changed_at := now(); END IF;
+            IF oldest IS NULL AND NOT EXISTS (SELECT FROM ferrybus_pending_in(tail)) THEN
+                state.freed_at := now(); state.freed_by := txid_current();
+            ELSE
+                in_head := ferrybus_usage(state.head); in_tail := ferrybus_usage(tail);
+                -- Each move is paid for by the space that it frees. A backlog that is draining is left to drain.
+                is_moving := in_head.total - in_head.needed > greatest(slack, in_tail.needed / 2)
+                    OR now() > state.changed_at + interval '5 seconds' AND in_tail.needed < greatest(1 << 20, pg_total_relation_size(tail_table) / 4);
+            END IF;
+            IF is_moving THEN
+                PERFORM ferrybus_evacuate(tail);
+                oldest := (SELECT address FROM ferrybus_unread_in(tail) LIMIT 1);
+            END IF;
         END IF;
     EXCEPTION WHEN lock_not_available THEN
         pause := '3 seconds';
     END;
-    UPDATE ferrybus_segments SET version = version + 1, head = state.head, last_number = state.last_number, rotated_at = state.rotated_at,
-        freed_at = state.freed_at, freed_by = state.freed_by,
+    UPDATE ferrybus_segments SET version = version + 1, head = state.head, last_number = state.last_number, changed_at = state.changed_at,
+        first_unread = oldest, freed_at = state.freed_at, freed_by = state.freed_by,
         -- A search through many pending rows must not take much of the server's time.
         check_at = CASE WHEN is_moving THEN now() ELSE now() + greatest(pause, 20 * (clock_timestamp() - now())) END
     WHERE version = state.version;

@@ -30,22 +30,28 @@ CREATE TABLE ferrybus_log_1 PARTITION OF ferrybus_log FOR VALUES IN (1)
 -- This table and the next are updated with a higher `version`, and read from the top of their
 -- index. So a read never passes the old rows that an open snapshot keeps from vacuum.
 CREATE TABLE ferrybus_segments (
-    version     bigint PRIMARY KEY,
+    version      bigint PRIMARY KEY,
     -- The segment that is written to.
-    head        integer NOT NULL,
+    head         integer NOT NULL,
     -- The highest number that had been given out when a segment was last emptied.
-    last_number bigint NOT NULL,
-    rotated_at  timestamptz NOT NULL,
-    check_at    timestamptz NOT NULL,
+    last_number  bigint NOT NULL,
+    -- When the head last changed, or `first_unread` did.
+    changed_at   timestamptz NOT NULL,
+    check_at     timestamptz NOT NULL,
+    -- A batch in the other segment that a cursor had not passed at the last check.
+    first_unread tid,
     -- When, and in which transaction, nothing in the other segment was found to be needed.
-    freed_at    timestamptz,
-    freed_by    bigint
+    freed_at     timestamptz,
+    freed_by     bigint
 ) WITH (vacuum_truncate = false);
 INSERT INTO ferrybus_segments VALUES (1, 0, 0, now(), now());
 
 CREATE TABLE ferrybus_cursors (
     queue   bigint,
     version bigint,
+    -- These two are copies, which save each claim a lookup.
+    topic   text NOT NULL,
+    ordered boolean NOT NULL,
     -- No unclaimed row of `ferrybus_pending` has a lower rank.
     floor   bigint NOT NULL,
     -- For each stripe, the first position that has not been read.

@@ -17,8 +17,8 @@ SELECT message.queue, owner, CASE WHEN isfinite(due_at) THEN ferrybus_micros(due
 FROM ferrybus_messages AS message JOIN ferrybus_log AS batch ON number = id AND batch.queue = 0 ORDER BY id;
 
 INSERT INTO ferrybus_cursors
-SELECT id, 1, 0, '{0}', ARRAY(SELECT id FROM ferrybus_pending WHERE queue = ferrybus_queues.id AND owner IS NOT NULL AND hashes IS NOT NULL)
-FROM ferrybus_queues;
+SELECT id, 1, topic, ordered, 0, '{0}', ARRAY(SELECT id FROM ferrybus_pending WHERE ordered AND queue = ferrybus_queues.id AND owner IS NOT NULL)
+FROM ferrybus_queues JOIN ferrybus_topics ON name = topic;
 
 -- Each role gets the rights on the new tables that it had on ferrybus_messages.
 DO $$
