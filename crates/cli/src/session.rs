@@ -13,6 +13,8 @@ use crate::connect::{self, DEFAULT_BROKER};
 
 /// How many queues are read at a time.
 pub const QUEUES_AT_ONCE: usize = 4;
+/// A group's status is mostly waiting for the broker, and holds no page of messages.
+pub const GROUPS_AT_ONCE: usize = 16;
 
 #[derive(Args)]
 #[group(id = "session")]

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::details::time;
-use crate::session::QUEUES_AT_ONCE;
+use crate::session::GROUPS_AT_ONCE;
 use crate::stderr::say;
 use crate::terminal::{age, counted, json_line, printable, roughly};
 
@@ -94,7 +94,7 @@ pub async fn write_table(
         let reading = async { split_label(label).map(|it| read(bus, it.0, it.1))?.await };
         (label, reading.await)
     });
-    let (mut all, mut failed) = (all.buffered(QUEUES_AT_ONCE), 0);
+    let (mut all, mut failed) = (all.buffered(GROUPS_AT_ONCE), 0);
     while let Some((label, status)) = all.next().await {
         match status {
             Ok(status) if json => writeln!(output, "{}", json_line(&fields(label, &status)))?,

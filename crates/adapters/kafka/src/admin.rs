@@ -209,6 +209,24 @@ impl Admin {
         Ok(list)
     }
 
+    /// Whether none of a topic's partitions holds a record.
+    pub async fn is_empty(&self, name: &str) -> Result<bool> {
+        let (partitions, admin, name) =
+            (self.partitions(name).await?, self.0.clone(), name.to_owned());
+        blocking(move || {
+            for partition in 0..partitions.unwrap_or(0) as i32 {
+                let ask =
+                    |it: &Client| it.inner().fetch_watermarks(&name, partition, REQUEST_TIMEOUT);
+                let (start, end) = admin.retrying(FAILOVER, ask).map_err(failed)?;
+                if start < end {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })
+        .await
+    }
+
     pub async fn members(&self, group: String) -> Result<u64> {
         let admin = self.0.clone();
         blocking(move || {

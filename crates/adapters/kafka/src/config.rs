@@ -17,6 +17,11 @@ use crate::security;
 /// The most that the producer puts in one record batch. It is under a broker's default limit.
 pub(crate) const BATCH_BYTES: usize = 1_000_000;
 
+/// What a consumer's queues hold together. It lasts a quick consumer for one `fetch.wait.max.ms`.
+const PREFETCH_KIB: usize = 42 << 10;
+/// A reader outside a group needs only this fraction of that.
+const STANDALONE_SHARE: usize = 10;
+
 /// Settings that the guarantees rest on.
 const FIXED_FOR_PRODUCERS: [(&str, &str); 5] = [
     ("enable.idempotence", "true"),
@@ -160,8 +165,7 @@ impl Config {
 
     pub fn producer(&self, batch_bytes: usize) -> ClientConfig {
         let defaults = [
-            ("partitioner", "murmur2_random"),
-            // Otherwise a burst of messages with no key lands in one partition, for one instance.
+            // The partitioner spreads messages with no key. librdkafka would put a burst in one partition.
             ("sticky.partitioning.linger.ms", "0"),
             // With less, a busy producer sends many small requests, and loses a fifth of its rate.
             ("linger.ms", "5"),
@@ -175,13 +179,14 @@ impl Config {
     }
 
     pub fn consumer(&self, group: &str) -> ClientConfig {
-        self.member(group, Duration::ZERO)
+        self.member(group, Duration::ZERO, STANDALONE_SHARE)
     }
 
-    /// `grace` is how long the member may take to give up its partitions.
-    pub fn member(&self, group: &str, grace: Duration) -> ClientConfig {
+    /// `grace` is how long the member may take to give up its partitions, of which its topics have so many.
+    pub fn member(&self, group: &str, grace: Duration, partitions: usize) -> ClientConfig {
         // It is also how long a rebalance waits for a member.
         let poll_interval = self.session_timeout.max(grace + Duration::from_secs(30));
+        let queue_kib = (PREFETCH_KIB / partitions.max(1)).clamp(2 << 10, 16 << 10);
         let defaults = [
             ("group.id", &*self.names.plain(group)),
             ("session.timeout.ms", &self.session_timeout.as_millis().to_string()),
@@ -189,10 +194,10 @@ impl Config {
             ("heartbeat.interval.ms", "500"),
             // One fetch runs at a time. When busy partitions have full queues, it asks for the idle
             // ones alone, and those queues must last until it ends.
-            ("fetch.wait.max.ms", "20"),
+            ("fetch.wait.max.ms", "100"),
             ("fetch.error.backoff.ms", "100"),
             // Each partition has its own queue, so this limit is for one.
-            ("queued.max.messages.kbytes", "4096"),
+            ("queued.max.messages.kbytes", &queue_kib.to_string()),
             ("queued.min.messages", "20000"),
             ("fetch.max.bytes", "16777216"),
             ("fetch.queue.backoff.ms", "5"),

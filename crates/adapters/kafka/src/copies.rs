@@ -12,8 +12,9 @@ use futures_util::future::BoxFuture;
 
 use crate::client::Kafka;
 use crate::config::BATCH_BYTES;
-use crate::producer::{Producer, Record};
+use crate::producer::Producer;
 use crate::topology::TRAILER_BYTES;
+use crate::wire::Record;
 
 /// A group's own topics take any message up to this size.
 fn is_large(message: &Message) -> bool {

@@ -13,6 +13,7 @@ use crate::dead_letters::Store;
 use crate::group_view::{GroupView, PartitionView};
 use crate::records::{self, LOST, Records};
 use crate::threads::blocking;
+use crate::topology::GroupTopics;
 
 /// Returns the offsets after the group's places, and how many records were deleted unread.
 fn backlog_and_losses(view: &GroupView) -> Result<(u64, u64)> {
@@ -44,7 +45,11 @@ fn backlog_and_losses(view: &GroupView) -> Result<(u64, u64)> {
     Ok((backlog, losses.filter_map(|(_, count)| count.parse::<u64>().ok()).sum()))
 }
 
-pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts> {
+async fn dead_letters(kafka: &Kafka, topic: &str, group: &str) -> Result<u64> {
+    // A scan needs two clients of its own.
+    if kafka.admin.is_empty(&GroupTopics::new(&kafka.config.names, topic, group).dead).await? {
+        return Ok(0);
+    }
     // Only a scan knows which of them were replayed or discarded.
     let store = Store::of_group(kafka.clone(), topic, group).await?;
     let (mut scan, mut dead) = (store.scan(&Narrowing::default()).await?, HashSet::new());
@@ -54,9 +59,14 @@ pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts
         dead.extend(page.iter().map(|letter| letter.id().to_owned()));
     }
     scan.close().await;
+    Ok(dead.len() as u64)
+}
+
+pub(crate) async fn of(kafka: &Kafka, topic: &str, group: &str) -> Result<Counts> {
+    let dead = dead_letters(kafka, topic, group).await?;
     let view = GroupView::open(kafka, topic, group).await?;
     let (backlog, lost) = blocking(move || backlog_and_losses(&view)).await?;
-    let mut counts = Counts::new(backlog, dead.len() as u64);
+    let mut counts = Counts::new(backlog, dead);
     counts.lost = lost;
     Ok(counts)
 }

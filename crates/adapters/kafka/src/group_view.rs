@@ -44,10 +44,11 @@ impl GroupView {
             let id = found(kafka.admin.topic_id(name).await)?;
             topics.extend(id.map(|id| (name.clone(), (*name == source, id))));
         }
+        let standalone = StandaloneConsumer::new(&kafka.config, group)?;
         Ok(Self {
             partitions: kafka.admin.partition_list(&Vec::from_iter(topics.keys())).await?,
-            standalone: StandaloneConsumer::new(&kafka.config, group)?,
-            records: Records::new(kafka, topic, group).if_present().await?,
+            records: Records::new(kafka, topic, group).read_by(&standalone).if_present().await?,
+            standalone,
             topics,
         })
     }

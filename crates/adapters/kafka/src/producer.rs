@@ -1,36 +1,17 @@
-use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
-use ferrybus_core::{Error, ErrorKind, Message, Result};
+use ferrybus_core::{Error, Result};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rdkafka::ClientConfig;
-use rdkafka::producer::{BaseRecord, Producer as _};
-use tokio::sync::Notify;
+use rdkafka::producer::Producer as _;
 
 use crate::certificates::Certificates;
 use crate::eager_flush::EagerFlush;
 use crate::producer_client::ReplaceableProducer;
-use crate::reports::{Report, Reports};
-use crate::wire::{self, Trailer};
-
-pub(crate) struct Record<'a> {
-    pub topic: &'a str,
-    pub partition: Option<i32>,
-    pub message: &'a Message,
-    pub trailer: Trailer,
-}
-
-impl<'a> Record<'a> {
-    pub fn new(topic: &'a str, partition: Option<i32>, message: &'a Message) -> Self {
-        Self { topic, partition, message, trailer: Vec::new() }
-    }
-
-    pub fn with_trailer(self, trailer: Trailer) -> Self {
-        Self { trailer, ..self }
-    }
-}
+use crate::reports::Reports;
+use crate::wire::Record;
 
 /// A batch that the producer has queued, and will never give up.
 #[derive(Clone)]
@@ -66,14 +47,13 @@ impl Sending {
 
 pub(crate) struct Producer {
     client: Mutex<Arc<ReplaceableProducer>>,
-    batches: AtomicU64,
     eager_flush: EagerFlush,
 }
 
 impl Producer {
     pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Self> {
         let client = Mutex::new(ReplaceableProducer::new(config, certificates)?);
-        Ok(Self { client, batches: AtomicU64::new(0), eager_flush: EagerFlush::new()? })
+        Ok(Self { client, eager_flush: EagerFlush::new()? })
     }
 
     pub fn last_error(&self) -> Option<Error> {
@@ -101,50 +81,16 @@ impl Producer {
     }
 
     pub fn queue<'a>(&self, records: impl ExactSizeIterator<Item = Record<'a>>) -> Sending {
-        let count = records.len();
-        let reports = Arc::new(Reports {
-            batch: self.batches.fetch_add(1, Ordering::Relaxed),
-            missing: count.into(),
-            has_come: (0..count).map(|_| AtomicBool::new(false)).collect(),
-            failures: Mutex::default(),
-            complete: Notify::new(),
-        });
-        let client = self.working_client();
-        let batch = client.as_ref().map(|client| client.begin_batch());
-        let mut failed_keys = HashSet::new();
-        for (index, Record { topic, partition, message, trailer }) in records.enumerate() {
-            let queued = match &batch {
-                Err(error) => Err(Error::clone(error)),
-                Ok(_)
-                    if !failed_keys.is_empty()
-                        && message.key().is_some_and(|key| failed_keys.contains(key)) =>
-                {
-                    Err(Error::new(
-                        ErrorKind::EarlierSendFailed,
-                        "an earlier message with this key was not sent",
-                    ))
-                }
-                Ok(batch) => {
-                    let record = BaseRecord {
-                        topic,
-                        partition,
-                        key: message.key().map(|key| &key[..]),
-                        payload: message.payload().map(|payload| &payload[..]),
-                        timestamp: None,
-                        headers: Some(wire::write_headers(message, &trailer)),
-                        delivery_opaque: Box::new(Report { reports: reports.clone(), index }),
-                    };
-                    batch.send(record)
-                }
-            };
-            if let Err(error) = queued {
-                failed_keys.extend(message.key());
-                reports.add(index, Some(error));
+        let records = Vec::from_iter(records);
+        let (reports, client) = (Reports::new(records.len()), self.working_client());
+        match &client {
+            Ok(client) => {
+                client.queue(&records, &reports);
+                self.eager_flush.if_quiet(&client.current());
             }
-        }
-        drop(batch);
-        if let Ok(client) = &client {
-            self.eager_flush.if_quiet(&client.current());
+            Err(error) => {
+                (0..records.len()).for_each(|index| _ = reports.add(index, Some(error.clone())))
+            }
         }
         Sending { reports, _client: client.ok() }
     }

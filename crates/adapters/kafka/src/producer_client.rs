@@ -4,14 +4,15 @@
 //! Kafka takes the new client for another producer, so it cannot drop a repeat of a record whose
 //! acknowledgement was lost with the connection.
 
+use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Result};
-use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::message::{BorrowedMessage, OwnedMessage};
 use rdkafka::producer::{
     BaseRecord, DeliveryResult, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
@@ -21,20 +22,26 @@ use rdkafka::{ClientConfig, ClientContext, Message as _, Offset, Timestamp};
 use crate::certificates::Certificates;
 use crate::connection::{Logging, create};
 use crate::errors::{failed, refused};
-use crate::reports::Report;
+use crate::native_produce::TopicHandle;
+use crate::partitioner::Partitioner;
+use crate::reports::{Reports, Unreported};
 use crate::threads::Detached;
+use crate::wire::{self, Record};
 
 const WATCH_EVERY: Duration = Duration::from_millis(200);
 const PURGE_EVERY: Duration = Duration::from_millis(10);
 
-pub(crate) type Client = Arc<Detached<ThreadedProducer<Reporting>>>;
-pub(crate) type Outgoing<'a> = BaseRecord<'a, [u8], [u8], Box<Report>>;
-type Held = Vec<(OwnedMessage, Box<Report>)>;
+pub(crate) type Client = Arc<Detached<ThreadedProducer<Reporting, Partitioner>>>;
+type Held = Vec<(OwnedMessage, usize)>;
 
 pub(crate) struct Reporting {
     pub logging: Logging,
     /// While the client is being replaced, these are the records for the next one.
     held: Mutex<Option<Held>>,
+    /// A client's context outlives it, and so keeps the payloads for as long as it may read them.
+    unreported: Arc<Unreported>,
+    /// `None` if the application has chosen one of librdkafka's.
+    partitioner: Option<Partitioner>,
 }
 
 impl ClientContext for Reporting {
@@ -47,19 +54,23 @@ impl ClientContext for Reporting {
     }
 }
 
-impl ProducerContext for Reporting {
-    type DeliveryOpaque = Box<Report>;
+impl ProducerContext<Partitioner> for Reporting {
+    type DeliveryOpaque = usize;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, report: Box<Report>) {
+    fn get_custom_partitioner(&self) -> Option<&Partitioner> {
+        self.partitioner.as_ref()
+    }
+
+    fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
         let (cause, record) = match result {
-            Ok(record) => return report.finish(check_confirmed(record).err()),
+            Ok(record) => return self.unreported.report(number, check_confirmed(record).err()),
             Err(failure) => failure,
         };
         match self.held.lock().as_mut() {
             Some(held) if cause.rdkafka_error_code() == Some(Code::PurgeQueue) => {
-                held.push((record.detach(), report));
+                held.push((record.detach(), number));
             }
-            _ => report.finish(Some(failed(cause.clone()))),
+            _ => self.unreported.report(number, Some(failed(cause.clone()))),
         }
     }
 }
@@ -82,14 +93,20 @@ pub(crate) struct ReplaceableProducer {
     _watching: mpsc::Sender<()>,
 }
 
-fn new_client(config: &ClientConfig, certificates: &Arc<Certificates>) -> Result<Client> {
-    let context = |logging| Reporting { logging, held: Mutex::default() };
+fn new_client(
+    config: &ClientConfig,
+    certificates: &Arc<Certificates>,
+    unreported: Arc<Unreported>,
+) -> Result<Client> {
+    let is_chosen = ["partitioner", "topic.partitioner"].iter().any(|it| config.get(it).is_some());
+    let partitioner = (!is_chosen).then(|| Partitioner::new(unreported.clone()));
+    let context = |logging| Reporting { logging, held: Mutex::default(), unreported, partitioner };
     create(config, certificates, context).map(Detached::new)
 }
 
 impl ReplaceableProducer {
     pub fn new(config: ClientConfig, certificates: &Arc<Certificates>) -> Result<Arc<Self>> {
-        let client = RwLock::new(new_client(&config, certificates)?);
+        let client = RwLock::new(new_client(&config, certificates, Arc::default())?);
         let (_watching, stop) = mpsc::channel();
         let producer =
             Arc::new(Self { config, certificates: certificates.clone(), client, _watching });
@@ -114,11 +131,31 @@ impl ReplaceableProducer {
         self.client.read().clone()
     }
 
-    /// Keeps a replacement from beginning or ending while a batch is queued.
-    pub fn begin_batch(&self) -> Batch<'_> {
+    /// Queues the records in order. No replacement begins or ends meanwhile.
+    pub fn queue(&self, records: &[Record<'_>], reports: &Arc<Reports>) {
         let client = self.client.read();
-        let is_held = client.context().held.lock().is_some();
-        Batch { client, is_held }
+        let Reporting { held, unreported, .. } = &**client.context();
+        let is_held = held.lock().is_some();
+        let payloads = records.iter().filter_map(|record| record.message.payload().cloned());
+        let first = unreported.open(reports, payloads.collect());
+        let (mut failed_keys, mut topic) = (HashSet::new(), None);
+        for (number, record) in (first..).map(|number| number as usize).zip(records) {
+            let key = record.message.key();
+            let queued =
+                if !failed_keys.is_empty() && key.is_some_and(|it| failed_keys.contains(it)) {
+                    let text = "an earlier message with this key was not sent";
+                    Err(Error::new(ErrorKind::EarlierSendFailed, text))
+                } else if is_held {
+                    held.lock().get_or_insert_default().push((copy_of(record), number));
+                    Ok(())
+                } else {
+                    produce(&client, &mut topic, record, number).map_err(failed)
+                };
+            if let Err(error) = queued {
+                failed_keys.extend(key);
+                unreported.report(number, Some(error));
+            }
+        }
     }
 
     fn stop_sends(&self) -> RwLockWriteGuard<'_, Client> {
@@ -131,7 +168,8 @@ impl ReplaceableProducer {
             return Ok(());
         }
         tracing::info!("replacing the Kafka producer, since the certificate files have changed");
-        let new = new_client(&self.config, &self.certificates)?;
+        let unreported = &old.context().unreported;
+        let new = new_client(&self.config, &self.certificates, unreported.clone())?;
         {
             let _no_sends = self.stop_sends();
             *old.context().held.lock() = Some(Vec::new());
@@ -148,7 +186,7 @@ impl ReplaceableProducer {
         // A successor may already be sending later records of their keys.
         if let Some((code, _)) = old.client().fatal_error() {
             let error = refused(code).with_kind(ErrorKind::Unavailable);
-            held.into_iter().for_each(|(_, report)| report.finish(Some(error.clone())));
+            held.into_iter().for_each(|(_, number)| unreported.report(number, Some(error.clone())));
             return Ok(());
         }
         resend(&new, held);
@@ -157,30 +195,32 @@ impl ReplaceableProducer {
     }
 }
 
-pub(crate) struct Batch<'a> {
-    client: RwLockReadGuard<'a, Client>,
-    is_held: bool,
+/// `topic` is the handle that the last record used. The record gets no report if this fails.
+#[allow(unsafe_code)]
+fn produce<'a>(
+    client: &'a Client,
+    topic: &mut Option<TopicHandle<'a>>,
+    record: &Record<'a>,
+    number: usize,
+) -> KafkaResult<()> {
+    let topic = match topic.take_if(|open| open.name() == record.topic) {
+        Some(open) => topic.insert(open),
+        None => topic.insert(TopicHandle::open(client.client(), record.topic)?),
+    };
+    // SAFETY: the client's `Unreported` keeps the payload until the record with this number is reported.
+    unsafe { topic.produce(record, number) }
 }
 
-impl Batch<'_> {
-    /// Queues a record. It gets no report if this fails.
-    pub fn send(&self, record: Outgoing<'_>) -> Result<()> {
-        if !self.is_held {
-            return self.client.send(record).map_err(|(cause, _)| failed(cause));
-        }
-        let BaseRecord { topic, partition, key, payload, headers, delivery_opaque, .. } = record;
-        let message = OwnedMessage::new(
-            payload.map(Vec::from),
-            key.map(Vec::from),
-            topic.to_owned(),
-            Timestamp::NotAvailable,
-            partition.unwrap_or(-1),
-            0,
-            headers,
-        );
-        self.client.context().held.lock().get_or_insert_default().push((message, delivery_opaque));
-        Ok(())
-    }
+fn copy_of(Record { topic, partition, message, trailer }: &Record<'_>) -> OwnedMessage {
+    OwnedMessage::new(
+        message.payload().map(|payload| payload.to_vec()),
+        message.key().map(|key| key.to_vec()),
+        (*topic).to_owned(),
+        Timestamp::NotAvailable,
+        partition.unwrap_or(-1),
+        0,
+        Some(wire::write_headers(message, trailer)),
+    )
 }
 
 fn watch(producer: &Weak<ReplaceableProducer>, stop: &mpsc::Receiver<()>) {
@@ -192,26 +232,27 @@ fn watch(producer: &Weak<ReplaceableProducer>, stop: &mpsc::Receiver<()>) {
 }
 
 fn resend(client: &Client, mut held: Held) {
-    held.sort_by_key(|(_, report)| report.place());
+    let unreported = &client.context().unreported;
+    held.sort_by_cached_key(|(_, number)| unreported.widen(*number));
     let mut refusal = None;
-    for (mut message, report) in held {
+    for (mut message, number) in held {
         // No record may overtake one that was refused.
         if refusal.is_some() {
-            report.finish(refusal.clone());
+            unreported.report(number, refusal.clone());
             continue;
         }
-        let record = Outgoing {
+        let record = BaseRecord {
             headers: message.detach_headers(),
             topic: message.topic(),
             partition: Some(message.partition()).filter(|partition| *partition >= 0),
             key: message.key(),
             payload: message.payload(),
             timestamp: message.timestamp().to_millis(),
-            delivery_opaque: report,
+            delivery_opaque: number,
         };
-        if let Err((cause, record)) = client.send(record) {
+        if let Err((cause, _)) = client.send(record) {
             refusal = Some(failed(cause).with_kind(ErrorKind::Unavailable));
-            record.delivery_opaque.finish(refusal.clone());
+            unreported.report(number, refusal.clone());
         }
     }
 }

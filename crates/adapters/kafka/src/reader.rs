@@ -27,6 +27,10 @@ impl StandaloneConsumer {
     pub fn new(settings: &Config, group: &str) -> Result<Self> {
         let mut config = settings.consumer(group);
         config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10");
+        // A new client waits half of this between one connection and the next.
+        if config.get("reconnect.backoff.ms").is_none() {
+            config.set("reconnect.backoff.ms", "20");
+        }
         Ok(Self(Detached::new(create(&config, &settings.certificates, identity)?)))
     }
 

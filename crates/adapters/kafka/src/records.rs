@@ -17,10 +17,10 @@ use rdkafka::{Message as _, Offset};
 
 use crate::client::Kafka;
 use crate::errors::failed;
-use crate::producer::Record;
 use crate::reader::StandaloneConsumer;
 use crate::records_cache::{Reading, Values};
 use crate::threads::blocking;
+use crate::wire::Record;
 
 /// A topic that is deleted and made again may reach the same offsets, so no read is reused for long.
 const REUSED_FOR: Duration = Duration::from_secs(30);
@@ -53,6 +53,13 @@ impl Records {
         let reading = kafka.readers.of_group(group);
         let name = kafka.config.names.of_group(topic, group, "records");
         Self { kafka: kafka.clone(), group: group.to_owned(), name, reading }
+    }
+
+    /// Reads with this client in place of the group's, which may have yet to connect. A read
+    /// changes the client's assignment.
+    pub fn read_by(self, standalone: &StandaloneConsumer) -> Self {
+        let reading = Reading { standalone: Some(standalone.clone()), ..Reading::default() };
+        Self { reading: Arc::new(reading.into()), ..self }
     }
 
     /// `None` if the group has none that this user can see. It works without them.

@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 
 use crate::client::Kafka;
 use crate::config::BATCH_BYTES;
-use crate::producer::{Producer, Record, Sending};
+use crate::producer::{Producer, Sending};
+use crate::wire::Record;
 
 /// What Kafka's own framing adds to a message, at most.
 const FRAMING_BYTES: usize = 256;

@@ -1,37 +1,30 @@
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrybus_adapter_kit::found;
 use ferrybus_core::adapter::{
-    Burial, Delivery, Demand, Lease, LeaseState, Receipt, Retry, Subscribe, Subscription,
-    async_trait, errors, ladder,
+    Burial, Delivery, Demand, Receipt, Retry, Subscribe, Subscription, async_trait, errors, ladder,
 };
-use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
+use ferrybus_core::{Error, ErrorKind, Result};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
 use parking_lot::Mutex;
-use rdkafka::Message as _;
 use tokio::task::JoinSet;
 
 use crate::checkpoint::TopicId;
 use crate::client::Kafka;
 use crate::config::Start;
-use crate::group::{Assignment, Group, Membership, Partition};
-use crate::producer::Record;
+use crate::fetched::{gather, partition_of};
+use crate::group::{Group, Membership};
 use crate::progress::InputTopic;
 use crate::records::Records;
 use crate::topology::GroupTopics;
-use crate::wire::{self, RETRY_TRAILER};
+use crate::wire::{self, RETRY_TRAILER, Record};
 use crate::{copies, dead_letters};
 
-/// A queue wakes its reader only when it stops being empty, and a poll that serves an internal
-/// event looks like an empty queue. So an idle reader looks again this often.
-const IDLE_POLL: Duration = Duration::from_millis(50);
-/// How many records one partition may skip or set aside before the others get their turn.
-const SKIPS_PER_TURN: usize = 4096;
 /// So few are still in the processor's cache when their handlers run.
-const MOST_AT_ONCE: usize = 128;
+const MOST_AT_ONCE: usize = 64;
 /// How often the topics' ids are checked.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 /// How long a stop waits for its marks.
@@ -50,16 +43,6 @@ pub(crate) struct KafkaSubscription {
 
 type Sending = Shared<BoxFuture<'static, Arc<Vec<Result<()>>>>>;
 
-/// A receipt's source is the assignment's generation, then the partition's place in it.
-fn source(generation: u32, place: usize) -> u64 {
-    u64::from(generation) << 32 | place as u64
-}
-
-fn partition_of(assignment: &mut Assignment, receipt: Receipt) -> Option<&mut Partition> {
-    let is_current = receipt.source() >> 32 == u64::from(assignment.generation);
-    assignment.partitions.get_mut(receipt.source() as u32 as usize).filter(|_| is_current)
-}
-
 /// librdkafka reads on in a topic that was deleted and created again, at the offsets of the old one.
 async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
     loop {
@@ -77,6 +60,7 @@ async fn watch_for_replacement(kafka: Kafka, group: Arc<Group>) {
 impl KafkaSubscription {
     pub async fn join(kafka: Kafka, request: Subscribe) -> Result<Self> {
         let (mut topics, mut inputs, mut records) = (Vec::new(), HashMap::new(), Vec::new());
+        let mut partitions = 0;
         for (place, topic) in request.topics.iter().enumerate() {
             let names = GroupTopics::new(&kafka.config.names, topic.name(), &request.group);
             let returns = if topic.is_ordered() { &names.replay } else { &names.retry };
@@ -92,127 +76,16 @@ impl KafkaSubscription {
                     InputTopic { topic: place, is_ladder, is_source, start, id },
                 );
             }
+            partitions += kafka.admin.partitions(&names.source).await?.unwrap_or(0);
             records.push(Records::new(&kafka, topic.name(), &request.group).if_present().await?);
             topics.push(names);
         }
         let grace = request.shutdown_timeout.min(LONGEST_GRACE);
         let membership = Membership { inputs, records, grace, monitor: request.monitor };
-        let config = kafka.config.member(&request.group, grace);
+        let config = kafka.config.member(&request.group, grace, partitions);
         let group = Group::join(&config, &kafka.config.certificates, membership)?;
         let _watching = JoinSet::from_iter([watch_for_replacement(kafka.clone(), group.clone())]);
         Ok(Self { kafka, topics, group, copying: Mutex::default(), _watching })
-    }
-
-    /// Takes what has been fetched. Returns when to look again.
-    fn gather(&self, demand: &mut Demand, deliveries: &mut Vec<Delivery>) -> Instant {
-        let now = Instant::now();
-        let mut again = now + IDLE_POLL;
-        let mut assignment = self.group.assignment.lock();
-        let Some(held) = assignment.as_mut().filter(|held| held.lease.state() == LeaseState::Held)
-        else {
-            return again;
-        };
-        let count = held.partitions.len();
-        for _ in 0..count {
-            if !demand.is_open() {
-                break;
-            }
-            held.turn = (held.turn + 1) % count;
-            let (partition, source) =
-                (&mut held.partitions[held.turn], source(held.generation, held.turn));
-            while demand.is_open() {
-                match self.next(partition, source, &held.lease, now) {
-                    Ok(delivery) => {
-                        demand.take(&delivery.message);
-                        deliveries.push(delivery);
-                        held.outstanding += 1;
-                    }
-                    Err(until) => {
-                        again = again.min(until.unwrap_or(again));
-                        break;
-                    }
-                }
-            }
-        }
-        again
-    }
-
-    /// The partition's next delivery, or else when it is known to have one.
-    fn next(
-        &self,
-        partition: &mut Partition,
-        source: u64,
-        lease: &Lease,
-        now: Instant,
-    ) -> Result<Delivery, Option<Instant>> {
-        if let Some(delivery) = partition.waiting.take_due(now) {
-            if partition.waiting.is_low() {
-                self.group.set_paused(partition, false);
-            }
-            return Ok(delivery);
-        }
-        for _ in 0..SKIPS_PER_TURN {
-            let due = partition.waiting.next_due();
-            if partition.waiting.is_full() {
-                self.group.set_paused(partition, true);
-                return Err(due);
-            }
-            let Some(record) = partition.queue.poll(Duration::ZERO) else {
-                if partition.progress.is_due_for_review(now)
-                    && let Some(consumer) = self.group.consumer()
-                {
-                    partition.progress.review(&consumer);
-                }
-                return Err(due);
-            };
-            let record = record.map_err(|cause| {
-                self.group.report(cause);
-                due
-            })?;
-            let offset = record.offset() as u64;
-            if partition.progress.offsets.next_offset().is_some_and(|next| next < offset)
-                && let Some(consumer) = self.group.consumer()
-            {
-                partition.progress.jump_to(&consumer, offset);
-            }
-            if !partition.progress.offsets.deliver(offset) {
-                partition.progress.changed = true;
-                continue;
-            }
-            let deliver = |message| {
-                let mut delivery = Delivery::new(
-                    Receipt::new(source, offset),
-                    lease.clone(),
-                    partition.progress.input.topic,
-                    message,
-                );
-                let place = (partition.progress.number as u64) << 1
-                    | u64::from(partition.progress.input.is_source);
-                delivery.position = Some(place.reverse_bits() ^ offset);
-                delivery
-            };
-            if !partition.progress.input.is_ladder {
-                return Ok(deliver(wire::read(&record, |bytes| {
-                    wire::share(&mut partition.spare, bytes)
-                })));
-            }
-            let (message, [failure, leaves_at]) = wire::take_trailer(
-                wire::read(&record, bytes::Bytes::copy_from_slice),
-                RETRY_TRAILER,
-            );
-            let mut delivery = deliver(message);
-            delivery.failure =
-                failure.and_then(|json| FailureRecord::decode(&json).ok()).map(Box::new);
-            let wait = ladder::remaining(
-                partition.progress.number as usize,
-                wire::parse(leaves_at).unwrap_or(0),
-            );
-            if wait.is_zero() && due.is_none() {
-                return Ok(delivery);
-            }
-            partition.waiting.push(delivery, Instant::now() + wait);
-        }
-        Err(Some(now))
     }
 
     fn settle(&self, receipts: impl Iterator<Item = Receipt>, finished: bool) {
@@ -282,7 +155,7 @@ impl Subscription for KafkaSubscription {
         demand.messages = demand.messages.min(MOST_AT_ONCE);
         let mut deliveries = Vec::with_capacity(demand.messages);
         loop {
-            let again = self.gather(&mut demand, &mut deliveries);
+            let again = gather(&self.group, &mut demand, &mut deliveries);
             if !deliveries.is_empty() {
                 return Ok(deliveries);
             }

@@ -21,6 +21,23 @@ pub(crate) const DEAD_TRAILER: [&str; 3] = [FAILURE, "ferrybus-dead-letter", "fe
 
 pub(crate) type Trailer = Vec<(&'static str, Option<Vec<u8>>)>;
 
+pub(crate) struct Record<'a> {
+    pub topic: &'a str,
+    pub partition: Option<i32>,
+    pub message: &'a Message,
+    pub trailer: Trailer,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(topic: &'a str, partition: Option<i32>, message: &'a Message) -> Self {
+        Self { topic, partition, message, trailer: Vec::new() }
+    }
+
+    pub fn with_trailer(self, trailer: Trailer) -> Self {
+        Self { trailer, ..self }
+    }
+}
+
 pub(crate) fn trailer<const N: usize>(
     names: [&'static str; N],
     values: [Option<Vec<u8>>; N],

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::answer::{Answer, Shared, may_change};
 use super::state::Console;
-use crate::session::QUEUES_AT_ONCE;
+use crate::session::GROUPS_AT_ONCE;
 use crate::status::{all_labels, fields, split_label};
 
 fn broker(console: &Console) -> Result<&Bus> {
@@ -43,7 +43,7 @@ async fn row(bus: Bus, label: String) -> Value {
 pub async fn list(State(console): Shared) -> Answer {
     let labels = labels(&console).await?.into_iter();
     let rows = Vec::from_iter(labels.map(|label| row(console.session.bus.clone(), label)));
-    Ok(Json(Value::Array(stream::iter(rows).buffered(QUEUES_AT_ONCE).collect().await)))
+    Ok(Json(Value::Array(stream::iter(rows).buffered(GROUPS_AT_ONCE).collect().await)))
 }
 
 #[derive(Deserialize)]

@@ -13,9 +13,8 @@ use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 
 use crate::client::Kafka;
-use crate::producer::Record;
 use crate::reader::Reader;
-use crate::wire;
+use crate::wire::{self, Record};
 
 /// How long the claims of an operator that died keep others out.
 const CLAIM_LIFE: Duration = Duration::from_secs(30);

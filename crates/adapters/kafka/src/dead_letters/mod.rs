@@ -16,8 +16,7 @@ use self::record::{Stored, origin, partition_for};
 use self::store::Owner;
 pub(crate) use self::store::Store;
 use crate::copies;
-use crate::producer::Record;
-use crate::wire::{self, RETRY_TRAILER};
+use crate::wire::{self, RETRY_TRAILER, Record};
 
 /// Reads a record as a dead letter of Spring's, and returns the message that a replay would send.
 pub fn restore_foreign(message: Message, millis: u64) -> (DeadLetter, Message) {

@@ -5,8 +5,7 @@ use ferrybus_core::{DeadLetter, Message};
 use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 
-use crate::producer::Record;
-use crate::wire::{self, DEAD_TRAILER};
+use crate::wire::{self, DEAD_TRAILER, Record};
 
 const SYSTEM: &str = "kafka";
 

@@ -10,9 +10,8 @@ use super::record::{Stored, partition_for, with_origin};
 use super::spring;
 use crate::client::Kafka;
 use crate::copies;
-use crate::producer::Record;
 use crate::topology::GroupTopics;
-use crate::wire::{self, DEAD_TRAILER};
+use crate::wire::{self, DEAD_TRAILER, Record};
 
 /// What a reader of a foreign topic calls itself.
 const FOREIGN_GROUP: &str = "ferrybus";
