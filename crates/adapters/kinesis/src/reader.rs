@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const BYTES_A_SECOND: usize = 2 << 20;
 /// Twice what a shard takes in a second.
 const MOST_RECORDS: usize = 2000;
-const FIRST_RECORDS: usize = 200;
+const FIRST_RECORDS: usize = 1000;
 
 pub(crate) struct Reader {
     pub shared: Arc<Shared>,
@@ -37,12 +37,14 @@ impl Reader {
 
     pub async fn run(self) {
         let (mut iterator, mut backoff, mut limit) = (None, SHORTEST_PAUSE, FIRST_RECORDS);
+        // Kinesis allows a burst, so the rate of bytes is kept to only once it has refused a read.
+        let mut was_refused = false;
         loop {
             while self.with_shard(|shard| !shard.waiting.is_empty()) == Some(true) {
                 self.emptied.notified().await;
             }
             let asked = Instant::now();
-            let pause = match self.read(&mut iterator, &mut limit).await {
+            let pause = match self.read(&mut iterator, &mut limit, was_refused).await {
                 Ok(None) => return,
                 Ok(Some(pause)) => {
                     backoff = SHORTEST_PAUSE;
@@ -53,6 +55,7 @@ impl Reader {
                     if backoff == LONGEST_PAUSE {
                         self.shared.hear(self.source, Some(error));
                     }
+                    was_refused = true;
                     // The page may have been too large to come in time.
                     limit = 2.max(limit / 2);
                     backoff = LONGEST_PAUSE.min(2 * backoff);
@@ -69,6 +72,7 @@ impl Reader {
         &self,
         iterator: &mut Option<String>,
         limit: &mut usize,
+        paces_bytes: bool,
     ) -> Result<Option<Duration>> {
         if iterator.is_none() {
             let first = self.with_shard(|shard| shard.cursor.restart()).flatten();
@@ -109,7 +113,8 @@ impl Reader {
             return Ok(None);
         }
         let floor = if is_at_tip { self.shared.poll } else { SHORTEST_PAUSE };
-        Ok(Some(floor.max(Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND as f64))))
+        let paced = if paces_bytes { bytes as f64 / BYTES_A_SECOND as f64 } else { 0.0 };
+        Ok(Some(floor.max(Duration::from_secs_f64(paced))))
     }
 
     fn admit(&self, shard: &mut Held, sequence: String, Decoded { message, target }: Decoded) {
