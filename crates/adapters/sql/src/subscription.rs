@@ -92,9 +92,9 @@ impl SqlSubscription {
 
     async fn read(&self, topic: usize, claim: Claim) -> Result<Vec<Delivery>> {
         let messages = match claim.messages {
- Some(messages) => messages,
- None => self.sql.database.messages(self.queues[topic], &claim.positions).await?,
-};
+            Some(messages) => messages,
+            None => self.sql.database.messages(self.queues[topic], &claim.positions).await?,
+        };
         let (mut deliveries, mut missing) = (Vec::with_capacity(messages.len()), Vec::new());
         let mut history = claim.history.into_iter().peekable();
         for (place, (message, position)) in messages.into_iter().zip(claim.positions).enumerate() {

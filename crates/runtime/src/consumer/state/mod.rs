@@ -76,7 +76,7 @@ pub(super) struct ConsumerState {
     running: usize,
     /// How many more messages may finish, less those that are running.
     quota: usize,
-    is_paused_by_caller: bool,
+    is_paused_on_request: bool,
     is_draining: bool,
     now: Instant,
     clock: Clock,
@@ -118,7 +118,7 @@ impl ConsumerState {
             acknowledgement: broker.acknowledgement,
             running: 0,
             quota: settings.max_messages.unwrap_or(usize::MAX),
-            is_paused_by_caller: false,
+            is_paused_on_request: false,
             is_draining: false,
             now,
             clock,
@@ -157,7 +157,7 @@ impl ConsumerState {
     #[inline]
     fn may_start_any(&self) -> bool {
         !self.is_draining
-            && !self.is_paused_by_caller
+            && !self.is_paused_on_request
             && self.quota > 0
             && self.rate.wait_until(self.now).is_none()
     }
@@ -183,7 +183,7 @@ impl ConsumerState {
         if is_paused {
             self.isolation.abandon_waiting_turn();
         }
-        self.is_paused_by_caller = is_paused;
+        self.is_paused_on_request = is_paused;
     }
 
     /// How many messages keep every worker and every batch supplied.
@@ -193,7 +193,7 @@ impl ConsumerState {
 
     #[inline]
     pub fn demand(&self) -> Option<Demand> {
-        if self.is_paused_by_caller || self.settlements.is_clogged() {
+        if self.is_paused_on_request || self.settlements.is_clogged() {
             return None;
         }
         let runnable = self.ready.len() + self.isolation.unlisted();
@@ -541,7 +541,7 @@ impl ConsumerState {
         };
         let is_empty =
             self.messages.is_empty() && self.backlogs.is_empty() && self.settlements.is_empty();
-        (is_empty && !self.is_paused_by_caller).then_some(since)
+        (is_empty && !self.is_paused_on_request).then_some(since)
     }
 }
 

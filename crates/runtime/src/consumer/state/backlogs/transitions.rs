@@ -33,7 +33,7 @@ impl ConsumerState {
     /// if only a few keys have failed, their backlogs may be all that keeps healthy ones out of reach.
     fn is_every_key_stuck(&self) -> bool {
         let possible_probes = self.ready.len() + self.paused.len() + self.running;
-        self.is_paused_by_caller || (self.breaker.is_open() && possible_probes >= MANY)
+        self.is_paused_on_request || (self.breaker.is_open() && possible_probes >= MANY)
     }
 
     fn needs_memory(&self) -> bool {

@@ -97,7 +97,7 @@ impl Model {
 
     fn take(&mut self) {
         let Some(job) = self.h.take() else { return };
-        assert!(!self.h.state.is_paused_by_caller);
+        assert!(!self.h.state.is_paused_on_request);
         if let Some((key, position)) = text_of(&job).split_once(':') {
             let position = position.parse().unwrap();
             let has_key = |text: &str| text.split_once(':').is_some_and(|it| it.0 == key);
