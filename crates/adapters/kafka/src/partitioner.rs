@@ -4,53 +4,54 @@
 //! busy producer takes a third less time if neighbours in memory share a partition. So they go round
 //! the partitions in runs, which are a small part of what is waiting to be sent.
 
-use std::collections::HashMap;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_msg_partitioner_murmur2;
-
-use crate::reports::Unreported;
 
 /// What is waiting goes round all the partitions at least so many times.
 const ROUNDS: usize = 8;
 /// The state of all topics is forgotten when there are more.
 const MOST_TOPICS: usize = 10_000;
 
-pub(crate) struct Partitioner {
-    unreported: Arc<Unreported>,
-    runs: Mutex<HashMap<String, Run, foldhash::fast::RandomState>>,
-}
+#[derive(Default)]
+pub(crate) struct Partitioner(Mutex<foldhash::HashMap<String, Run>>);
 
-#[derive(Clone, Copy)]
 struct Run {
     partition: i32,
-    left: usize,
+    length: usize,
+    /// How many of the topic's records were unconfirmed at its latest send.
+    waiting: usize,
 }
 
 impl Run {
     /// If no partition has a leader, the record waits for one of them.
-    fn next(
-        &mut self,
-        count: i32,
-        waiting: impl Fn() -> usize,
-        has_leader: impl Fn(i32) -> bool,
-    ) -> i32 {
-        if self.left == 0 || self.partition >= count || !has_leader(self.partition) {
-            let mut candidates = (1..=count).map(|step| (self.partition + step) % count);
-            let partition =
-                candidates.find(|it| has_leader(*it)).unwrap_or((self.partition + 1) % count);
-            *self = Self { partition, left: 1.max(waiting() / (ROUNDS * count as usize)) };
+    fn next(&mut self, count: i32, has_leader: impl Fn(i32) -> bool) -> i32 {
+        let longest = self.waiting / (ROUNDS * count as usize);
+        if self.length >= longest || self.partition >= count || !has_leader(self.partition) {
+            let after = |step| (self.partition + step) % count;
+            self.partition = (1..=count).map(after).find(|it| has_leader(*it)).unwrap_or(after(1));
+            self.length = 0;
         }
-        self.left -= 1;
+        self.length += 1;
         self.partition
     }
 }
 
 impl Partitioner {
-    pub fn new(unreported: Arc<Unreported>) -> Self {
-        Self { unreported, runs: Mutex::default() }
+    pub fn set_waiting(&self, topic: &str, waiting: usize) {
+        self.with_run(topic, |run| run.waiting = waiting);
+    }
+
+    fn with_run<T>(&self, topic: &str, work: impl FnOnce(&mut Run) -> T) -> T {
+        let mut runs = self.0.lock();
+        if let Some(run) = runs.get_mut(topic) {
+            return work(run);
+        } else if runs.len() >= MOST_TOPICS {
+            runs.clear();
+        }
+        let first = Run { partition: fastrand::i32(0..1 << 20), length: 0, waiting: 0 };
+        work(runs.entry(topic.to_owned()).or_insert(first))
     }
 }
 
@@ -78,39 +79,46 @@ impl rdkafka::producer::Partitioner for Partitioner {
         count: i32,
         has_leader: impl Fn(i32) -> bool,
     ) -> i32 {
-        if let Some(key) = key {
-            return of_key(key, count);
+        match key {
+            Some(key) => of_key(key, count),
+            None => self.with_run(topic, |run| run.next(count, has_leader)),
         }
-        let (mut runs, waiting) = (self.runs.lock(), || self.unreported.count());
-        if let Some(run) = runs.get_mut(topic) {
-            return run.next(count, waiting, has_leader);
-        } else if runs.len() >= MOST_TOPICS {
-            runs.clear();
-        }
-        let first = Run { partition: fastrand::i32(0..count), left: 0 };
-        runs.entry(topic.to_owned()).or_insert(first).next(count, waiting, has_leader)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use rdkafka::producer::Partitioner as _;
+
     use super::*;
 
-    fn spread(records: usize, has_leader: impl Fn(i32) -> bool) -> [usize; 6] {
-        let (mut run, mut shares) = (Run { partition: 2, left: 0 }, [0; 6]);
-        (0..records).for_each(|_| shares[run.next(6, || records, &has_leader) as usize] += 1);
+    /// Each of the six partitions' share of a burst.
+    fn spread(
+        partitioner: &Partitioner,
+        topic: &str,
+        records: usize,
+        leaderless: &[i32],
+    ) -> [usize; 6] {
+        let (mut shares, has_leader) = ([0; 6], |partition| !leaderless.contains(&partition));
+        partitioner.set_waiting(topic, records);
+        (0..records)
+            .for_each(|_| shares[partitioner.partition(topic, None, 6, has_leader) as usize] += 1);
         shares
     }
 
     #[test]
-    fn a_burst_of_any_size_spreads_evenly() {
-        assert_eq!(spread(6, |_| true), [1; 6]);
-        assert!(spread(10_000, |_| true).iter().all(|share| (1600..1700).contains(share)));
+    fn a_burst_spreads_evenly_beside_and_after_a_larger_one() {
+        let partitioner = Partitioner::default();
+        let bulk = spread(&partitioner, "bulk", 60_100, &[]);
+        assert!(bulk.iter().all(|share| (9_000..11_000).contains(share)), "{bulk:?}");
+        assert_eq!(spread(&partitioner, "jobs", 12, &[]), [2; 6]);
+        assert_eq!(spread(&partitioner, "bulk", 6, &[]), [1; 6]);
     }
 
     #[test]
     fn a_partition_with_no_leader_is_passed_over_unless_all_are_so() {
-        assert_eq!(spread(10, |partition| partition != 3), [2, 2, 2, 0, 2, 2]);
-        assert_eq!(spread(6, |_| false), [1; 6]);
+        let partitioner = Partitioner::default();
+        assert_eq!(spread(&partitioner, "jobs", 10, &[3]), [2, 2, 2, 0, 2, 2]);
+        assert_eq!(spread(&partitioner, "jobs", 6, &[0, 1, 2, 3, 4, 5]), [1; 6]);
     }
 }

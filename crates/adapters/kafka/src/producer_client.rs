@@ -99,7 +99,7 @@ fn new_client(
     unreported: Arc<Unreported>,
 ) -> Result<Client> {
     let is_chosen = ["partitioner", "topic.partitioner"].iter().any(|it| config.get(it).is_some());
-    let partitioner = (!is_chosen).then(|| Partitioner::new(unreported.clone()));
+    let partitioner = (!is_chosen).then(Partitioner::default);
     let context = |logging| Reporting { logging, held: Mutex::default(), unreported, partitioner };
     create(config, certificates, context).map(Detached::new)
 }
@@ -134,10 +134,12 @@ impl ReplaceableProducer {
     /// Queues the records in order. No replacement begins or ends meanwhile.
     pub fn queue(&self, records: &[Record<'_>], reports: &Arc<Reports>) {
         let client = self.client.read();
-        let Reporting { held, unreported, .. } = &**client.context();
+        let Reporting { held, unreported, partitioner, .. } = &**client.context();
         let is_held = held.lock().is_some();
         let payloads = records.iter().filter_map(|record| record.message.payload().cloned());
-        let first = unreported.open(reports, payloads.collect());
+        let name = records.first().map_or("", |record| record.topic);
+        let first = unreported.open(name, reports, payloads.collect());
+        partitioner.iter().for_each(|it| it.set_waiting(name, unreported.count(name)));
         let (mut failed_keys, mut topic) = (HashSet::new(), None);
         for (number, record) in (first..).map(|number| number as usize).zip(records) {
             let key = record.message.key();

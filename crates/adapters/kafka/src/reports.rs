@@ -49,12 +49,12 @@ pub(crate) struct Unreported(Mutex<Batches>);
 #[derive(Default)]
 struct Batches {
     next_number: u64,
-    count: usize,
     /// By the number of the first record.
     open: BTreeMap<u64, Batch>,
 }
 
 struct Batch {
+    topic: String,
     reports: Arc<Reports>,
     /// librdkafka reads these in place until their reports have come.
     _payloads: Vec<Bytes>,
@@ -62,20 +62,24 @@ struct Batch {
 
 impl Unreported {
     /// Returns the number of the batch's first record. Each record must then be reported once.
-    pub fn open(&self, reports: &Arc<Reports>, payloads: Vec<Bytes>) -> u64 {
+    pub fn open(&self, topic: &str, reports: &Arc<Reports>, payloads: Vec<Bytes>) -> u64 {
         let mut batches = self.0.lock();
         let (first, count) = (batches.next_number, reports.has_come.len() as u64);
         batches.next_number += count;
-        batches.count += count as usize;
         if count > 0 {
-            batches.open.insert(first, Batch { reports: reports.clone(), _payloads: payloads });
+            batches.open.insert(
+                first,
+                Batch { topic: topic.to_owned(), reports: reports.clone(), _payloads: payloads },
+            );
         }
         first
     }
 
-    /// How many records lack a report.
-    pub fn count(&self) -> usize {
-        self.0.lock().count
+    /// How many records lack a report, in the batches that begin with this topic.
+    pub fn count(&self, topic: &str) -> usize {
+        let batches = self.0.lock();
+        let of_topic = batches.open.values().filter(|batch| batch.topic == topic);
+        of_topic.map(|batch| batch.reports.missing.load(Ordering::Relaxed)).sum()
     }
 
     /// A pointer carries the number, and may have only its lower half.
@@ -86,7 +90,6 @@ impl Unreported {
     pub fn report(&self, number: usize, failure: Option<Error>) {
         let mut batches = self.0.lock();
         let number = batches.widen(number);
-        batches.count -= 1;
         let Some((&first, batch)) = batches.open.range(..=number).next_back() else { return };
         if batch.reports.add((number - first) as usize, failure) {
             let finished = batches.open.remove(&first);
