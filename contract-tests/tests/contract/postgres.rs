@@ -90,9 +90,9 @@ async fn twelve_instances_never_share_a_key(t: Fixture) -> Result<()> {
 async fn a_role_that_may_only_use_the_tables_can_work(t: Fixture) -> Result<()> {
     drop(t.group(&JOBS, "workers").await?);
     let grants = "CREATE ROLE NAME LOGIN PASSWORD 'x';
-        GRANT SELECT ON ferrybus_schema, ferrybus_topics, ferrybus_queues, ferrybus_segments TO NAME;
+        GRANT SELECT ON ferrybus_schema, ferrybus_topics, ferrybus_queues TO NAME;
         GRANT SELECT, INSERT, UPDATE, DELETE ON ferrybus_instances, ferrybus_log, ferrybus_cursors, ferrybus_pending,
-            ferrybus_dead_letters, ferrybus_group_records TO NAME";
+            ferrybus_segments, ferrybus_dead_letters, ferrybus_group_records TO NAME";
     run(&t, grants).await?;
     let (bus, probe) = (
         ferrybus::connect(&as_user(&t, &format!("{}:x", t.namespace()), "provision=false")).await?,

@@ -13,6 +13,10 @@ use crate::statement::Statement;
 /// Migrations take turns at a lock whose number is `ferrybus` in ASCII. The application's
 /// statements queue behind a migration that waits for a table, so that wait is short.
 const TAKE_TURN: &str = "SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(7378429400504759667); SET LOCAL lock_timeout = '500ms'";
+/// An upgrade adds its tables beside the old ones, wherever those are in the search path.
+const STAY_IN_SCHEMA: &str =
+    "SELECT set_config('search_path', CAST(CAST(relnamespace AS regnamespace) AS text), true)
+    FROM pg_class WHERE oid = to_regclass('ferrybus_schema')";
 /// How long a migration is repeated while other transactions hold its tables.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -104,8 +108,11 @@ impl<DB: Database> Connections<DB> {
             if self.dialect() == Dialect::Postgres {
                 script::<DB>(&mut tx, TAKE_TURN).await?;
             }
-            let sql = schema.sql(self.dialect(), schema.version::<DB>(&mut tx).await?);
-            script::<DB>(&mut tx, sql).await?;
+            let version = schema.version::<DB>(&mut tx).await?;
+            if self.dialect() == Dialect::Postgres && version > 0 {
+                script::<DB>(&mut tx, STAY_IN_SCHEMA).await?;
+            }
+            script::<DB>(&mut tx, schema.sql(self.dialect(), version)).await?;
             commit(tx).await
         };
         retry_lock_conflicts(PATIENCE, migrate).await.map_err(|error| {

@@ -8,6 +8,8 @@ use ferrybus_core::{Headers, Message};
 
 /// A message's index in its batch has nine bits of its position.
 pub(crate) const MAX_MESSAGES: usize = 512;
+/// The bits of a position from this one up are its batch's number.
+pub(crate) const NUMBER_SHIFT: u32 = 15;
 const ABSENT: u32 = u32::MAX;
 
 /// A row of the log.

@@ -19,8 +19,8 @@ pub(crate) struct Queue {
 pub(crate) struct Claim {
     pub id: i64,
     pub positions: Vec<i64>,
-    /// The database may have returned these with the claim.
-    pub messages: Option<Vec<Option<Message>>>,
+    /// It is empty until they have been read. A message that is gone is `None`.
+    pub messages: Vec<Option<Message>>,
     pub history: Vec<History>,
     /// Whether the search stopped before the end of the log, after passing many messages.
     pub has_more: bool,

@@ -10,6 +10,7 @@ mod cleaner;
 mod client;
 mod database;
 mod dead_letters;
+mod fetcher;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod records;

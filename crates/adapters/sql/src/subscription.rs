@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -9,15 +10,15 @@ use ferrybus_core::{Error, ErrorKind, FailureRecord, Result};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::batch::NUMBER_SHIFT;
 use crate::cleaner;
 use crate::client::Sql;
 use crate::database::{Claim, History, Member, Queue, Renewal, lease_ran_out};
+use crate::fetcher::Fetcher;
 
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
-/// A claim's row is read whole whenever a part of it is settled.
-const LARGEST_CLAIM: usize = 2048;
 /// So many renewals take about three leases.
 const LONG_LOCK: usize = 8;
 
@@ -34,6 +35,9 @@ pub(crate) struct SqlSubscription {
     /// Topics take turns at being first, so that a busy one starves no other.
     turn: AtomicUsize,
     blocked: Mutex<Vec<BlockedKey>>,
+    fetcher: Fetcher,
+    /// What has been claimed beyond the demand.
+    fetched: Mutex<VecDeque<Delivery>>,
     _cleaner: cleaner::Running,
 }
 
@@ -47,7 +51,10 @@ impl SqlSubscription {
         let (lease, ready, turn) =
             (request.monitor.lease(), AtomicBool::new(false), AtomicUsize::new(0));
         let (locked_renewals, blocked) = Default::default();
+        let prefetch = Demand::new(request.prefetch, request.prefetch_bytes);
         let instance = Self {
+            fetcher: Fetcher::new(sql.database.clone(), member, prefetch),
+            fetched: Mutex::default(),
             _cleaner: sql.cleaner.start(&sql.database),
             sql,
             request,
@@ -86,15 +93,22 @@ impl SqlSubscription {
     async fn claim(&self, topic: usize, demand: Demand) -> Result<Claim> {
         let of_topic = |it: &BlockedKey| (it.topic == topic).then(|| stable_hash(&it.key) as i64);
         let blocked = Vec::from_iter(self.blocked.lock().iter().filter_map(of_topic));
-        let demand = Demand::new(demand.messages.min(LARGEST_CLAIM), demand.bytes);
-        self.sql.database.claim(self.member, self.queues[topic], demand, &blocked).await
+        self.fetcher.fetch(self.queues[topic], demand, blocked).await
     }
 
-    async fn read(&self, topic: usize, claim: Claim) -> Result<Vec<Delivery>> {
-        let messages = match claim.messages {
-            Some(messages) => messages,
-            None => self.sql.database.messages(self.queues[topic], &claim.positions).await?,
-        };
+    /// Moves what has been fetched to `deliveries`, as far as the demand goes.
+    fn hand_over(&self, demand: &mut Demand, deliveries: &mut Vec<Delivery>) {
+        let mut fetched = self.fetched.lock();
+        while demand.is_open()
+            && let Some(delivery) = fetched.pop_front()
+        {
+            demand.take(&delivery.message);
+            deliveries.push(delivery);
+        }
+    }
+
+    async fn deliveries(&self, topic: usize, claim: Claim) -> Result<Vec<Delivery>> {
+        let messages = claim.messages;
         let (mut deliveries, mut missing) = (Vec::with_capacity(messages.len()), Vec::new());
         let mut history = claim.history.into_iter().peekable();
         for (place, (message, position)) in messages.into_iter().zip(claim.positions).enumerate() {
@@ -105,7 +119,8 @@ impl SqlSubscription {
                 continue;
             };
             let mut delivery = Delivery::new(receipt, self.lease.clone(), topic, message);
-            delivery.position = Some(position as u64);
+            // A message from schema 1 has its old id as its batch's number, and so keeps its position.
+            delivery.position = Some((position as u64).rotate_right(NUMBER_SHIFT));
             if let Some(History { redeliveries, failure, .. }) = earlier {
                 let failure = failure.and_then(|json| FailureRecord::decode(json.as_bytes()).ok());
                 (delivery.redeliveries, delivery.failure) = (redeliveries, failure.map(Box::new));
@@ -156,6 +171,10 @@ impl Subscription for SqlSubscription {
         loop {
             let changed = self.sql.changed.notified();
             let (mut deliveries, mut has_more, began) = (Vec::new(), false, Instant::now());
+            self.hand_over(&mut demand, &mut deliveries);
+            if !deliveries.is_empty() {
+                return Ok(deliveries);
+            }
             let turn = self.turn.fetch_add(1, Ordering::Relaxed) % self.queues.len();
             for topic in (turn..self.queues.len()).chain(0..turn) {
                 if !demand.is_open() {
@@ -163,23 +182,21 @@ impl Subscription for SqlSubscription {
                 }
                 let claim = self.claim(topic, demand).await?;
                 has_more |= claim.has_more;
-                if !claim.positions.is_empty() {
-                    let mut taken = self.read(topic, claim).await?;
-                    taken.iter().for_each(|delivery| demand.take(&delivery.message));
-                    deliveries.append(&mut taken);
-                }
+                let claimed = self.deliveries(topic, claim).await?;
+                self.fetched.lock().extend(claimed);
+                self.hand_over(&mut demand, &mut deliveries);
             }
             if !deliveries.is_empty() {
                 return Ok(deliveries);
-            } else if has_more {
-                continue;
             }
             // A search through blocked keys and other instances' must not take most of the time.
             if began.elapsed() > FIRST_POLL && self.queues.iter().any(|queue| queue.ordered) {
                 sleep((4 * began.elapsed()).min(LONGEST_REST)).await;
             }
-            let _ = timeout(poll, changed).await;
-            poll = (poll * 2).min(SLOWEST_POLL);
+            if !has_more {
+                let _ = timeout(poll, changed).await;
+                poll = (poll * 2).min(SLOWEST_POLL);
+            }
         }
     }
 

@@ -195,7 +195,7 @@ async fn a_message_with_no_id_is_known_by_its_position_or_a_rule() {
         for (number, key) in [(7, "ffffffff"), (7, "ffffffff"), (8, "ffffffff"), (9, "000000016b"), (10, "000000016b")] {
             let rows = format!(
                 "BEGIN IMMEDIATE; REPLACE INTO ferrybus_log VALUES ({number}, 'jobs', 0, '[0, {size}]', '[]', x'{key}00000000000000016a');
-                INSERT INTO ferrybus_pending VALUES (NULL, 1, NULL, 0, json_array(json_array({number} << 15, {size}, NULL, 0, NULL))); COMMIT",
+                INSERT INTO ferrybus_pending VALUES (NULL, 1, NULL, 0, NULL, json_array(json_array({number} << 15, {size}, NULL, 0, NULL))); COMMIT",
                 size = key.len() / 2 + 9,
             );
             run(&broker, &rows).await;

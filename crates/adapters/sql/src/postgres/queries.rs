@@ -70,7 +70,7 @@ fn read_claim(row: PgRow) -> sqlx::Result<Option<(Claim, bool)>> {
         for length in row.try_get::<Vec<i32>, _>("lengths")? {
             bounds.push(bounds[bounds.len() - 1] + length);
         }
-        claim.messages = Some(batch::unpack_run(&bounds, data).collect());
+        claim.messages = batch::unpack_run(&bounds, data).collect();
     }
     Ok(Some((claim, row.try_get("has_history")?)))
 }

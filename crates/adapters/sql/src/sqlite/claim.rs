@@ -9,7 +9,7 @@ use sqlx::{SqliteConnection, query, query_as, query_scalar};
 
 use super::log;
 use super::pending::{self, Entry};
-use super::values::{from_json, now};
+use super::values::{from_json, now, to_json};
 use crate::batch::key_hash;
 use crate::database::{Claim, History, Queue};
 
@@ -103,10 +103,18 @@ impl Plan {
 
     async fn take_waiting(&mut self, connection: &mut SqliteConnection, due: i64) -> Result<()> {
         let sql = "SELECT rank, id, entries FROM ferrybus_pending
-            WHERE queue = ? AND owner IS NULL AND (rank, id) > (?, ?) AND rank <= ? ORDER BY rank, id LIMIT ?";
+            WHERE queue = ? AND owner IS NULL AND (rank, id) > (?, ?) AND rank <= ?
+            AND (keys IS NULL OR EXISTS (SELECT 1 FROM json_each(keys) WHERE value NOT IN (SELECT value FROM json_each(?))))
+            ORDER BY rank, id LIMIT ?";
+        let excluded = to_json(&Vec::from_iter(&self.excluded));
         let (mut after, mut page) = ((i64::MIN, 0), FIRST_PAGE);
         loop {
-            let read = query_as(sql).bind(self.queue.id).bind(after.0).bind(after.1).bind(due);
+            let read = query_as(sql)
+                .bind(self.queue.id)
+                .bind(after.0)
+                .bind(after.1)
+                .bind(due)
+                .bind(&excluded);
             let rows: Vec<(i64, i64, String)> =
                 read.bind(page).fetch_all(&mut *connection).await.map_err(failed)?;
             for (rank, id, entries) in &rows {

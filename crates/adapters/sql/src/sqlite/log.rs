@@ -30,11 +30,11 @@ const SPENT: &str = "WITH RECURSIVE topics (name) AS (
     LEFT JOIN wanted ON batch = number WHERE 2 * coalesce(size, 0) < length(data) LIMIT 100000";
 
 pub(super) fn position(number: i64, index: usize) -> i64 {
-    number << 15 | index as i64
+    number << batch::NUMBER_SHIFT | index as i64
 }
 
 pub(super) fn number(position: i64) -> i64 {
-    position >> 15
+    position >> batch::NUMBER_SHIFT
 }
 
 pub(super) fn index(position: i64) -> usize {

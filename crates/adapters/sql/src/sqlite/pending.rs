@@ -1,6 +1,6 @@
 //! The rows of messages that a cursor has passed and that are not finished.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ferrybus_core::Result;
 use ferrybus_core::adapter::Receipt;
@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use sqlx::{SqliteConnection, query, query_as};
 
 use super::values::{from_json, to_json};
+
+const FEW_KEYS: usize = 16;
 
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(from = "Stored", into = "Stored")]
@@ -42,9 +44,13 @@ pub(super) async fn add(
     rank: i64,
     entries: &[Entry],
 ) -> Result<i64> {
-    let insert =
-        query("INSERT INTO ferrybus_pending (queue, owner, rank, entries) VALUES (?, ?, ?, ?)");
+    let insert = query(
+        "INSERT INTO ferrybus_pending (queue, owner, rank, entries, keys) VALUES (?, ?, ?, ?, ?)",
+    );
+    let keys = owner.is_none().then(|| BTreeSet::from_iter(entries.iter().map(|it| it.key_hash)));
+    let keys = keys.filter(|keys| keys.len() <= FEW_KEYS && !keys.contains(&None));
     let insert = insert.bind(queue).bind(owner).bind(rank).bind(to_json(entries));
+    let insert = insert.bind(keys.map(|keys| to_json(&Vec::from_iter(keys))));
     Ok(insert.execute(tx).await.map_err(failed)?.last_insert_rowid())
 }
 

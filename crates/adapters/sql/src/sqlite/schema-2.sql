@@ -31,6 +31,8 @@ CREATE TABLE ferrybus_pending (
     -- Unclaimed rows are taken by rank, and then by id. The rank of a retry is its due time in
     -- milliseconds, of skipped keys the cursor's version, and of a released claim minus that version.
     rank    INTEGER NOT NULL,
+    -- A JSON array of the distinct hashes of skipped keys, if they are few. A search can then pass the whole row.
+    keys    TEXT,
     -- A JSON array with [position, size, key hash, redeliveries, failure] for each message, or
     -- null once it is finished.
     entries TEXT NOT NULL
@@ -39,7 +41,7 @@ CREATE INDEX ferrybus_pending_unclaimed ON ferrybus_pending (queue, rank) WHERE 
 CREATE INDEX ferrybus_pending_claimed ON ferrybus_pending (queue, owner) WHERE owner IS NOT NULL;
 
 -- The facts that a group's instances share about one topic.
-CREATE TABLE ferrybus_group_records (
+CREATE TABLE IF NOT EXISTS ferrybus_group_records (
     queue INTEGER NOT NULL REFERENCES ferrybus_queues ON DELETE CASCADE,
     name  TEXT NOT NULL,
     value TEXT NOT NULL,
@@ -57,6 +59,9 @@ CREATE TRIGGER ferrybus_queue_deleted AFTER DELETE ON ferrybus_queues BEGIN
     DELETE FROM ferrybus_pending WHERE queue = old.id;
     DELETE FROM ferrybus_dead_letters WHERE queue = old.id;
 END;
+
+-- An inbox may remember the position of a message that is gone, so none is given out again.
+INSERT INTO sqlite_sequence SELECT 'ferrybus_log', seq FROM sqlite_sequence WHERE name = 'ferrybus_messages';
 
 -- Each message of schema 1 becomes a batch for its queue. One that has been delivered before becomes
 -- pending as well, so its batch is for no cursor. A claim stays with its instance until the lease ends.

@@ -85,8 +85,9 @@ impl World {
         if available.is_empty() {
             return;
         }
+        // A larger demand would make the instance claim ahead, which the list cannot follow.
         let (messages, bytes) =
-            [(1, 1000), (5, 1), (30, 200), (700, 1 << 20)][self.random.usize(..4)];
+            [(1, 1000), (5, 1), (30, 200), (500, 1 << 20)][self.random.usize(..4)];
         let deliveries = receive(&*self.instances[me].subscription, messages, bytes).await;
         let before_last: usize = deliveries.iter().rev().skip(1).map(|it| it.message.size()).sum();
         assert!(deliveries.len() <= messages && before_last < bytes);

@@ -119,6 +119,29 @@ async fn a_snapshot_still_sees_the_messages_that_were_finished_after_it() {
     eventually("the space to be freed", async || size(&pool).await < MIB).await;
 }
 
+/// Each reader would pass the old copies for as long as the snapshot lasts.
+#[tokio::test]
+#[ignore = "needs postgres"]
+async fn a_stopped_groups_messages_are_not_moved_under_an_old_snapshot() {
+    let url = own_database().await;
+    let (sql, pool) = (adapter(&url).await, connect(&url).await);
+    let bus = Bus::new(sql.clone());
+    bus.provision(&AUDIT, "stopped").await.unwrap();
+    bus.provision(&ORDERS, "gone").await.unwrap();
+    publish(&sql, &AUDIT, 0..10).await;
+    publish(&sql, &ORDERS, 0..1000).await;
+    bus.delete_group(&ORDERS, "gone").await.unwrap();
+    let report = pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await.unwrap();
+    for _ in 0..5 {
+        size(&pool).await;
+    }
+    assert_eq!(count(&pool, "ferrybus_segments WHERE head = 1").await, 1);
+    assert_eq!(count(&pool, "ferrybus_log_1").await, 0);
+    report.commit().await.unwrap();
+    eventually("the space to be freed", async || size(&pool).await < MIB).await;
+    assert_eq!(bus.counts("audit", "stopped").await.unwrap().backlog, Some(10));
+}
+
 #[tokio::test]
 #[ignore = "needs postgres"]
 async fn a_sequence_that_is_behind_its_data_refuses_a_publish_and_says_what_to_run() {

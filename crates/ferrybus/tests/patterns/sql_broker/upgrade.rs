@@ -11,6 +11,7 @@ use crate::{connect, is_sqlite, run};
 const ORDERS: Topic = Topic::ordered("orders");
 
 /// Instance 1 of group `g` holds `a1`, and `b1` was released by one that died. Group `h` is behind.
+/// The last message has been finished.
 async fn load_schema_1(pool: &AnyPool) {
     let is_sqlite = is_sqlite(pool).await;
     let dialect = if is_sqlite { "sqlite" } else { "postgres" };
@@ -31,6 +32,7 @@ async fn load_schema_1(pool: &AnyPool) {
         (1, "b1", "NULL", 1),
         (1, "a2", "NULL", 0),
         (1, "b2", "NULL", 0),
+        (1, "c1", "NULL", 0),
     ];
     for (queue, payload, owner, redeliveries) in messages {
         let (key, payload) = (&payload.as_bytes()[..1], payload.as_bytes());
@@ -43,6 +45,7 @@ async fn load_schema_1(pool: &AnyPool) {
         let insert = sqlx::query(AssertSqlSafe(insert)).bind(key).bind(&b""[..]).bind(payload);
         insert.execute(pool).await.expect("a row");
     }
+    run(pool, "DELETE FROM ferrybus_messages WHERE id = 6").await;
 }
 
 #[tokio::test]
@@ -58,22 +61,22 @@ async fn each_group_keeps_its_backlog_and_an_old_instance_its_keys_until_its_lea
             let mut seen = Vec::new();
             while seen.len() < count {
                 let deliveries = receive(instance, 10, 1000).await;
-                seen.extend(
-                    deliveries.iter().map(|it| format!("{} {}", text(it), it.redeliveries)),
-                );
+                seen.extend(deliveries.iter().map(|it| {
+                    format!("{} {} at {}", text(it), it.redeliveries, it.position.unwrap())
+                }));
                 acknowledge(instance, &deliveries).await;
             }
             seen
         };
-        assert_eq!(take(&*g, 2).await, ["b1 1", "b2 0"]);
-        assert_eq!(take(&*h, 2).await, ["a0 0", "a3 0"]);
+        assert_eq!(take(&*g, 2).await, ["b1 1 at 3", "b2 0 at 5"]);
+        assert_eq!(take(&*h, 2).await, ["a0 0 at 1", "a3 0 at 7"]);
         let expire = match is_sqlite(&pool).await {
             true => "DELETE FROM ferrybus_instances WHERE id = 1",
             false => "UPDATE ferrybus_instances SET expires_at = '-infinity' WHERE id = 1",
         };
         run(&pool, expire).await;
         g.extend(&[]).await.unwrap();
-        assert_eq!(take(&*g, 3).await, ["a1 1", "a2 0", "a3 0"]);
+        assert_eq!(take(&*g, 3).await, ["a1 1 at 2", "a2 0 at 4", "a3 0 at 7"]);
         assert_eq!(sql.counts("orders", "g").await.unwrap().backlog, Some(0));
     })
     .await;
@@ -138,5 +141,23 @@ async fn a_role_with_the_grants_of_schema_1_works_and_frees_space() {
     acknowledge(&*instance, &receive(&*instance, 1, 1000).await).await;
     run(&pool, "UPDATE ferrybus_segments SET changed_at = now() - interval '1 hour'").await;
     common::eventually("an empty log", async || crate::count(&pool, "ferrybus_log").await == 0)
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "needs postgres"]
+async fn an_upgrade_stays_in_the_schema_of_the_tables_which_can_then_be_renamed() {
+    let url = own_database().await;
+    let pool = connect(&url).await;
+    load_schema_1(&pool).await;
+    run(&pool, "CREATE SCHEMA first").await;
+    adapter(&format!("{url}&options=-c%20search_path%3Dfirst,public")).await.close().await;
+    let rest = "DROP SCHEMA first; DELETE FROM ferrybus_queues WHERE group_name = 'g';
+        UPDATE ferrybus_segments SET changed_at = now() - interval '1 hour'; ALTER SCHEMA public RENAME TO bus";
+    run(&pool, rest).await;
+    let sql = adapter(&format!("{url}&options=-c%20search_path%3Dbus")).await;
+    let instance = join(&sql, &ORDERS, "h").await;
+    acknowledge(&*instance, &receive(&*instance, 10, 1000).await).await;
+    common::eventually("an empty log", async || crate::count(&pool, "bus.ferrybus_log").await == 0)
         .await;
 }

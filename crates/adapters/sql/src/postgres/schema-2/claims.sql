@@ -41,7 +41,8 @@ RETURNS TABLE (id bigint, rank bigint, place integer, "position" bigint, size in
 LANGUAGE sql STABLE AS $$
     SELECT id, rank, entry.* FROM (
         SELECT id, rank, pending FROM ferrybus_pending AS pending
-        WHERE queue = source AND owner IS NULL AND rank BETWEEN lowest AND highest ORDER BY rank, id
+        WHERE queue = source AND owner IS NULL AND rank BETWEEN lowest AND highest AND NOT coalesce(keys <@ excluded, false)
+        ORDER BY rank, id
     ) AS unclaimed, ferrybus_entries(pending) AS entry
     WHERE hash IS NULL OR hash NOT IN (SELECT unnest(excluded))
 $$;
@@ -175,9 +176,10 @@ BEGIN
         lengths := unread.sizes; messages := unread.messages;
     END IF;
     IF unread.skipped <> '{}' THEN
-        INSERT INTO ferrybus_pending (queue, rank, done, positions, sizes, hashes)
+        INSERT INTO ferrybus_pending (queue, rank, done, positions, sizes, hashes, keys)
         SELECT source, state.version + 1, repeat('0', least(cardinality(unread.skipped) - low + 1, 512))::varbit,
-            unread.skipped[low : low + 511], unread.skipped_sizes[low : low + 511], unread.skipped_hashes[low : low + 511]
+            unread.skipped[low : low + 511], unread.skipped_sizes[low : low + 511], unread.skipped_hashes[low : low + 511],
+            (SELECT array_agg(DISTINCT hash) FROM unnest(unread.skipped_hashes[low : low + 511]) AS hash HAVING count(DISTINCT hash) <= 16)
         FROM generate_series(1, cardinality(unread.skipped), 512) AS low;
     END IF;
     IF taken <> '{}' THEN
@@ -230,14 +232,14 @@ BEGIN
 END $$;
 
 CREATE FUNCTION ferrybus_reject(
-    me bigint, ids bigint[], places integer[], letters text[], reasons text[], keys bytea[], header_lists bytea[], payloads bytea[]
+    me bigint, ids bigint[], places integer[], letters text[], reasons text[], message_keys bytea[], header_lists bytea[], payloads bytea[]
 ) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF NOT ferrybus_pin(me) THEN RETURN false; END IF;
     PERFORM FROM ferrybus_pending WHERE id = ANY (ids) AND owner = me ORDER BY id FOR UPDATE;
     INSERT INTO ferrybus_dead_letters (id, failure, queue, key, headers, payload)
     SELECT letter, reason, queue, key, headers, payload
-    FROM unnest(ids, places, letters, reasons, keys, header_lists, payloads)
+    FROM unnest(ids, places, letters, reasons, message_keys, header_lists, payloads)
         WITH ORDINALITY AS batch (id, place, letter, reason, key, headers, payload, turn),
         LATERAL (SELECT queue, done FROM ferrybus_pending WHERE id = batch.id AND owner = me LIMIT 1) AS claim
     WHERE get_bit(done, place) = 0 ORDER BY turn ON CONFLICT DO NOTHING;

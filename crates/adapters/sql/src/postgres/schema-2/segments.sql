@@ -50,34 +50,43 @@ BEGIN
     IF FOUND THEN RETURN; END IF;
     -- Every cursor has passed the rest, so only its pending messages are kept. Finding those reads
     -- every pending row, so the step grows with them.
-    UPDATE ferrybus_log SET segment = 1 - part, queue = 0, hashes = NULL, (bounds, data) = (
-        SELECT 0 || array_agg(ends::integer ORDER BY i), string_agg(message, '' ORDER BY i) FROM (
-            SELECT i, message, sum(length(message)) OVER (ORDER BY i) AS ends FROM (
-                SELECT i, CASE WHEN i - 1 = ANY (kept) THEN substring(data FROM bounds[i] + 1 FOR bounds[i + 1] - bounds[i]) ELSE '' END AS message
-                FROM generate_series(1, cardinality(bounds) - 1) AS i OFFSET 0
-            ) AS messages
-        ) AS messages)
+    UPDATE ferrybus_log SET segment = 1 - part, queue = 0, hashes = NULL, bounds = thinned.bounds, data = thinned.data
     FROM (
         SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before, sum(size) OVER () AS bytes FROM ferrybus_pending_in(part)
-    ) AS wanted WHERE segment = part AND ctid = address AND bytes_before < greatest(step, least(bytes / 16, 16 * step));
+    ) AS wanted, LATERAL (
+        SELECT 0 || array_agg(ends::integer ORDER BY i) AS bounds, string_agg(message, '' ORDER BY i) AS data FROM (
+            SELECT i, message, sum(length(message)) OVER (ORDER BY i) AS ends FROM (
+                SELECT i, CASE WHEN i - 1 = ANY (kept) THEN substring(data FROM bounds[i] + 1 FOR bounds[i + 1] - bounds[i]) ELSE '' END AS message
+                FROM ferrybus_log, generate_series(1, cardinality(bounds) - 1) AS i WHERE segment = part AND ctid = address OFFSET 0
+            ) AS messages
+        ) AS messages
+    ) AS thinned
+    WHERE segment = part AND ctid = address AND bytes_before < greatest(step, least(bytes / 16, 16 * step));
 END $$;
 
--- TRUNCATE hides rows even from older snapshots, so it waits for those. A dump locks its tables
--- soon after taking its snapshot, so after five minutes only a snapshot with such a lock counts.
-CREATE FUNCTION ferrybus_may_be_read(segment regclass, state ferrybus_segments) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE since bigint := txid_current() - state.freed_by;
+-- Whether a snapshot is open that is older than so many transactions. Vacuum's has no user, and reads nothing.
+CREATE FUNCTION ferrybus_has_snapshot(older_than bigint) RETURNS boolean LANGUAGE sql AS $$
+    SELECT EXISTS (
+        SELECT FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND usesysid IS NOT NULL
+            AND coalesce(datname = current_database(), true) AND age(backend_xmin) > older_than
+        UNION ALL SELECT FROM pg_replication_slots WHERE age(xmin) > older_than)
+$$;
+
+-- Clearing `freed_at` empties the segment. This runs as the owner of the tables, so that no role needs
+-- the right to truncate them. It therefore uses nothing from a schema that others can create in.
+CREATE FUNCTION ferrybus_segment_freed() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN EXISTS (
-        SELECT FROM (
-            SELECT pid, backend_xmin FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND coalesce(datname = current_database(), true)
-            UNION ALL SELECT NULL, xmin FROM pg_replication_slots
-        ) AS reader WHERE age(backend_xmin) >= since
-        AND (now() < state.freed_at + interval '5 minutes' OR pid IN (SELECT pid FROM pg_locks WHERE relation = segment)));
+    new.last_number := greatest(old.last_number,
+        pg_sequence_last_value(pg_get_serial_sequence(format('%I.ferrybus_log', TG_TABLE_SCHEMA), 'number')::regclass));
+    EXECUTE format('TRUNCATE %I.%I', TG_TABLE_SCHEMA, 'ferrybus_log_' || (1 - old.head));
+    RETURN new;
 END $$;
+REVOKE EXECUTE ON FUNCTION ferrybus_segment_freed FROM PUBLIC;
+CREATE TRIGGER ferrybus_segment_freed BEFORE UPDATE ON ferrybus_segments
+    FOR EACH ROW WHEN (old.freed_at IS NOT NULL AND new.freed_at IS NULL) EXECUTE FUNCTION ferrybus_segment_freed();
 
--- Takes the next step, if one is due. Returns whether another is due at once. It runs as the owner
--- of the tables, so that no role needs the right to truncate them.
-CREATE FUNCTION ferrybus_free_space() RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
+-- Takes the next step, if one is due. Returns whether another is due at once.
+CREATE FUNCTION ferrybus_free_space() RETURNS boolean LANGUAGE plpgsql
 SET lock_timeout = '100ms' SET jit = off AS $$
 DECLARE
     slack constant bigint := 32 << 20;
@@ -99,11 +108,12 @@ BEGIN
                 state.head := tail; state.changed_at := now();
             END IF;
         ELSIF state.freed_at IS NOT NULL THEN
-            IF NOT ferrybus_may_be_read(tail_table, state) THEN
+            -- TRUNCATE hides rows even from older snapshots, so it waits for those. A dump locks its
+            -- tables soon after taking its snapshot, so in the end that lock can decide.
+            IF now() > state.freed_at + interval '5 minutes' OR NOT ferrybus_has_snapshot(txid_current() - state.freed_by - 1) THEN
                 -- A later snapshot may hold the lock. If so, the next attempt waits for that one.
                 state.freed_at := now(); state.freed_by := txid_current();
-                state.last_number := greatest(state.last_number, pg_sequence_last_value(pg_get_serial_sequence('ferrybus_log', 'number')));
-                EXECUTE format('TRUNCATE %s', tail_table);
+                UPDATE ferrybus_segments SET freed_at = NULL WHERE version = state.version;
                 state.freed_at := NULL; state.freed_by := NULL;
             END IF;
         ELSE
@@ -116,6 +126,10 @@ BEGIN
                 -- Each move is paid for by the space that it frees. A backlog that is draining is left to drain.
                 is_moving := in_head.total - in_head.needed > greatest(slack, in_tail.needed / 2)
                     OR now() > state.changed_at + interval '5 seconds' AND in_tail.needed < greatest(1 << 20, pg_total_relation_size(tail_table) / 4);
+                -- Under an old snapshot, every reader would pass the rows that a move leaves behind.
+                IF is_moving AND in_head.total - in_head.needed < greatest(32 * slack, 2 * in_tail.needed) THEN
+                    is_moving := NOT ferrybus_has_snapshot((SELECT age(xmin) FROM ferrybus_segments WHERE version = state.version));
+                END IF;
             END IF;
             IF is_moving THEN
                 PERFORM ferrybus_evacuate(tail);
@@ -125,15 +139,10 @@ BEGIN
     EXCEPTION WHEN lock_not_available THEN
         pause := '3 seconds';
     END;
-    UPDATE ferrybus_segments SET version = version + 1, head = state.head, last_number = state.last_number, changed_at = state.changed_at,
+    UPDATE ferrybus_segments SET version = version + 1, head = state.head, changed_at = state.changed_at,
         first_unread = oldest, freed_at = state.freed_at, freed_by = state.freed_by,
         -- A search through many pending rows must not take much of the server's time.
         check_at = CASE WHEN is_moving THEN now() ELSE now() + greatest(pause, 20 * (clock_timestamp() - now())) END
     WHERE version = state.version;
     RETURN is_moving;
-END $$;
-
-DO $$
-BEGIN
-    EXECUTE format('ALTER FUNCTION ferrybus_free_space() SET search_path = %I, pg_temp', current_schema());
 END $$;

@@ -69,20 +69,22 @@ CREATE TABLE ferrybus_pending (
     -- Unclaimed rows are taken by rank, and then by id. The rank of a retry is its due time in
     -- microseconds, of skipped keys the cursor's version, and of a released claim minus that version.
     rank         bigint NOT NULL,
-    -- It and the arrays have an element for each message. The last three may be shorter.
+    -- It and the arrays have an element for each message. `redeliveries` and `failures` may be shorter.
     done         varbit NOT NULL,
     positions    bigint[] NOT NULL,
     sizes        integer[] NOT NULL,
     hashes       bigint[],
     redeliveries integer[],
-    failures     text[]
+    failures     text[],
+    -- The distinct hashes of skipped keys, if they are few. A search can then pass the whole row.
+    keys         bigint[]
 ) WITH (vacuum_truncate = false);
 ALTER TABLE ferrybus_pending
     ALTER positions SET STORAGE EXTERNAL, ALTER sizes SET STORAGE EXTERNAL, ALTER hashes SET STORAGE EXTERNAL;
 CREATE INDEX ferrybus_pending_unclaimed ON ferrybus_pending (queue, rank, id) WHERE owner IS NULL;
 
 -- The facts that a group's instances share about one topic.
-CREATE TABLE ferrybus_group_records (
+CREATE TABLE IF NOT EXISTS ferrybus_group_records (
     queue bigint NOT NULL REFERENCES ferrybus_queues ON DELETE CASCADE,
     name  text NOT NULL,
     value text NOT NULL,

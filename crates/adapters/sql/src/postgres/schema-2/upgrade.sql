@@ -9,7 +9,9 @@ FROM ferrybus_messages AS message JOIN ferrybus_queues ON ferrybus_queues.id = q
     SELECT coalesce(int4send(length(key)) || key, int4send(-1)) || int4send(length(headers)) || headers
         || coalesce(int4send(length(payload)) || payload, int4send(-1)) AS packed OFFSET 0
 ) AS packing;
-SELECT setval(pg_get_serial_sequence('ferrybus_log', 'number'), max(number)) FROM ferrybus_log;
+-- An inbox may remember the position of a message that is gone, so none is given out again.
+SELECT setval(pg_get_serial_sequence('ferrybus_log', 'number'),
+    greatest(max(number), pg_sequence_last_value(pg_get_serial_sequence('ferrybus_messages', 'id')))) FROM ferrybus_log;
 
 INSERT INTO ferrybus_pending (queue, owner, rank, done, positions, sizes, hashes, redeliveries, failures)
 SELECT message.queue, owner, CASE WHEN isfinite(due_at) THEN ferrybus_micros(due_at) ELSE 0 END, B'0',
