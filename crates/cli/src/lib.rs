@@ -118,7 +118,9 @@ async fn dispatch(Cli { broker: given, command }: Cli) -> Result<()> {
     let (any, existing) = (connect::open(url), connect::existing(url));
     match command {
         Command::Provision(it) if it.dry_run => provision::dry_run(url, it).await,
-        Command::Provision(it) => with_bus(any, async |bus| provision::run(bus, it).await).await,
+        Command::Provision(it) => {
+            with_bus(connect::to_provision(url), async |bus| provision::run(bus, it).await).await
+        }
         Command::Publish(it) => with_bus(any, async |bus| publish::run(bus, it).await).await,
         Command::Consume(it) => with_bus(any, async |bus| consume::run(bus, it).await).await,
         Command::Relay(it) => with_bus(any, async |bus| outbox::relay(bus, it).await).await,

@@ -93,8 +93,12 @@ impl Schema {
 impl<DB: Database> Connections<DB> {
     /// As [`Schema::is_current`].
     pub async fn has(&self, schema: &Schema) -> Result<bool> {
-        let mut reader = self.reader().await?;
-        Ok(in_time(schema.version::<DB>(&mut reader)).await? == schema.migrations.len())
+        Ok(self.version_of(schema).await? == schema.migrations.len())
+    }
+
+    /// The version that the tables are at, which is 0 if there are none. It refuses a newer schema.
+    pub async fn version_of(&self, schema: &Schema) -> Result<usize> {
+        in_time(schema.version::<DB>(&mut *self.reader().await?)).await
     }
 
     /// As [`Schema::migrate`].

@@ -22,12 +22,11 @@ const SCHEMA: Schema = Schema::new(
     ],
 );
 
+const ADVICE: &str =
+    "run `ferrybus provision TOPIC --group GROUP`, or connect once without `provision=false`";
+
 pub(crate) fn missing_tables() -> Error {
-    let advice = "run `ferrybus provision`, or connect once without `provision=false`";
-    Error::new(
-        ErrorKind::NotFound,
-        format!("the ferrybus tables are missing or out of date; {advice}"),
-    )
+    Error::new(ErrorKind::NotFound, format!("the ferrybus tables are missing; {ADVICE}"))
 }
 
 /// Creates or upgrades the tables, or only checks them.
@@ -35,8 +34,16 @@ pub(crate) async fn prepare<DB: Database>(
     connections: &Connections<DB>,
     mode: Provision,
 ) -> Result<()> {
-    match mode {
-        Provision::Create => connections.migrate(&SCHEMA).await,
-        _ => connections.has(&SCHEMA).await?.then_some(()).ok_or_else(missing_tables),
+    if mode == Provision::Create {
+        return connections.migrate(&SCHEMA).await;
+    } else if connections.has(&SCHEMA).await? {
+        return Ok(());
     }
+    let version @ 1.. = connections.version_of(&SCHEMA).await? else {
+        return Err(missing_tables());
+    };
+    let text = format!(
+        "the ferrybus tables are at version {version}, and must be upgraded; stop the older instances, then {ADVICE}"
+    );
+    Err(Error::new(ErrorKind::Config, text))
 }

@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -19,6 +20,8 @@ use crate::fetcher::Fetcher;
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
+/// A claim that takes so long is waiting for a lock or for the disk.
+const SLOW_CLAIM: Duration = Duration::from_millis(400);
 /// So many renewals take about three leases.
 const LONG_LOCK: usize = 8;
 
@@ -93,7 +96,16 @@ impl SqlSubscription {
     async fn claim(&self, topic: usize, demand: Demand) -> Result<Claim> {
         let of_topic = |it: &BlockedKey| (it.topic == topic).then(|| stable_hash(&it.key) as i64);
         let blocked = Vec::from_iter(self.blocked.lock().iter().filter_map(of_topic));
-        self.fetcher.fetch(self.queues[topic], demand, blocked).await
+        let mut fetching = pin!(self.fetcher.fetch(self.queues[topic], demand, blocked));
+        loop {
+            let answer = timeout(SLOW_CLAIM, &mut fetching).await;
+            if matches!(answer, Err(_) | Ok(Ok(Claim { has_more: true, .. }))) {
+                self.request.monitor.signal(Signal::Busy);
+            }
+            if let Ok(claim) = answer {
+                return claim;
+            }
+        }
     }
 
     /// Moves what has been fetched to `deliveries`, as far as the demand goes.

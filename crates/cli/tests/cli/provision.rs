@@ -50,3 +50,19 @@ fn retire_removes_a_type_that_the_group_has_recorded() {
     shell.run("retire t --group g --type *").fails_with(&["has not recorded"]);
     shell.run("retire t --group nobody --type *").fails_with(&["nobody"]);
 }
+
+#[test]
+fn provision_upgrades_a_databases_tables_even_with_provisioning_off() {
+    let shell = sqlite();
+    let path = shell.folder.path().join("old.db");
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let pool = ferrybus::database::connect(&format!("sqlite://{}", path.display())).await;
+        let dump = include_str!("../../../ferrybus/tests/fixtures/sqlite-1.sql");
+        ferrybus::sqlx::raw_sql(dump).execute(&pool.unwrap()).await.unwrap();
+    });
+    let run = |command| shell.run(&format!("--broker sqlite://old.db?provision=false {command}"));
+    run("status").fails_with(&["version 1", "ferrybus provision"]);
+    run("provision jobs --group workers --dry-run").fails_with(&["version 1"]);
+    run("provision jobs --group workers").ok();
+    assert!(run("status --json").ok().contains(r#""backlog":2"#));
+}

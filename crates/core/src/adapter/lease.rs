@@ -17,6 +17,9 @@ pub enum Signal {
     Failed(Error),
     /// One of its leases was revoked or lost. A [`Lease`] sends this itself.
     LeaseChanged,
+    /// A `receive` is taking long for another reason than a lack of messages. The consumer does not
+    /// count the time until now as idle.
+    Busy,
     /// The group will never get some messages. The runtime reports that, and goes on.
     MessagesLost {
         /// The topic's place in the subscription.

@@ -151,3 +151,24 @@ async fn a_sqlite_file_that_stays_locked_shows_in_health() {
     lock.rollback().await.unwrap();
     eventually("health", async || bus.health().await.is_healthy()).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_consumer_whose_claim_waits_for_the_write_lock_is_not_idle() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite://{}/bus.db", folder.path().display());
+    let (bus, pool) = (ferrybus::connect(&url).await.unwrap(), connect(&url).await);
+    let consumer = bus.consumer("g").on_raw(&JOBS, async |_: Message, _: Context| Ok(()));
+    let running = consumer.start().await.unwrap();
+    let mut other = pool.acquire().await.unwrap();
+    let publish_and_lock = "INSERT INTO ferrybus_log VALUES (1, 'jobs', NULL, '[0, 12]', '[]', x'ffffffff00000000ffffffff'); BEGIN IMMEDIATE";
+    sqlx::raw_sql(publish_and_lock).execute(&mut *other).await.unwrap();
+    let unlocking = async {
+        sleep(Duration::from_secs(4)).await;
+        sqlx::raw_sql("COMMIT").execute(&mut *other).await.unwrap();
+    };
+    let backlog_when_idle = async {
+        running.idle_for(Duration::from_secs(2)).await;
+        bus.counts("jobs", "g").await.unwrap().backlog
+    };
+    assert_eq!(tokio::join!(backlog_when_idle, unlocking).0, Some(0));
+}

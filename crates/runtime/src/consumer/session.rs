@@ -182,6 +182,7 @@ impl Session {
                     engine.status.report(RECEIVING, None);
                 }
                 Signal::Outage(error) => engine.status.report(RECEIVING, Some(&error)),
+                Signal::Busy => engine.update(|state| state.touch(Instant::now())),
                 // Only the first failure matters.
                 Signal::Failed(error) => drop(fail.try_send(error)),
                 Signal::MessagesLost { topic, count, cause } => {

@@ -1,8 +1,8 @@
-//! A database of schema 1, upgraded while one of its instances is still running.
+//! Stored databases, and an upgrade while an instance of schema 1 is still running.
 
 use ferrybus::adapter::{Adapter, stable_hash};
 use ferrybus::sqlx::{self, AnyPool, AssertSqlSafe};
-use ferrybus::{Message, Topic};
+use ferrybus::{Bus, Message, Topic};
 
 use super::{acknowledge, adapter, join, on_each_url, own_database, receive, text};
 use crate::common;
@@ -95,7 +95,7 @@ async fn an_old_instance_is_told_to_upgrade_and_changes_nothing() {
         "SELECT ferrybus_reap(NULL)",
         "SELECT ferrybus_renew(1, 10)",
         "SELECT ferrybus_claim(1, 1, true, 10, 1000)",
-        "SELECT id, key, headers, payload, failure, redeliveries FROM ferrybus_read(1, '{2}')",
+        "INSERT INTO ferrybus_messages (queue, due_at, key_hash, headers) VALUES (1, now(), 0, '')",
         "SELECT ferrybus_acknowledge(1, '{2}')",
         "SELECT ferrybus_retry(1, '{2}', '{1}', '{a}')",
         "SELECT ferrybus_bury(1, '{2}', '{a}', '{a}')",
@@ -160,4 +160,49 @@ async fn an_upgrade_stays_in_the_schema_of_the_tables_which_can_then_be_renamed(
     acknowledge(&*instance, &receive(&*instance, 10, 1000).await).await;
     common::eventually("an empty log", async || crate::count(&pool, "bus.ferrybus_log").await == 0)
         .await;
+}
+
+#[tokio::test]
+async fn schema_2_still_opens_whole() {
+    on_each_url(async |url| {
+        let pool = connect(url).await;
+        let (dialect, files) = match is_sqlite(&pool).await {
+            true => ("sqlite", &[""][..]),
+            false => ("postgres", &["/tables", "/log", "/claims", "/segments", "/upgrade"][..]),
+        };
+        let folder = format!("../adapters/sql/src/{dialect}");
+        let schema_2 = files.iter().map(|file| format!("{folder}/schema-2{file}.sql"));
+        let rows = format!("tests/fixtures/broker-{dialect}-2.sql");
+        for path in [format!("{folder}/schema-1.sql")].into_iter().chain(schema_2).chain([rows]) {
+            run(&pool, &std::fs::read_to_string(path).unwrap()).await;
+        }
+        let sql = adapter(url).await;
+        let letters = Bus::new(sql.clone()).dead_letters("jobs", "workers").list().await.unwrap();
+        assert_eq!(Vec::from_iter(letters.iter().map(|it| it.message().body())), [b"dead"]);
+        for (topic, expected) in [
+            (Topic::unordered("jobs"), &[("retried", 0, true), ("fresh", 0, false)][..]),
+            (ORDERS, &[("held", 1, false), ("next", 1, false), ("last", 0, false)]),
+        ] {
+            let deliveries = receive(&*join(&sql, &topic, "workers").await, 10, 10_000).await;
+            let seen =
+                deliveries.iter().map(|it| (text(it), it.redeliveries, it.failure.is_some()));
+            assert_eq!(Vec::from_iter(seen), expected);
+            assert!(deliveries.iter().all(|it| it.message.headers().get("h") == Some(b"v")));
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn with_provisioning_off_older_tables_are_named_and_left_alone() {
+    on_each_url(async |url| {
+        let pool = connect(url).await;
+        load_schema_1(&pool).await;
+        let separator = if url.contains('?') { '&' } else { '?' };
+        let error =
+            ferrybus::connect(&format!("{url}{separator}provision=false")).await.unwrap_err();
+        assert!(error.to_string().contains("are at version 1, and must be upgraded"), "{error}");
+        assert_eq!(crate::count(&pool, "ferrybus_messages").await, 5);
+    })
+    .await;
 }

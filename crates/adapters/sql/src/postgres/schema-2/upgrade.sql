@@ -36,23 +36,22 @@ BEGIN
     END LOOP;
 END $$;
 
-DROP FUNCTION ferrybus_read, ferrybus_keys_of_others;
-DROP TABLE ferrybus_messages;
-
 -- An instance that is still running on schema 1 is told why it must stop, whatever it calls next.
-CREATE FUNCTION ferrybus_outdated() RETURNS void LANGUAGE plpgsql AS $$
+-- The table stays, empty, for the calls that have been waiting for this migration's lock.
+TRUNCATE ferrybus_messages;
+CREATE FUNCTION ferrybus_outdated() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RAISE 'the schema of `broker` is now version 2, and this ferrybus knows 1; upgrade it';
 END $$;
-CREATE FUNCTION ferrybus_read(bigint, bigint[], OUT id bigint, OUT key bytea, OUT headers bytea, OUT payload bytea, OUT failure text, OUT redeliveries integer)
-LANGUAGE plpgsql AS 'BEGIN PERFORM ferrybus_outdated(); END';
+CREATE TRIGGER ferrybus_outdated BEFORE INSERT OR UPDATE OR DELETE ON ferrybus_messages
+    FOR EACH STATEMENT EXECUTE FUNCTION ferrybus_outdated();
 DO $$
 DECLARE old regproc;
 BEGIN
     FOREACH old IN ARRAY '{ferrybus_publish, ferrybus_reap, ferrybus_renew, ferrybus_claim, ferrybus_acknowledge,
         ferrybus_retry, ferrybus_bury, ferrybus_resolve}'::regproc[]
     LOOP
-        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS %s LANGUAGE plpgsql AS %L',
-            old, pg_get_function_arguments(old), pg_get_function_result(old), 'BEGIN PERFORM ferrybus_outdated(); END');
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s(%s) RETURNS %s LANGUAGE plpgsql AS %L', old, pg_get_function_arguments(old),
+            pg_get_function_result(old), (SELECT prosrc FROM pg_proc WHERE oid = 'ferrybus_outdated'::regproc));
     END LOOP;
 END $$;
