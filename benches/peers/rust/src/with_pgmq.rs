@@ -36,7 +36,8 @@ impl Pgmq {
         let (Self(queues), name) = (self, &JOB.namespace);
         let size = if JOB.scenario == Scenario::ConsumeBatch { BATCH } else { MESSAGES_AT_ONCE };
         while !work.tally.is_complete() {
-            let batch = queues.read_batch::<Reading, Headers>(name, VISIBILITY_TIMEOUT, size as i32);
+            let batch =
+                queues.read_batch::<Reading, Headers>(name, VISIBILITY_TIMEOUT, size as i32);
             let mut handled = Vec::new();
             for message in batch.await? {
                 let event_type = message.headers.as_ref().and_then(|all| all.get(TYPE));
@@ -64,7 +65,8 @@ impl Client for Pgmq {
                 .map(|number| (Reading { number, text: text.clone() }, BTreeMap::from(headers())))
                 .unzip();
             let (name, delay) = (&JOB.namespace, Duration::ZERO);
-            let sending = self.0.send_batch_with_delay_with_headers(name, &readings, Some(&headers), delay);
+            let sending =
+                self.0.send_batch_with_delay_with_headers(name, &readings, Some(&headers), delay);
             sending.await.map(drop)
         };
         let batches = numbers.batches(MESSAGES_AT_ONCE as u64);

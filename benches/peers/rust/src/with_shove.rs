@@ -46,7 +46,11 @@ impl<T: Topic<Message = Reading>> MessageHandler<T> for Handler {
     type Context = Arc<Work>;
 
     async fn handle(&self, reading: Reading, about: MessageMetadata, work: &Arc<Work>) -> Outcome {
-        if work.route(type_of(&about), reading.number).await { Outcome::Ack } else { Outcome::Retry }
+        if work.route(type_of(&about), reading.number).await {
+            Outcome::Ack
+        } else {
+            Outcome::Retry
+        }
     }
 }
 
@@ -145,7 +149,9 @@ impl<B: HasBatchConsumption> Client for Shove<B> {
         Ok(match is_ordered {
             // A key's next message waits for the confirm of the one before.
             true => sends.buffered(KEYS as usize).try_collect().await?,
-            false => sends.buffer_unordered(if is_kafka() { 16_384 } else { 1024 }).try_collect().await?,
+            false => {
+                sends.buffer_unordered(if is_kafka() { 16_384 } else { 1024 }).try_collect().await?
+            }
         })
     }
 
