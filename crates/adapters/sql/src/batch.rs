@@ -1,7 +1,5 @@
 //! Messages as the log stores them: many in one row.
 
-use std::ops::Range;
-
 use bytes::{BufMut, Bytes};
 use ferrybus_core::adapter::stable_hash;
 use ferrybus_core::{Headers, Message};
@@ -99,7 +97,8 @@ pub(crate) fn unpack_run(bounds: &[i32], data: &[u8]) -> impl Iterator<Item = Op
 }
 
 /// Splits a list of positions into runs of neighbours in one batch.
-pub(crate) fn runs(positions: &[i64]) -> impl Iterator<Item = Range<i64>> {
+#[cfg(any(feature = "postgres", test))]
+pub(crate) fn runs(positions: &[i64]) -> impl Iterator<Item = std::ops::Range<i64>> {
     let are_neighbours = |a: &i64, b: &i64| *b == a + 1 && b % MAX_MESSAGES as i64 != 0;
     positions.chunk_by(are_neighbours).map(|run| run[0]..run[0] + run.len() as i64)
 }

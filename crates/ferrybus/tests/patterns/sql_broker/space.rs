@@ -119,6 +119,24 @@ async fn a_snapshot_still_sees_the_messages_that_were_finished_after_it() {
     eventually("the space to be freed", async || size(&pool).await < MIB).await;
 }
 
+/// A dump has no rows of a segment whose messages have all been moved.
+#[tokio::test]
+#[ignore = "needs postgres"]
+async fn a_restored_segment_that_is_marked_as_freed_and_is_empty_costs_the_other_nothing() {
+    let url = own_database().await;
+    let (sql, pool) = (adapter(&url).await, connect(&url).await);
+    let bus = Bus::new(sql.clone());
+    bus.provision(&AUDIT, "stopped").await.unwrap();
+    bus.provision(&ORDERS, "gone").await.unwrap();
+    publish(&sql, &AUDIT, 0..10).await;
+    publish(&sql, &ORDERS, 0..200).await;
+    bus.delete_group(&ORDERS, "gone").await.unwrap();
+    run(&pool, "UPDATE ferrybus_segments SET freed_at = now() - interval '1 hour', freed_by = 1")
+        .await;
+    eventually("the space to be freed", async || size(&pool).await < MIB).await;
+    assert_eq!(bus.counts("audit", "stopped").await.unwrap().backlog, Some(10));
+}
+
 /// Each reader would pass the old copies for as long as the snapshot lasts.
 #[tokio::test]
 #[ignore = "needs postgres"]

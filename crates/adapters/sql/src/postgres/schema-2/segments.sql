@@ -100,14 +100,8 @@ BEGIN
     IF state.check_at BETWEEN now() AND now() + interval '1 hour'
         OR pg_relation_size('ferrybus_log_0') + pg_relation_size('ferrybus_log_1') = 0 THEN RETURN false; END IF;
     BEGIN
-        IF pg_relation_size(tail_table) = 0 THEN
-            in_head := ferrybus_usage(state.head);
-            IF in_head.total - in_head.needed > slack * (now() < state.changed_at + interval '1 minute')::integer THEN
-                -- Once the publishers that are under way have ended, nothing more is added to the old head.
-                LOCK ONLY ferrybus_log IN SHARE MODE;
-                state.head := tail; state.changed_at := now();
-            END IF;
-        ELSIF state.freed_at IS NOT NULL THEN
+        -- This comes first, since a restored segment can be both marked and empty, and the mark must not pass to the other.
+        IF state.freed_at IS NOT NULL THEN
             -- TRUNCATE hides rows even from older snapshots, so it waits for those. A dump locks its
             -- tables soon after taking its snapshot, so in the end that lock can decide.
             IF now() > state.freed_at + interval '5 minutes' OR NOT ferrybus_has_snapshot(txid_current() - state.freed_by - 1) THEN
@@ -115,6 +109,13 @@ BEGIN
                 state.freed_at := now(); state.freed_by := txid_current();
                 UPDATE ferrybus_segments SET freed_at = NULL WHERE version = state.version;
                 state.freed_at := NULL; state.freed_by := NULL;
+            END IF;
+        ELSIF pg_relation_size(tail_table) = 0 THEN
+            in_head := ferrybus_usage(state.head);
+            IF in_head.total - in_head.needed > slack * (now() < state.changed_at + interval '1 minute')::integer THEN
+                -- Once the publishers that are under way have ended, nothing more is added to the old head.
+                LOCK ONLY ferrybus_log IN SHARE MODE;
+                state.head := tail; state.changed_at := now();
             END IF;
         ELSE
             oldest := (SELECT address FROM ferrybus_unread_in(tail) LIMIT 1);
