@@ -169,6 +169,10 @@ impl InFlight {
         polls.running -= 1;
         polls.requested -= asked;
         polls.width = match got {
+            // The demand was the limit, so more polls would only share it in smaller parts.
+            Some(got) if got == asked && asked < polls.settings.limit && polls.width >= 2 => {
+                polls.width
+            }
             Some(got) if 2 * got >= asked.min(2 * SMALLEST_POLL) => {
                 polls.settings.overlap.min(polls.width + 1)
             }
@@ -216,6 +220,20 @@ mod tests {
         };
         let asked = [true, true, true, true, true, false, false].map(&mut round);
         assert_eq!(asked, [10, 20, 40, 80, 90, 90, 10]);
+    }
+
+    #[test]
+    fn large_polls_multiply_only_while_the_broker_gives_less_than_they_ask() {
+        let (mut in_flight, now) = (InFlight::default(), Instant::now());
+        in_flight.add_feed(FetchSettings { overlap: 32, ..FetchSettings::new(1000) });
+        let mut round = |most: usize| {
+            let plan = in_flight.plan_polls(800, now);
+            for (feed, count) in &plan {
+                in_flight.polled(*feed, *count, Some(most.min(*count)), now);
+            }
+            plan.len()
+        };
+        assert_eq!([1000, 1000, 1000, 100, 100, 100, 100].map(&mut round), [1, 2, 2, 2, 4, 8, 8]);
     }
 
     #[test]

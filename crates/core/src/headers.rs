@@ -1,8 +1,7 @@
 use std::fmt;
 
+use crate::adapter::field;
 use crate::{Error, ErrorKind, Result};
-
-const NO_VALUE: u32 = u32::MAX;
 
 /// An ordered list of names with optional byte values. A name may repeat.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -34,17 +33,10 @@ impl Headers {
     /// The name must come from a `str`, or from [`entries`](Self::entries).
     #[inline]
     pub(crate) fn append_entry(&mut self, name: &[u8], value: Option<&[u8]>) {
-        // Both are checked before either is written, so that a panic leaves the list whole.
-        let lengths = [Some(name), value].map(|field| {
-            field.map_or(NO_VALUE, |bytes| {
-                assert!(bytes.len() < NO_VALUE as usize, "a header must be shorter than 4 GiB");
-                bytes.len() as u32
-            })
-        });
-        self.packed.extend_from_slice(&lengths[0].to_be_bytes());
-        self.packed.extend_from_slice(name);
-        self.packed.extend_from_slice(&lengths[1].to_be_bytes());
-        self.packed.extend_from_slice(value.unwrap_or_default());
+        // The value is checked before the name is written, so that a panic leaves the list whole.
+        assert!(field::fits(value), "a header must be shorter than 4 GiB");
+        field::put(&mut self.packed, Some(name));
+        field::put(&mut self.packed, value);
     }
 
     /// Replaces every header of this name with one at the end.
@@ -97,17 +89,7 @@ impl Headers {
 
 #[inline]
 fn take_entry<'a>(rest: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
-    Some((take_field(rest)??, take_field(rest)?))
-}
-
-#[inline]
-fn take_field<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    let (length, tail) = rest.split_first_chunk()?;
-    *rest = tail;
-    match u32::from_be_bytes(*length) {
-        NO_VALUE => Some(None),
-        length => rest.split_off(..length as usize).map(Some),
-    }
+    Some((field::take(rest)??, field::take(rest)?))
 }
 
 impl<'a> FromIterator<(&'a str, Option<&'a [u8]>)> for Headers {
@@ -153,7 +135,7 @@ mod tests {
     #[cfg(target_pointer_width = "64")]
     fn a_value_that_is_too_long_leaves_the_list_as_it_was() {
         // Its pages are never touched, so it takes no memory.
-        let (mut headers, huge) = (Headers::new(), vec![0; NO_VALUE as usize]);
+        let (mut headers, huge) = (Headers::new(), vec![0; u32::MAX as usize]);
         let appending = std::panic::AssertUnwindSafe(|| headers.append("a", Some(&huge)));
         assert!(std::panic::catch_unwind(appending).is_err());
         headers.append("b", Some(b"\xff"));

@@ -39,6 +39,11 @@ impl Schema {
         self.part
     }
 
+    /// The version that its last migration leads to.
+    pub fn latest_version(&self) -> usize {
+        self.migrations.len()
+    }
+
     /// The SQL that takes it from version `after` to the newest, for a migration tool of your own.
     /// An empty database is at version 0.
     pub fn sql(&self, dialect: Dialect, after: usize) -> String {
@@ -93,7 +98,7 @@ impl Schema {
 impl<DB: Database> Connections<DB> {
     /// As [`Schema::is_current`].
     pub async fn has(&self, schema: &Schema) -> Result<bool> {
-        Ok(self.version_of(schema).await? == schema.migrations.len())
+        Ok(self.version_of(schema).await? == schema.latest_version())
     }
 
     /// The version that the tables are at, which is 0 if there are none. It refuses a newer schema.

@@ -19,8 +19,8 @@ pub(crate) const BATCH_BYTES: usize = 1_000_000;
 
 /// What a consumer's queues hold together. It lasts a quick consumer for one `fetch.wait.max.ms`.
 const PREFETCH_KIB: usize = 42 << 10;
-/// A reader outside a group needs only this fraction of that.
-const STANDALONE_SHARE: usize = 10;
+/// What a reader outside a group fetches ahead of each partition.
+const STANDALONE_QUEUE_KIB: usize = 4 << 10;
 
 /// Settings that the guarantees rest on.
 const FIXED_FOR_PRODUCERS: [(&str, &str); 5] = [
@@ -179,14 +179,17 @@ impl Config {
     }
 
     pub fn consumer(&self, group: &str) -> ClientConfig {
-        self.member(group, Duration::ZERO, STANDALONE_SHARE)
+        self.reader(group, Duration::ZERO, STANDALONE_QUEUE_KIB)
     }
 
     /// `grace` is how long the member may take to give up its partitions, of which its topics have so many.
     pub fn member(&self, group: &str, grace: Duration, partitions: usize) -> ClientConfig {
+        self.reader(group, grace, (PREFETCH_KIB / partitions.max(1)).clamp(2 << 10, 16 << 10))
+    }
+
+    fn reader(&self, group: &str, grace: Duration, queue_kib: usize) -> ClientConfig {
         // It is also how long a rebalance waits for a member.
         let poll_interval = self.session_timeout.max(grace + Duration::from_secs(30));
-        let queue_kib = (PREFETCH_KIB / partitions.max(1)).clamp(2 << 10, 16 << 10);
         let defaults = [
             ("group.id", &*self.names.plain(group)),
             ("session.timeout.ms", &self.session_timeout.as_millis().to_string()),

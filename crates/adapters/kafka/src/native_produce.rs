@@ -46,15 +46,14 @@ impl<'a> TopicHandle<'a> {
     /// # Safety
     /// If it returns `Ok`, the payload must stay alive until that report, or the client's end.
     pub unsafe fn produce(&self, record: &Record<'_>, number: usize) -> KafkaResult<()> {
-        let Record { partition, message, trailer, .. } = record;
+        let Record { partition, message, .. } = record;
         let key = parts(message.key().map(|key| &key[..]));
         let payload = parts(message.payload().map(|payload| &payload[..]));
-        let trailer = trailer.iter().map(|(name, value)| (*name, value.as_deref()));
         // SAFETY: each tag is followed by values of the types that `rdkafka.h` gives it. The headers
         // and the key are copied, and the list of headers is ours until the call succeeds.
         unsafe {
             let headers = c::rd_kafka_headers_new(10);
-            for (name, value) in message.headers().iter().chain(trailer) {
+            for (name, value) in record.headers() {
                 let (value, size) = parts(value);
                 c::rd_kafka_header_add(
                     headers,

@@ -139,7 +139,11 @@ impl ReplaceableProducer {
         let payloads = records.iter().filter_map(|record| record.message.payload().cloned());
         let name = records.first().map_or("", |record| record.topic);
         let first = unreported.open(name, reports, payloads.collect());
-        partitioner.iter().for_each(|it| it.set_waiting(name, unreported.count(name)));
+        if let Some(partitioner) = partitioner
+            && records.iter().any(|it| it.partition.is_none() && it.message.key().is_none())
+        {
+            partitioner.set_waiting(name, unreported.count(name));
+        }
         let (mut failed_keys, mut topic) = (HashSet::new(), None);
         for (number, record) in (first..).map(|number| number as usize).zip(records) {
             let key = record.message.key();
@@ -213,7 +217,8 @@ fn produce<'a>(
     unsafe { topic.produce(record, number) }
 }
 
-fn copy_of(Record { topic, partition, message, trailer }: &Record<'_>) -> OwnedMessage {
+fn copy_of(record: &Record<'_>) -> OwnedMessage {
+    let Record { topic, partition, message, .. } = record;
     OwnedMessage::new(
         message.payload().map(|payload| payload.to_vec()),
         message.key().map(|key| key.to_vec()),
@@ -221,7 +226,7 @@ fn copy_of(Record { topic, partition, message, trailer }: &Record<'_>) -> OwnedM
         Timestamp::NotAvailable,
         partition.unwrap_or(-1),
         0,
-        Some(wire::write_headers(message, trailer)),
+        Some(wire::write_headers(record)),
     )
 }
 

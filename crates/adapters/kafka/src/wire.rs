@@ -36,6 +36,12 @@ impl<'a> Record<'a> {
     pub fn with_trailer(self, trailer: Trailer) -> Self {
         Self { trailer, ..self }
     }
+
+    /// The message's headers, and then the trailer.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, Option<&[u8]>)> {
+        let trailer = self.trailer.iter().map(|(name, value)| (*name, value.as_deref()));
+        self.message.headers().iter().chain(trailer)
+    }
 }
 
 pub(crate) fn trailer<const N: usize>(
@@ -53,10 +59,8 @@ pub(crate) fn parse<T: FromStr>(value: Option<Vec<u8>>) -> Option<T> {
     str::from_utf8(&value?).ok()?.parse().ok()
 }
 
-pub(crate) fn write_headers(message: &Message, trailer: &Trailer) -> OwnedHeaders {
-    let trailer = trailer.iter().map(|(name, value)| (*name, value.as_deref()));
-    let all = message.headers().iter().chain(trailer);
-    all.fold(OwnedHeaders::new_with_capacity(10), |headers, (key, value)| {
+pub(crate) fn write_headers(record: &Record<'_>) -> OwnedHeaders {
+    record.headers().fold(OwnedHeaders::new_with_capacity(10), |headers, (key, value)| {
         headers.insert(Header { key, value })
     })
 }

@@ -1,19 +1,20 @@
 //! Messages as the log stores them: many in one row.
 
-use bytes::{BufMut, Bytes};
-use ferrybus_core::adapter::stable_hash;
+use bytes::Bytes;
+use ferrybus_core::adapter::{field, stable_hash};
 use ferrybus_core::{Headers, Message};
 
 /// A message's index in its batch has nine bits of its position.
 pub(crate) const MAX_MESSAGES: usize = 512;
 /// The bits of a position from this one up are its batch's number.
 pub(crate) const NUMBER_SHIFT: u32 = 15;
-const ABSENT: u32 = u32::MAX;
 
 /// A row of the log.
 pub(crate) struct Batch {
     /// Where each message starts in `data`, and where the last one ends.
     pub bounds: Vec<i32>,
+    /// The database drops them unless the topic is ordered. Only it knows that for sure, since a
+    /// topic may be created again under a sender.
     pub hashes: Vec<i64>,
     pub data: Vec<u8>,
 }
@@ -56,12 +57,8 @@ fn packed_size(message: &Message) -> usize {
     fields(message).iter().map(|field| 4 + field.map_or(0, <[u8]>::len)).sum()
 }
 
-/// Writes the key, the headers and the payload, each after its length as four big-endian bytes.
 pub(crate) fn pack_into(data: &mut Vec<u8>, message: &Message) {
-    for field in fields(message) {
-        data.put_u32(field.map_or(ABSENT, |bytes| bytes.len() as u32));
-        data.put_slice(field.unwrap_or_default());
-    }
+    fields(message).into_iter().for_each(|bytes| field::put(data, bytes));
 }
 
 /// Damaged headers must not block the queue, or be lost, so they arrive as one opaque header.
@@ -75,11 +72,7 @@ pub(crate) fn restore(key: Option<&[u8]>, headers: &[u8], payload: Option<&[u8]>
 
 fn unpack(packed: &[u8]) -> Message {
     let mut rest = packed;
-    let mut field = || match u32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?) {
-        ABSENT => Some(None),
-        length => rest.split_off(..length as usize).map(Some),
-    };
-    match (field(), field(), field()) {
+    match (field::take(&mut rest), field::take(&mut rest), field::take(&mut rest)) {
         (Some(key), Some(Some(headers)), Some(payload)) if rest.is_empty() => {
             restore(key, headers, payload)
         }

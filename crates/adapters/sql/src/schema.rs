@@ -36,11 +36,11 @@ pub(crate) async fn prepare<DB: Database>(
 ) -> Result<()> {
     if mode == Provision::Create {
         return connections.migrate(&SCHEMA).await;
-    } else if connections.has(&SCHEMA).await? {
-        return Ok(());
     }
-    let version @ 1.. = connections.version_of(&SCHEMA).await? else {
-        return Err(missing_tables());
+    let version = match connections.version_of(&SCHEMA).await? {
+        0 => return Err(missing_tables()),
+        version if version == SCHEMA.latest_version() => return Ok(()),
+        version => version,
     };
     let text = format!(
         "the ferrybus tables are at version {version}, and must be upgraded; stop the older instances, then {ADVICE}"

@@ -14,6 +14,7 @@ mod broker_name;
 mod capabilities;
 mod dead_letters;
 pub mod errors;
+pub mod field;
 pub mod ladder;
 mod lease;
 mod names;

@@ -29,7 +29,7 @@ macro_rules! server {
 
 /// A replica that takes over may lack the last claims, and then gives their keys to others. An
 /// instance that still holds those must join again. Above `READ COMMITTED` a claim would not see
-/// the one before it, so it then returns no row.
+/// the one before it. It then returns no row, where the function's own check would fail the consumer.
 const CLAIM: &str = concat!(
     "SELECT * FROM ferrybus_take(CASE WHEN ",
     server!(),

@@ -25,10 +25,13 @@ async fn own_database() -> String {
     format!("{server}?dbname={name}")
 }
 
+fn with_option(url: &str, option: &str) -> String {
+    format!("{url}{}{option}", if url.contains('?') { '&' } else { '?' })
+}
+
 /// No runtime renews its instances' leases, so they are long.
 async fn adapter(url: &str) -> Sql {
-    let separator = if url.contains('?') { '&' } else { '?' };
-    Sql::connect(&format!("{url}{separator}lease=1h")).await.expect("an adapter")
+    Sql::connect(&with_option(url, "lease=1h")).await.expect("an adapter")
 }
 
 async fn join(sql: &Sql, topic: &Topic, group: &str) -> Box<dyn Subscription> {

@@ -119,18 +119,24 @@ async fn a_snapshot_still_sees_the_messages_that_were_finished_after_it() {
     eventually("the space to be freed", async || size(&pool).await < MIB).await;
 }
 
+/// The group `stopped` needs the ten, and no group needs the others.
+async fn ten_needed_messages_beside(others: usize) -> (Bus, AnyPool) {
+    let url = own_database().await;
+    let (sql, pool) = (adapter(&url).await, connect(&url).await);
+    let bus = Bus::new(sql.clone());
+    bus.provision(&AUDIT, "stopped").await.expect("a group");
+    bus.provision(&ORDERS, "gone").await.expect("a group");
+    publish(&sql, &AUDIT, 0..10).await;
+    publish(&sql, &ORDERS, 0..others).await;
+    bus.delete_group(&ORDERS, "gone").await.expect("a deletion");
+    (bus, pool)
+}
+
 /// A dump has no rows of a segment whose messages have all been moved.
 #[tokio::test]
 #[ignore = "needs postgres"]
 async fn a_restored_segment_that_is_marked_as_freed_and_is_empty_costs_the_other_nothing() {
-    let url = own_database().await;
-    let (sql, pool) = (adapter(&url).await, connect(&url).await);
-    let bus = Bus::new(sql.clone());
-    bus.provision(&AUDIT, "stopped").await.unwrap();
-    bus.provision(&ORDERS, "gone").await.unwrap();
-    publish(&sql, &AUDIT, 0..10).await;
-    publish(&sql, &ORDERS, 0..200).await;
-    bus.delete_group(&ORDERS, "gone").await.unwrap();
+    let (bus, pool) = ten_needed_messages_beside(200).await;
     run(&pool, "UPDATE ferrybus_segments SET freed_at = now() - interval '1 hour', freed_by = 1")
         .await;
     eventually("the space to be freed", async || size(&pool).await < MIB).await;
@@ -141,14 +147,7 @@ async fn a_restored_segment_that_is_marked_as_freed_and_is_empty_costs_the_other
 #[tokio::test]
 #[ignore = "needs postgres"]
 async fn a_stopped_groups_messages_are_not_moved_under_an_old_snapshot() {
-    let url = own_database().await;
-    let (sql, pool) = (adapter(&url).await, connect(&url).await);
-    let bus = Bus::new(sql.clone());
-    bus.provision(&AUDIT, "stopped").await.unwrap();
-    bus.provision(&ORDERS, "gone").await.unwrap();
-    publish(&sql, &AUDIT, 0..10).await;
-    publish(&sql, &ORDERS, 0..1000).await;
-    bus.delete_group(&ORDERS, "gone").await.unwrap();
+    let (bus, pool) = ten_needed_messages_beside(1000).await;
     let report = pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await.unwrap();
     for _ in 0..5 {
         size(&pool).await;

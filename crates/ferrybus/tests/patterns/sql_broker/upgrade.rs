@@ -198,9 +198,8 @@ async fn with_provisioning_off_older_tables_are_named_and_left_alone() {
     on_each_url(async |url| {
         let pool = connect(url).await;
         load_schema_1(&pool).await;
-        let separator = if url.contains('?') { '&' } else { '?' };
         let error =
-            ferrybus::connect(&format!("{url}{separator}provision=false")).await.unwrap_err();
+            ferrybus::connect(&super::with_option(url, "provision=false")).await.unwrap_err();
         assert!(error.to_string().contains("are at version 1, and must be upgraded"), "{error}");
         assert_eq!(crate::count(&pool, "ferrybus_messages").await, 5);
     })
