@@ -87,8 +87,10 @@ impl Backend {
                 Box::pin(raw::rabbitmq::connect(job))
             }),
             with_client("sqs", [2_000, 200, 200], |job| Box::pin(raw::sqs::connect(job))),
-            with_client("kinesis", [5_000, 200, 5_000], |job| Box::pin(raw::kinesis::connect(job))),
-            with_client("pubsub", [5_000, 50, 500], |job| Box::pin(raw::pubsub::connect(job))),
+            with_client("kinesis", [20_000, 200, 5_000], |job| {
+                Box::pin(raw::kinesis::connect(job))
+            }),
+            with_client("pubsub", [20_000, 50, 500], |job| Box::pin(raw::pubsub::connect(job))),
             with_client("amqp1", [30_000, 300, 5_000], |job| Box::pin(raw::amqp1::connect(job))),
             with_client("nats", [100_000, 5_000, 5_000], |job| Box::pin(raw::nats::connect(job))),
         ]
