@@ -11,6 +11,8 @@ use crate::database::{Claim, Database, Member, Queue};
 
 /// A claim's row is read whole whenever a part of it is settled.
 const LARGEST_CLAIM: usize = 2048;
+/// An answer is in memory three times while it is read.
+const LARGEST_CLAIM_BYTES: usize = 4 << 20;
 /// A consumer asks for so many only if it handles thousands a second.
 const QUICK: usize = 512;
 
@@ -56,7 +58,8 @@ impl Fetcher {
         blocked: Vec<i64>,
     ) -> impl Future<Output = Result<Claim>> + use<> {
         let (database, member) = (self.database.clone(), self.member);
-        let demand = Demand::new(demand.messages.min(LARGEST_CLAIM), demand.bytes);
+        let demand =
+            Demand::new(demand.messages.min(LARGEST_CLAIM), demand.bytes.min(LARGEST_CLAIM_BYTES));
         async move {
             let mut claim = database.claim(member, queue, demand, &blocked).await?;
             if claim.messages.len() < claim.positions.len() {
