@@ -46,7 +46,11 @@ func queue(j job) string { return j.Namespace + "--readings--bench--main" }
 func config(j job) amqp.Config {
 	config := amqp.NewDurableQueueConfig(j.URL)
 	// These are the arguments of the queue, which exists already.
-	config.Queue.Arguments = map[string]any{"x-queue-type": "quorum", "x-delivery-limit": int64(1<<31 - 1)}
+	config.Queue.Arguments = map[string]any{
+		"x-queue-type":     "quorum",
+		"x-delivery-limit": int64(1<<31 - 1),
+		"x-overflow":       "reject-publish",
+	}
 	config.Publish.ConfirmDelivery = true
 	config.Publish.ChannelPoolSize = channels
 	config.Consume.Qos.PrefetchCount = prefetch

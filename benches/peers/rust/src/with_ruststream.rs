@@ -9,7 +9,7 @@ use ferrybus::adapter::async_trait;
 use futures_util::{StreamExt, TryStreamExt};
 use ruststream::prelude::*;
 use ruststream::{Broker, HeaderMap, OutgoingMessage};
-use ruststream_lapin::{Delay, LapinBroker, LapinPublish, RabbitQuorumQueue};
+use ruststream_lapin::{AMQPValue, Delay, LapinBroker, LapinPublish, RabbitQuorumQueue};
 use ruststream_rdkafka::{Commit, KafkaBroker, KafkaPublish, KafkaTopic, LaneKey, StartOffset};
 
 use crate::job::{
@@ -155,9 +155,10 @@ impl<P: ruststream::Publisher> Client for Stream<P> {
                 .config("queued.max.messages.kbytes", "16384");
             serve!(kafka()?, topic, 1, work);
         } else {
-            // The limit is that of the queue, which exists already.
+            // These are the arguments of the queue, which exists already.
             let queue = RabbitQuorumQueue::new(&self.destination)
                 .delivery_limit(i32::MAX as u32)
+                .argument("x-overflow", AMQPValue::LongString("reject-publish".into()))
                 .prefetch(NonZeroU16::new(2000).context("no prefetch")?)
                 .batch_wait(BATCH_WAIT)
                 .delay(Delay::dlx_ttl());
