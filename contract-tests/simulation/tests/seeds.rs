@@ -13,6 +13,11 @@ fn a_hundred_seeds_pass_on_each_profile() {
 }
 
 #[test]
+fn instances_that_pass_poison_messages_around_do_not_pause_for_ever() {
+    assert!(run(Profile::PushQueue, 9695, None).violations.is_empty());
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_each_time() {
     for (seed, profile) in (100..124).zip(Profile::value_variants().iter().cycle()) {
         let trace = move || run(*profile, seed, None).describe();

@@ -93,6 +93,8 @@ struct Streak {
     last_call: u64,
     first_call_began: Option<Instant>,
     first_unavailable: Option<Instant>,
+    /// How much longer a pause that was given up could have lasted.
+    pause_left: Option<Duration>,
 }
 
 struct Pause {
@@ -282,7 +284,7 @@ impl Breaker {
         let rest = self.last_resumed.take().filter(is_relapse).map(|(_, rest)| rest);
         self.circuit = Circuit::Open(Pause {
             since: now,
-            limit: rest.or(self.max_pause).unwrap_or_default(),
+            limit: self.streak.pause_left.or(rest).or(self.max_pause).unwrap_or_default(),
             calls_before: self.calls_begun,
             next_probe: now + PROBE_GAPS[0],
             probe: None,
@@ -309,7 +311,9 @@ impl Breaker {
         notices: &mut Vec<Notice>,
     ) -> Option<Resumption> {
         let resumption = match &mut self.circuit {
-            Circuit::Closed if self.streak.began.is_none() => None,
+            Circuit::Closed if self.streak.began.is_none() && self.streak.pause_left.is_none() => {
+                None
+            }
             Circuit::Open(pause)
                 if call.number <= pause.calls_before && pause.failed_probes > 0 =>
             {
@@ -398,6 +402,10 @@ impl Breaker {
         wall: SystemTime,
         notices: &mut Vec<Notice>,
     ) -> Resumption {
+        if let Circuit::Open(pause) = &self.circuit {
+            // Otherwise instances that pass poison messages around would never charge them.
+            self.streak.pause_left = Some(pause.limit.saturating_sub(now - pause.since));
+        }
         let resumption = self.end_outage(true, now, wall);
         self.rearm(notices);
         resumption

@@ -149,6 +149,26 @@ fn a_pause_whose_messages_have_gone_ends_but_returns_at_the_next_failure() {
 }
 
 #[test]
+fn pauses_whose_messages_have_gone_add_up_to_the_longest_until_a_success() {
+    for has_success in [false, true] {
+        let mut h = Harness::new(one_attempt);
+        h.admit_keys(20);
+        h.run_for(2400 * SECOND, |_| Ends::Transient);
+        h.end_lease(Lease::lose);
+        h.wait(45 * SECOND);
+        if has_success {
+            h.admit("a:0");
+            h.run_for(SECOND, |_| Ends::Done);
+        }
+        h.admit_keys(20);
+        h.run_for(1000 * SECOND, |_| Ends::Transient);
+        assert_eq!(h.bury(), []);
+        h.run_for(400 * SECOND, |_| Ends::Transient);
+        assert_eq!(h.bury().len(), if has_success { 0 } else { 20 });
+    }
+}
+
+#[test]
 fn a_dependency_that_stays_unavailable_with_no_pause_is_reported_until_it_is_back() {
     let mut h = Harness::new(|it| it.has_breaker = false);
     h.admit("a:0");
