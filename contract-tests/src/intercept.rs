@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use ferrybus::adapter::{
     Adapter, Archive, BlockedKey, Burial, Capabilities, Counts, DeadLetterStore, Delivery, Demand,
-    GroupRecords, Peeked, Provision, Receipt, Resource, Retry, Sender, Subscribe, Subscription,
-    async_trait,
+    DirectReplies, GroupRecords, Listener, Peeked, Provision, Receipt, Resource, Retry, Sender,
+    Subscribe, Subscription, async_trait,
 };
 use ferrybus::{Error, ErrorKind, Message, Result, Topic};
 use tokio::sync::watch;
@@ -120,6 +120,14 @@ impl Adapter for Intercepted<Arc<dyn Adapter>> {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(Intercepted(self.1.subscribe(&*self.0, request).await?, self.1.clone())))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        self.0.listen(topic).await
+    }
+
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        self.0.direct_replies()
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::adapter::{
-    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision,
-    Resource, Sender, Signal, Subscribe, Subscription, async_trait, errors,
+    Adapter, BrokerUrl, Capabilities, Counts, DeadLetterStore, DirectReplies, GroupRecords,
+    Listener, Peeked, Provision, Resource, Sender, Signal, Subscribe, Subscription, async_trait,
+    errors,
 };
 use ferrybus_core::{ErrorKind, Message, Result, Topic};
 use futures_util::future::try_join_all;
@@ -68,6 +69,16 @@ pub trait QueueBroker: Sized + Send + Sync + 'static {
 
     /// The group's documents. It does no I/O.
     fn store(&self, topic: &str, group: &str) -> Arc<dyn VersionedStore>;
+
+    /// As [`Adapter::listen`].
+    async fn listen(&self, _topic: &str) -> Result<Box<dyn Listener>> {
+        Err(errors::unimplemented("Adapter::listen"))
+    }
+
+    /// As [`Adapter::direct_replies`].
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        None
+    }
 
     /// As [`Adapter::ping`].
     async fn ping(&self) -> Result<()>;
@@ -224,6 +235,15 @@ impl<B: QueueBroker> Adapter for QueueAdapter<B> {
             });
         }
         Ok(Box::new(PartitionedSubscription::join(request, self.settings, topics).await?))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        self.url.provision().check_temporary("a subscription")?;
+        self.broker.listen(topic.name()).await
+    }
+
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        self.broker.direct_replies()
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

@@ -15,6 +15,11 @@ impl Disconnect {
     pub fn notify(&self) {
         self.0.cancel();
     }
+
+    /// Waits until the connection has been lost. Cancel-safe.
+    pub async fn notified(&self) {
+        self.0.cancelled().await;
+    }
 }
 
 /// Holds one client at a time. So a call fails as soon as its connection is lost, and each new
@@ -71,6 +76,15 @@ impl<C: Clone> Reconnecting<C> {
             let text = format!("the broker did not answer within {:?}", self.timeout);
             Err(Error::new(ErrorKind::Timeout, text))
         })
+    }
+
+    /// The live client, for work that outlasts a call, and what tells of its end. The caller sets
+    /// the deadline.
+    pub async fn hold<F>(&self, connect: impl FnOnce(Disconnect) -> F) -> Result<(C, Disconnect)>
+    where
+        F: Future<Output = Result<C>>,
+    {
+        self.client(connect).await.map(|(client, lost)| (client, Disconnect(lost)))
     }
 
     /// Drops the client.

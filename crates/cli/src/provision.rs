@@ -16,8 +16,11 @@ pub struct Options {
     #[command(flatten)]
     topic: TopicOptions,
     /// The group's name
-    #[arg(long)]
-    group: String,
+    #[arg(long, required_unless_present = "no_group")]
+    group: Option<String>,
+    /// Create the topic alone, as for broadcasts or replies
+    #[arg(long, conflicts_with_all = ["group", "dry_run"])]
+    no_group: bool,
     /// How many partitions a new topic gets
     #[arg(long, value_name = "N", default_value_t = Topic::ordered("").partitions())]
     partitions: u16,
@@ -28,7 +31,7 @@ pub struct Options {
 
 impl Options {
     async fn find(&self, bus: &Bus) -> Result<(Topic, bool)> {
-        let (topic, is_new) = self.topic.find(bus, Some(&self.group)).await?;
+        let (topic, is_new) = self.topic.find(bus, self.group.as_deref()).await?;
         Ok((topic.with_partitions(self.partitions), is_new))
     }
 }
@@ -41,7 +44,12 @@ pub fn announce_group(topic: &Topic, group: &str) {
 }
 
 pub async fn run(bus: &Bus, options: Options) -> Result<()> {
-    let ((topic, is_new), group) = (options.find(bus).await?, &options.group);
+    let (topic, is_new) = options.find(bus).await?;
+    let Some(group) = &options.group else {
+        bus.provision_topic(&topic).await?;
+        say!("topic `{topic}` is ready");
+        return Ok(());
+    };
     bus.provision(&topic, group).await?;
     match is_new {
         true => announce_group(&topic, group),
@@ -62,7 +70,8 @@ pub async fn dry_run(url: &str, options: Options) -> Result<()> {
         connected => (connected?, Vec::new()),
     };
     let planning = async {
-        anyhow::Ok(bus.provision_plan(&options.find(&bus).await?.0, &options.group).await?)
+        let group = options.group.as_deref().unwrap_or_default();
+        anyhow::Ok(bus.provision_plan(&options.find(&bus).await?.0, group).await?)
     };
     let missing = planning.await;
     bus.close().await;

@@ -12,6 +12,8 @@ pub const TYPE: &str = "ce_type";
 pub const VERSION: &str = "ce_dataversion";
 /// The header with the payload's media type.
 pub const CONTENT_TYPE: &str = "content-type";
+/// The header with the time after which a request is not handled.
+pub const DEADLINE: &str = "ce_expirytime";
 pub(crate) const SOURCE: &str = "ce_source";
 pub(crate) const TIME: &str = "ce_time";
 pub(crate) const CORRELATION_ID: &str = "ce_correlationid";

@@ -10,7 +10,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde_json::value::RawValue;
 
-pub use crate::attributes::{CONTENT_TYPE, ID, PREFIX, TYPE, VERSION, set_trace, trace_field};
+pub use crate::attributes::{
+    CONTENT_TYPE, DEADLINE, ID, PREFIX, TYPE, VERSION, set_trace, trace_field,
+};
 use crate::attributes::{SOURCE, SPEC_VERSION, TIME, UNTYPED};
 use crate::{BoxError, Error, ErrorKind, Headers, Message, Result};
 

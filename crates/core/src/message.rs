@@ -120,7 +120,16 @@ impl Message {
 
     /// When it was published.
     pub fn time(&self) -> Option<SystemTime> {
-        self.headers.get_str(attributes::TIME)?.parse::<jiff::Timestamp>().ok()?.try_into().ok()
+        self.time_in(attributes::TIME)
+    }
+
+    /// For a request: when its caller stops waiting for the reply.
+    pub fn deadline(&self) -> Option<SystemTime> {
+        self.time_in(attributes::DEADLINE)
+    }
+
+    fn time_in(&self, header: &str) -> Option<SystemTime> {
+        self.headers.get_str(header)?.parse::<jiff::Timestamp>().ok()?.try_into().ok()
     }
 
     /// The id that a whole chain of messages shares: by default, that of the first one.

@@ -83,10 +83,11 @@ pub use ferrybus_pubsub::PubSub;
 #[cfg(feature = "rabbitmq")]
 pub use ferrybus_rabbitmq::{RabbitMq, RabbitMqBuilder};
 pub use ferrybus_runtime::{
-    Audit, AuditFile, AuditRecord, Batch, BatchResult, Bus, Component, Consumer, Context,
-    DeadLetters, Dispatcher, DomainHandler, GroupStatus, Handler, HandlerError, HandlerResult,
-    Health, Incoming, Outgoing, Publish, ResultExt, RunningConsumer, RunningService, Scan,
-    Selection, Service, Stop, Unhandled, middleware, shutdown_signal,
+    Answer, Audit, AuditFile, AuditRecord, Batch, BatchResult, Bus, Call, Component, Consumer,
+    Context, DeadLetters, Dispatcher, DomainHandler, Gap, GroupStatus, Handler, HandlerError,
+    HandlerResult, Health, Incoming, Outgoing, Publish, Request, RequestError, ResultExt,
+    RunningConsumer, RunningService, Scan, Selection, Service, Stop, Unhandled, middleware,
+    shutdown_signal,
 };
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use ferrybus_sql::Sql;

@@ -5,12 +5,15 @@ use std::time::Duration;
 use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
 use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, PayloadCodec, Result, Topic};
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::codecs::{Codecs, Encoding, content_type};
 use crate::handled_types::{HandledTypes, TypeKey, changes};
 use crate::health::ConsumerStatus;
 use crate::outgoing::{Outgoing, PublishHook, write_format};
 use crate::publish::Publisher;
+use crate::request::{ReplyChannel, reply_topic};
 use crate::support::within;
 use crate::telemetry::stamp;
 use crate::{Health, Publish};
@@ -52,6 +55,7 @@ pub struct Bus {
     pub(crate) timeout: Duration,
     pub(crate) hooks: Arc<[PublishHook]>,
     pub(crate) codecs: Codecs,
+    pub(crate) replies: Arc<ReplyChannel>,
     retries_encoding: bool,
 }
 
@@ -63,6 +67,16 @@ pub(crate) struct Shared {
     pub reporters: Mutex<Vec<Weak<Mutex<Option<String>>>>>,
     /// Held while a consumer runs a message alone, so that it is not blamed for another's crash.
     pub isolation: Arc<tokio::sync::Mutex<()>>,
+    closing: CancellationToken,
+    /// The tasks of its channels for replies.
+    reply_tasks: TaskTracker,
+}
+
+impl Shared {
+    fn reply_channel(&self, name: Option<&str>) -> Arc<ReplyChannel> {
+        let (adapter, tasks) = (self.adapter.clone(), self.reply_tasks.clone());
+        Arc::new(ReplyChannel::new(adapter, reply_topic(name), &self.closing, tasks))
+    }
 }
 
 impl Bus {
@@ -79,9 +93,12 @@ impl Bus {
             consumers: Mutex::default(),
             reporters: Mutex::default(),
             isolation: Arc::default(),
+            closing: CancellationToken::new(),
+            reply_tasks: TaskTracker::new(),
         };
         let (timeout, hooks, codecs) = (Duration::from_secs(30), Arc::default(), Arc::default());
         Self {
+            replies: shared.reply_channel(None),
             shared: Arc::new(shared),
             source: PROGRAM.clone(),
             timeout,
@@ -142,6 +159,15 @@ impl Bus {
         self
     }
 
+    /// Has the replies to this handle's requests, and to its clones', go through the topic
+    /// `ferrybus.replies.NAME`, which other services then need not read. The default is
+    /// `ferrybus.replies`. On RabbitMQ and NATS, a reply goes to its requester alone, and through no topic.
+    #[must_use]
+    pub fn with_reply_topic(mut self, name: &str) -> Self {
+        self.replies = self.shared.reply_channel(Some(name));
+        self
+    }
+
     /// Lets a codec's first failure fail a publish, for a caller that has other messages to get on with.
     #[doc(hidden)]
     #[must_use]
@@ -193,6 +219,11 @@ impl Bus {
         self.prepare(topic, group, Provision::Create).await
     }
 
+    /// As [`provision`](Self::provision), for a topic that has no group: one of broadcasts or replies.
+    pub async fn provision_topic(&self, topic: &Topic) -> Result<()> {
+        self.prepare_topic(topic, Provision::Create).await
+    }
+
     /// What [`provision`](Self::provision) would create. It changes nothing.
     pub async fn provision_plan(&self, topic: &Topic, group: &str) -> Result<Vec<Resource>> {
         topic.validate()?;
@@ -200,11 +231,17 @@ impl Bus {
         within(self.timeout, self.shared.adapter.missing(topic, group)).await
     }
 
+    pub(crate) async fn prepare_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        topic.validate()?;
+        let limit = self.timeout + self.shared.capabilities.provisioning_time;
+        within(limit, self.shared.adapter.provision_topic(topic, mode)).await
+    }
+
     pub(crate) async fn prepare(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
         topic.validate()?;
         check_name("group", group)?;
+        self.prepare_topic(topic, mode).await?;
         let limit = self.timeout + self.shared.capabilities.provisioning_time;
-        within(limit, self.shared.adapter.provision_topic(topic, mode)).await?;
         within(limit, self.shared.adapter.provision_group(topic, group, mode)).await
     }
 
@@ -276,7 +313,9 @@ impl Bus {
 
     /// Sends what is queued, and disconnects. This closes every clone, so stop consumers first.
     pub async fn close(&self) {
-        self.shared.publisher.close().await;
+        self.shared.closing.cancel();
+        self.shared.reply_tasks.close();
+        tokio::join!(self.shared.publisher.close(), self.shared.reply_tasks.wait());
         if tokio::time::timeout(PING_TIMEOUT, self.shared.adapter.close()).await.is_err() {
             tracing::warn!("the broker did not confirm the disconnection");
         }

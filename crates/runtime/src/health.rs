@@ -26,8 +26,8 @@ impl Health {
         self.problems.is_empty()
     }
 
-    /// As [`is_healthy`](Self::is_healthy), but for a readiness probe. A pause, a blocked key or a
-    /// message in isolation does not count, since the process can still serve its requests.
+    /// As [`is_healthy`](Self::is_healthy), but for a readiness probe. A pause, a blocked key, a
+    /// broadcast's gap or a message in isolation does not count, since the process can still serve its requests.
     pub fn is_ready(&self) -> bool {
         self.is_ready
     }
@@ -70,6 +70,8 @@ pub(crate) struct ConsumerStatus {
     has_been_ready: AtomicBool,
     /// Recent losses, each with when it was found.
     losses: Mutex<Vec<(Instant, String)>>,
+    /// A broadcast consumer's latest gap. It is routine, so it does not count against readiness.
+    gap: Mutex<Option<(Instant, String)>>,
     /// Each text goes on from "group `NAME`".
     conditions: Mutex<BTreeMap<Condition, Vec<String>>>,
 }
@@ -82,6 +84,7 @@ impl ConsumerStatus {
             problems: watch::Sender::new(joining),
             has_been_ready: AtomicBool::new(false),
             losses: Mutex::default(),
+            gap: Mutex::default(),
             conditions: Mutex::default(),
         }
     }
@@ -117,6 +120,11 @@ impl ConsumerStatus {
         let mut losses = self.losses.lock();
         losses.retain(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR);
         losses.push((Instant::now(), text));
+    }
+
+    pub fn report_gap(&self, text: String) {
+        tracing::warn!(group = self.group, "a broadcast consumer {text}");
+        *self.gap.lock() = Some((Instant::now(), text));
     }
 
     /// Replaces what is shown of a condition, and returns the texts that are new.
@@ -160,7 +168,13 @@ impl ConsumerStatus {
     }
 
     pub fn conditions(&self) -> Vec<String> {
-        let conditions = self.conditions.lock();
-        conditions.values().flatten().map(|it| format!("group `{}` {it}", self.group)).collect()
+        let (conditions, gap) = (self.conditions.lock(), self.gap.lock());
+        let gap = gap.iter().filter(|(found, _)| found.elapsed() < LOSS_SHOWN_FOR).map(|it| &it.1);
+        conditions
+            .values()
+            .flatten()
+            .chain(gap)
+            .map(|it| format!("group `{}` {it}", self.group))
+            .collect()
     }
 }

@@ -19,13 +19,14 @@ mod peek;
 mod propagation;
 mod publish;
 mod publishing;
+mod request;
 mod service;
 mod shutdown;
 mod support;
 mod telemetry;
 
 pub use bus::Bus;
-pub use consumer::{Consumer, RunningConsumer, Unhandled};
+pub use consumer::{Consumer, Gap, RunningConsumer, Unhandled};
 pub use dead_letters::{Audit, AuditFile, AuditRecord, DeadLetters, Scan, Selection};
 pub use domain::{Dispatcher, DomainHandler};
 pub use groups::GroupStatus;
@@ -35,6 +36,7 @@ pub use handler::{
 pub use health::Health;
 pub use outgoing::Outgoing;
 pub use publish::Publish;
+pub use request::{Answer, Call, Request, RequestError};
 pub use service::{Component, RunningService, Service, Stop};
 pub use shutdown::shutdown_signal;
 

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::time::Duration;
 
+use ferrybus_core::adapter::Listener;
 use ferrybus_core::{Error, ErrorKind, Result};
 
 /// Gives a broker call a deadline.
@@ -29,6 +30,11 @@ pub(crate) async fn each_within(
 
 fn no_answer(limit: Duration) -> Error {
     Error::new(ErrorKind::Timeout, format!("the broker did not answer within {limit:.1?}"))
+}
+
+/// What a listener leaves behind goes by itself in the end, so this does not wait for long.
+pub(crate) async fn close_listener(mut listener: Box<dyn Listener>) {
+    let _ = tokio::time::timeout(Duration::from_secs(3), listener.close()).await;
 }
 
 /// The wait before asking a broker again, which doubles from 50 ms to 2 s.

@@ -96,6 +96,10 @@ impl GroupMetrics {
         counter!("ferrybus.lost", self.labels.clone()).increment(count.unwrap_or(0));
     }
 
+    pub fn expired(&self) {
+        counter!("ferrybus.expired", self.labels.clone()).increment(1);
+    }
+
     pub fn dead_lettered(&self, kind: FailureKind) {
         counter!("ferrybus.dead_letters", with(&self.labels, "error.type", kind.as_str()))
             .increment(1);

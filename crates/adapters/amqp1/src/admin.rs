@@ -12,6 +12,9 @@ use crate::connection::Peer;
 /// The role in the name of a group's queue of dead letters.
 pub(crate) const DEAD: &str = "dead";
 
+/// What the name of a temporary subscription starts with. No group's name holds `--`.
+pub(crate) const TEMPORARY: &str = "temporary--";
+
 /// The property with a record's name, by which Artemis drops the record's earlier messages.
 pub(crate) const RECORD_NAME: &str = "record_name";
 

@@ -11,6 +11,7 @@ mod dead_letters;
 mod errors;
 mod link_receiver;
 mod link_sender;
+mod listener;
 mod queue;
 mod records;
 mod rpc;
@@ -25,8 +26,8 @@ use std::sync::Arc;
 
 use ferrybus_adapter_kit::{QueueSubscription, SubscriberCheck};
 use ferrybus_core::adapter::{
-    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Provision, Resource, Sender,
-    Subscribe, Subscription, async_trait,
+    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Listener, Provision, Resource,
+    Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -96,6 +97,10 @@ impl Adapter for Amqp1 {
             topics.push(self.group_queues(topic, &request.group).await?);
         }
         Ok(Box::new(QueueSubscription::join(request, self.settings, topics)))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::AmqpListener::open(self, topic).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

@@ -19,6 +19,7 @@ mod errors;
 mod fetched;
 mod group;
 mod group_view;
+mod listener;
 mod native;
 mod native_headers;
 mod native_produce;
@@ -46,8 +47,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Peeked,
-    Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords,
+    Listener, Peeked, Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
 };
 use ferrybus_core::{ErrorKind, Result, Topic};
 
@@ -129,6 +130,10 @@ impl Adapter for Kafka {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::KafkaSubscription::join(self.clone(), request).await?))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::KafkaListener::open(self, topic).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

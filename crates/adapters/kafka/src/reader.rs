@@ -34,6 +34,13 @@ impl StandaloneConsumer {
         Ok(Self(create(&config, &settings.credentials, identity, Detached::new)?))
     }
 
+    /// One that waits at the end of its partitions, and fails where records are gone unread.
+    pub fn following(settings: &Config) -> Result<Self> {
+        let mut config = settings.consumer("ferrybus.listener");
+        config.set("auto.offset.reset", "error");
+        Ok(Self(create(&config, &settings.credentials, identity, Detached::new)?))
+    }
+
     /// Whether its owner is to replace it, with one that has newer certificates.
     pub fn is_outdated(&self) -> bool {
         self.0.context().certificates.is_outdated()

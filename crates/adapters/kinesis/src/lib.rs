@@ -7,6 +7,7 @@
 mod assignment;
 mod client;
 mod cursor;
+mod listener;
 mod member;
 mod operator;
 mod reader;
@@ -24,8 +25,8 @@ use std::time::SystemTime;
 
 use ferrybus_adapter_kit::{Queue, QueueDeadLetters, TargetedSender, found, permitted};
 use ferrybus_core::adapter::{
-    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked,
-    Provision, Resource, Sender, Subscribe, Subscription, async_trait,
+    Acknowledgement, Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Listener,
+    Peeked, Provision, Resource, Sender, Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -94,6 +95,10 @@ impl Adapter for Kinesis {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(KinesisSubscription::join(self, request).await?))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::KinesisListener::open(self, topic).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

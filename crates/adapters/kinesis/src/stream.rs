@@ -169,6 +169,13 @@ impl Stream {
         Ok(request.send().await.map_err(failed).map_err(in_transition)?.shard_iterator)
     }
 
+    /// An iterator that starts with the next record to be stored.
+    pub async fn iterator_at_tip(&self, shard: &str) -> Result<Option<String>> {
+        let request = self.client.get_shard_iterator().stream_name(&self.name).shard_id(shard);
+        let request = request.shard_iterator_type(ShardIteratorType::Latest);
+        Ok(request.send().await.map_err(failed).map_err(in_transition)?.shard_iterator)
+    }
+
     /// `None` if the iterator has expired.
     pub async fn read(&self, iterator: &str, limit: usize) -> Result<Option<GetRecordsOutput>> {
         // The SDK would repeat a throttled read sooner than the shard allows.

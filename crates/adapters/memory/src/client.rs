@@ -5,18 +5,21 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use ferrybus_core::Result;
 use ferrybus_core::adapter::{BrokerUrl, Names, Provision, errors};
+use ferrybus_core::{Message, Result};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
 
 use crate::queue::Queue;
 
 static NAMED: Mutex<BTreeMap<String, Weak<Broker>>> = Mutex::new(BTreeMap::new());
 
+#[derive(Default)]
 pub(crate) struct Stored {
     pub ordered: bool,
     pub groups: HashMap<String, Queue>,
+    pub listeners: Vec<UnboundedSender<Message>>,
 }
 
 #[derive(Default)]

@@ -5,17 +5,17 @@
 
 mod client;
 mod dead_letters;
+mod listener;
 mod queue;
 mod records;
 mod sender;
 mod subscription;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision, Sender,
-    Subscribe, Subscription, async_trait, errors,
+    Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Listener, Peeked, Provision,
+    Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -49,9 +49,9 @@ impl Adapter for Memory {
             }
             Some(_) => {}
             None if mode != Provision::Create => return Err(errors::missing_topic(topic.name())),
-            None => drop(
-                topics.insert(name, Stored { ordered: topic.is_ordered(), groups: HashMap::new() }),
-            ),
+            None => {
+                topics.insert(name, Stored { ordered: topic.is_ordered(), ..Stored::default() });
+            }
         }
         Ok(())
     }
@@ -87,6 +87,10 @@ impl Adapter for Memory {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::MemorySubscription::new(self.clone(), request)))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::MemoryListener::open(self, topic)?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

@@ -2,6 +2,7 @@
 
 use ferrybus_core::adapter::{Sender, async_trait, errors};
 use ferrybus_core::{Message, Result, Topic};
+use tokio::sync::mpsc::UnboundedSender;
 
 use crate::client::Memory;
 
@@ -16,16 +17,20 @@ impl Sender for TopicSender {
         let Self { memory: Memory { broker, names, .. }, topic } = self;
         let result = match broker.topics().get_mut(&names.plain(topic.name())) {
             None => Err(errors::missing_topic(topic.name())),
-            Some(stored) if stored.groups.is_empty() && !topic.allows_no_group() => {
-                Err(errors::no_group(topic.name()))
-            }
             Some(stored) => {
                 for queue in stored.groups.values_mut() {
                     batch
                         .iter()
                         .for_each(|message| queue.push(broker.next_number(), message.clone()));
                 }
-                Ok(())
+                let offer =
+                    |to: &UnboundedSender<_>| batch.iter().all(|it| to.send(it.clone()).is_ok());
+                stored.listeners.retain(offer);
+                let is_unheard = stored.groups.is_empty() && stored.listeners.is_empty();
+                match is_unheard && !topic.allows_no_group() {
+                    true => Err(errors::no_group(topic.name())),
+                    false => Ok(()),
+                }
             }
         };
         broker.changed.notify_waiters();

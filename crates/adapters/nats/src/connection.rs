@@ -109,6 +109,10 @@ impl Connection {
         open(options.tls_client_config(TlsClient::trusting_nobody()).tls_optional()).await
     }
 
+    pub async fn hold(&self) -> Result<(Client, Disconnect)> {
+        self.client.hold(|lost| self.connect(lost)).await
+    }
+
     /// `filter` covers the subjects that `work` publishes to.
     pub async fn call<T, F>(&self, filter: &str, work: impl FnOnce(Client) -> F) -> Result<T>
     where

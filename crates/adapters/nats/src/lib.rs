@@ -3,6 +3,7 @@
 //! It uses only public API: the kit makes an adapter of its `QueueBroker`, `Queue` and `VersionedStore`.
 
 mod connection;
+mod listener;
 mod order;
 mod peek;
 mod queue;

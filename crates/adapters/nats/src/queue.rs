@@ -32,7 +32,11 @@ fn number(value: &Value) -> u64 {
 }
 
 /// On a partition, another client's message has its subject as its key, so that it keeps its order.
-fn read(message: async_nats::Message, stream: &Stream, is_partition: bool) -> ReceivedMessage {
+pub(crate) fn read(
+    message: async_nats::Message,
+    stream: &Stream,
+    is_partition: bool,
+) -> ReceivedMessage {
     let handle = message.reply.map(|reply| reply.into_string()).unwrap_or_default();
     let Position { deliveries, in_stream, stored_ns, .. } = Position::of(&handle);
     let key = is_partition.then(|| message.subject.to_string());

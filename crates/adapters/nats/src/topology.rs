@@ -5,11 +5,14 @@ use std::sync::Arc;
 use ferrybus_adapter_kit::{
     DEAD, Queue, QueueBroker, QueueSender, QueueSettings, RETRY, VersionedStore, found,
 };
-use ferrybus_core::adapter::{self, BrokerUrl, Capabilities, Names, Resource, async_trait};
+use ferrybus_core::adapter::{
+    self, BrokerUrl, Capabilities, DirectReplies, Listener, Names, Resource, async_trait,
+};
 use ferrybus_core::{ErrorKind, Result, Topic};
 use serde_json::{Map, Value, json};
 
 use crate::connection::{Connection, failed};
+use crate::listener::{Ephemeral, Replies};
 use crate::queue::Consumer;
 use crate::records::State;
 use crate::stream::{PARTITIONS, Stream, texts};
@@ -28,6 +31,8 @@ pub struct JetStream {
     connection: Arc<Connection>,
     /// Pulls never wait behind acknowledgements. Heartbeats go here too, and so stop if pulls do.
     pulls: Arc<Connection>,
+    /// Its connection also serves listeners, since the server drops one that they cannot keep up with.
+    replies: Replies,
     names: Names,
     settings: QueueSettings,
     /// The subject to publish to, by topic.
@@ -88,7 +93,9 @@ impl QueueBroker for JetStream {
     const SCHEMES: &'static [&'static str] = &["nats", "natss"];
 
     async fn connect(url: &mut BrokerUrl, settings: QueueSettings) -> Result<Self> {
-        let pulls = Arc::new(Connection::new(&mut url.clone())?);
+        let another = || Connection::new(&mut url.clone()).map(Arc::new);
+        let (pulls, replies) =
+            (another()?, Replies { connection: another()?, is_allowed: false.into() });
         let (connection, names) = (Arc::new(Connection::new(url)?), url.names());
         let (replicas, subjects) = (url.take("replicas")?, url.take_pairs("subject")?);
         url.finish()?;
@@ -100,7 +107,7 @@ impl QueueBroker for JetStream {
             return Err(failed(ErrorKind::Config, text));
         }
         let replicas = replicas.unwrap_or(if server.cluster.is_some() { 3 } else { 1 });
-        Ok(Self { connection, pulls, names, settings, subjects, replicas, max_payload })
+        Ok(Self { connection, pulls, replies, names, settings, subjects, replicas, max_payload })
     }
 
     fn set_capabilities(&self, capabilities: &mut Capabilities) {
@@ -189,11 +196,23 @@ impl QueueBroker for JetStream {
         Arc::new(State(self.pulls.clone(), self.name(topic, group, "state")))
     }
 
+    async fn listen(&self, topic: &str) -> Result<Box<dyn Listener>> {
+        let (stream, name) = (self.topic_stream(topic).await?, escape(self.names.temporary(topic)));
+        let (connection, idle_life) =
+            (self.replies.connection.clone(), self.settings.visibility_timeout);
+        Ok(Box::new(Ephemeral::open(connection, stream, &name, idle_life).await?))
+    }
+
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        Some(&self.replies)
+    }
+
     async fn ping(&self) -> Result<()> {
         self.connection.api("INFO", Value::Null).await.map(drop)
     }
 
     async fn close(&self) {
-        tokio::join!(self.connection.client.close(), self.pulls.client.close());
+        let all = [&self.connection, &self.pulls, &self.replies.connection];
+        futures_util::future::join_all(all.map(|connection| connection.client.close())).await;
     }
 }

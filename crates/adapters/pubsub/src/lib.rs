@@ -13,6 +13,7 @@ mod channels;
 mod client;
 mod dead_letters;
 mod errors;
+mod listener;
 mod publisher;
 mod puller;
 mod queue;
@@ -27,8 +28,8 @@ use ferrybus_adapter_kit::{
 };
 use ferrybus_core::adapter::errors::missing_group;
 use ferrybus_core::adapter::{
-    Adapter, Capabilities, DeadLetterStore, GroupRecords, Provision, Resource, Sender, Subscribe,
-    Subscription, async_trait,
+    Adapter, Capabilities, DeadLetterStore, GroupRecords, Listener, Provision, Resource, Sender,
+    Subscribe, Subscription, async_trait,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -123,6 +124,10 @@ impl Adapter for PubSub {
             topics.push(GroupQueues { feeds, retries, dead });
         }
         Ok(Box::new(QueueSubscription::join(request, self.settings, topics)))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::PubSubListener::open(self, topic).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

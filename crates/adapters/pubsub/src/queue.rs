@@ -33,7 +33,7 @@ pub(crate) struct PubSubQueue {
     pub subscriber_check: SubscriberCheck,
 }
 
-fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> ReceivedMessage {
+pub(crate) fn read(Received { ack_id, message }: Received, is_verbatim: bool) -> ReceivedMessage {
     let read = if is_verbatim { decode_verbatim } else { decode_attributes };
     let key = Some(message.ordering_key).filter(|key| !key.is_empty());
     ReceivedMessage {

@@ -12,7 +12,7 @@ use crate::client::PubSub;
 use crate::errors::failed;
 
 const ORDER_LABEL: &str = "ferrybus-order";
-const SHORTEST_ACK_DEADLINE: i32 = 10;
+pub(crate) const SHORTEST_ACK_DEADLINE: i32 = 10;
 const FIRST_LOOK_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_LOOK_WAIT: Duration = Duration::from_secs(2);
 const SIGHTINGS_AFTER_A_MISS: u32 = 5;
@@ -36,7 +36,9 @@ pub(crate) fn resource(kind: &'static str, path: &str) -> Resource {
 
 /// Google remembers for a while that a resource was not found, even once it has been created. The
 /// runtime's deadline ends the wait.
-async fn until_visible<T, F: Future<Output = Result<T>>>(look: impl Fn() -> F) -> Result<()> {
+pub(crate) async fn until_visible<T, F: Future<Output = Result<T>>>(
+    look: impl Fn() -> F,
+) -> Result<()> {
     let (mut wait, mut sightings_wanted) = (FIRST_LOOK_WAIT, SIGHTINGS_AFTER_A_MISS);
     while sightings_wanted > 0 {
         // Each of its servers remembers by itself, so one sighting proves little.
@@ -64,7 +66,7 @@ fn spellings(start: &str) -> Vec<String> {
 }
 
 impl PubSub {
-    fn path(&self, collection: &str, name: String) -> String {
+    pub(crate) fn path(&self, collection: &str, name: String) -> String {
         let is_legal = name.len() >= 3
             && name.starts_with(|c: char| c.is_ascii_alphabetic())
             && !name.to_ascii_lowercase().starts_with("goog");

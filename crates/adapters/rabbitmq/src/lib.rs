@@ -8,6 +8,7 @@ mod connection;
 mod dead_letters;
 mod errors;
 mod link;
+mod listener;
 mod properties;
 mod records;
 mod routing;
@@ -21,8 +22,8 @@ mod wire;
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, Capabilities, Counts, DeadLetterStore, Delays, GroupRecords, Provision, Resource,
-    Sender, Subscribe, Subscription, async_trait, ladder,
+    Adapter, Capabilities, Counts, DeadLetterStore, Delays, DirectReplies, GroupRecords, Listener,
+    Provision, Resource, Sender, Subscribe, Subscription, async_trait, ladder,
 };
 use ferrybus_core::{Result, Topic};
 
@@ -89,6 +90,14 @@ impl Adapter for RabbitMq {
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::RabbitMqSubscription::join(self, request).await?))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::ExclusiveQueue::on_topic(self, topic).await?))
+    }
+
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        Some(self)
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {

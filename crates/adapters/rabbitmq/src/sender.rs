@@ -27,7 +27,7 @@ impl Sender for TopicSender {
                 None => Ok(self.layout.routing_key(message).into()),
             };
             let (routing_key, properties) = match routing_key {
-                Ok(key) => (key, wire::write(message, Vec::new(), self.layout.overtaking())),
+                Ok(key) => (key, wire::write_new(message, self.layout.overtaking())),
                 Err(error) => (ShortString::default(), Err(error)),
             };
             Publication {

@@ -6,6 +6,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use ferrybus_core::envelope::{CONTENT_TYPE, ID, PREFIX, rank};
@@ -31,17 +32,19 @@ pub(crate) const DELIVERY_HEADERS: [&str; 2] = [DELIVERY_COUNT, "x-acquired-coun
 const AMQP_PREFIX: &str = "amqp_";
 pub(crate) const EXCHANGE: &str = "amqp_exchange";
 pub(crate) const ROUTING_KEY: &str = "amqp_routing_key";
+pub(crate) const REPLY_TO: &str = "amqp_reply_to";
+pub(crate) const CORRELATION_ID: &str = "amqp_correlation_id";
 /// The table's entries that are not text under a UTF-8 name, as AMQP encodes them.
 const TYPED_HEADERS: &str = "amqp_typed_headers";
 const PROPERTY_HEADERS: [(Property, &str); 11] = [
     (Property::AppId, "amqp_app_id"),
     (Property::ClusterId, "amqp_cluster_id"),
     (Property::ContentEncoding, "amqp_content_encoding"),
-    (Property::CorrelationId, "amqp_correlation_id"),
+    (Property::CorrelationId, CORRELATION_ID),
     (Property::Expiration, "amqp_expiration"),
     (Property::MessageId, "amqp_message_id"),
     (Property::Priority, "amqp_priority"),
-    (Property::ReplyTo, "amqp_reply_to"),
+    (Property::ReplyTo, REPLY_TO),
     (Property::Timestamp, "amqp_timestamp"),
     (Property::Type, "amqp_type"),
     (Property::UserId, "amqp_user_id"),
@@ -189,7 +192,25 @@ pub(crate) fn write<'a>(
     extra: Vec<Field<'a>>,
     overtaking: Overtaking,
 ) -> Result<Vec<u8>> {
+    encode(message, as_properties(message.headers(), overtaking), extra)
+}
+
+/// As [`write`], for its first publish. A request then expires in the queue, even a plain client's.
+pub(crate) fn write_new(message: &Message, overtaking: Overtaking) -> Result<Vec<u8>> {
     let (mut properties, is_exact) = as_properties(message.headers(), overtaking);
+    if let Some(deadline) = properties.get(Property::ReplyTo).and_then(|_| message.deadline()) {
+        let left = deadline.duration_since(SystemTime::now()).unwrap_or_default();
+        let millis = left.as_millis().min(u32::MAX.into()).to_string();
+        properties.set(Property::Expiration, millis.into_bytes().into());
+    }
+    encode(message, (properties, is_exact), Vec::new())
+}
+
+fn encode<'a>(
+    message: &'a Message,
+    (mut properties, is_exact): (Properties<'a>, bool),
+    extra: Vec<Field<'a>>,
+) -> Result<Vec<u8>> {
     let table = &mut properties.table;
     table.extend(message.key().map(|key| Field::text(KEY, &key[..])));
     let absent = || Field { kind: b't', ..Field::text(NO_PAYLOAD, &[1][..]) };

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::database::Database;
+use crate::temporary;
 
 const PERIOD: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(30);
@@ -33,6 +34,7 @@ impl Cleaner {
 
 async fn clean(database: Arc<dyn Database>) {
     loop {
+        temporary::sweep(&*database).await;
         let began = Instant::now();
         let pause = match database.free_space().await {
             Ok(true) => Duration::ZERO,

@@ -1,6 +1,7 @@
 //! Claims messages and reads them, ahead of a quick consumer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrybus_core::adapter::Demand;
 use ferrybus_core::{Error, ErrorKind, Result};
@@ -9,6 +10,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::database::{Claim, Database, Member, Queue};
 
+/// The pause after a claim that found nothing doubles from the first to the second.
+pub(crate) const FIRST_POLL: Duration = Duration::from_millis(5);
+pub(crate) const SLOWEST_POLL: Duration = Duration::from_millis(100);
 /// A claim's row is read whole whenever a part of it is settled.
 const LARGEST_CLAIM: usize = 2048;
 /// An answer is in memory three times while it is read.

@@ -11,6 +11,7 @@ mod client;
 mod database;
 mod dead_letters;
 mod fetcher;
+mod listener;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod records;
@@ -19,12 +20,13 @@ mod sender;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod subscription;
+mod temporary;
 
 use std::sync::Arc;
 
 use ferrybus_core::adapter::{
-    Adapter, Archive, Capabilities, Counts, DeadLetterStore, GroupRecords, Peeked, Provision,
-    Sender, Subscribe, Subscription, async_trait, errors,
+    Adapter, Archive, Capabilities, Counts, DeadLetterStore, GroupRecords, Listener, Peeked,
+    Provision, Sender, Subscribe, Subscription, async_trait, errors,
 };
 use ferrybus_core::{Result, Topic};
 use ferrybus_database::{Dialect, Statement};
@@ -93,11 +95,15 @@ impl Adapter for Sql {
     }
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
-        Ok(Box::new(sender::TopicSender { sql: self.clone(), topic: topic.clone() }))
+        Ok(Box::new(sender::TopicSender::new(self.clone(), topic.clone())))
     }
 
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
         Ok(Box::new(subscription::SqlSubscription::join(self.clone(), request).await?))
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        Ok(Box::new(listener::SqlListener::open(self.clone(), topic).await?))
     }
 
     fn records(&self, topic: &str, group: &str) -> Option<Box<dyn GroupRecords>> {
@@ -109,7 +115,8 @@ impl Adapter for Sql {
         let mut groups = Vec::new();
         let all = Statement::new("SELECT topic, group_name FROM ferrybus_queues");
         for row in self.database.read(all).await? {
-            groups.extend(self.names.group_on(&row.string(0)?, &row.string(1)?));
+            let group = self.names.group_on(&row.string(0)?, &row.string(1)?);
+            groups.extend(group.filter(|(_, group)| !temporary::is_temporary(group)));
         }
         Ok(groups)
     }

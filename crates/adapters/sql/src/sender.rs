@@ -4,12 +4,34 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrybus_core::adapter::{Sender, async_trait, errors};
 use ferrybus_core::{Message, Result, Topic};
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::client::Sql;
+use crate::temporary;
 
 pub(crate) struct TopicSender {
-    pub sql: Sql,
-    pub topic: Topic,
+    sql: Sql,
+    topic: Topic,
+    swept_at: Mutex<Option<Instant>>,
+}
+
+impl TopicSender {
+    pub fn new(sql: Sql, topic: Topic) -> Self {
+        Self { sql, topic, swept_at: Mutex::default() }
+    }
+
+    /// With no consumer running, nothing else would stop the log from growing for a dead listener.
+    async fn sweep_if_due(&self) {
+        let is_stale = |at: &mut Instant| at.elapsed() >= self.sql.lease;
+        let is_due = {
+            let mut swept_at = self.swept_at.lock();
+            swept_at.as_mut().is_none_or(is_stale).then(|| *swept_at = Some(Instant::now()))
+        };
+        if is_due.is_some() {
+            temporary::sweep(&*self.sql.database).await;
+        }
+    }
 }
 
 /// Counts a send that is dropped before its answer.
@@ -24,7 +46,8 @@ impl Drop for Unanswered<'_> {
 #[async_trait]
 impl Sender for TopicSender {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
-        let Self { sql, topic } = self;
+        let Self { sql, topic, .. } = self;
+        self.sweep_if_due().await;
         let abandoned = topic.is_ordered().then_some(&*sql.abandoned_sends);
         // A statement whose caller has timed out goes on, and this one must not overtake it.
         while let Some(counter) = abandoned

@@ -15,10 +15,8 @@ use crate::batch::NUMBER_SHIFT;
 use crate::cleaner;
 use crate::client::Sql;
 use crate::database::{Claim, History, Member, Queue, Renewal, lease_ran_out};
-use crate::fetcher::Fetcher;
+use crate::fetcher::{FIRST_POLL, Fetcher, SLOWEST_POLL};
 
-const FIRST_POLL: Duration = Duration::from_millis(5);
-const SLOWEST_POLL: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_millis(500);
 /// A claim that takes so long is waiting for a lock or for the disk.
 const SLOW_CLAIM: Duration = Duration::from_millis(400);

@@ -42,6 +42,8 @@ impl Adapter for Sqs {
         capabilities.counts_deliveries = true;
         capabilities.max_hold = Some(Duration::from_secs(12 * 3600));
         capabilities.provisioning_time = self.policy_delay;
+        capabilities.no_listeners =
+            Some("an SQS queue never expires, so each crash would leave one");
         capabilities
     }
 

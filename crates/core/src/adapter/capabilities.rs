@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use crate::{Error, ErrorKind, Result};
+
 /// How a broker learns that a message is finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -65,6 +67,8 @@ pub struct Capabilities {
     pub max_hold: Option<Duration>,
     /// How much longer than the bus's timeout provisioning may take, where resources appear slowly.
     pub provisioning_time: Duration,
+    /// Why the broker can have no [`Listener`](super::Listener), and so no broadcasts or requests.
+    pub no_listeners: Option<&'static str>,
 }
 
 impl Capabilities {
@@ -87,6 +91,14 @@ impl Capabilities {
             lease: None,
             max_hold: None,
             provisioning_time: Duration::ZERO,
+            no_listeners: None,
         }
+    }
+
+    /// Fails with `Unsupported` if [`no_listeners`](Self::no_listeners) is set.
+    pub fn check_listeners(&self) -> Result<()> {
+        let Some(limit) = self.no_listeners else { return Ok(()) };
+        let text = format!("broadcasts and requests need a temporary subscription, and {limit}");
+        Err(Error::new(ErrorKind::Unsupported, text))
     }
 }

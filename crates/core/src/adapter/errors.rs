@@ -86,6 +86,12 @@ pub fn group_deleted(topic: &str) -> Error {
     Error::new(ErrorKind::Unavailable, format!("the group was deleted from topic `{topic}`"))
 }
 
+/// As [`group_deleted`], for a [`Listener`](super::Listener).
+pub fn listener_deleted(topic: &str) -> Error {
+    let text = format!("topic `{topic}` was deleted, or the temporary subscription to it");
+    Error::new(ErrorKind::Unavailable, text)
+}
+
 /// The operation needs the group to have no instance.
 pub fn group_running(group: &str) -> Error {
     let advice = "stop every instance first, paused ones too";

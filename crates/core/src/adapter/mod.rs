@@ -17,6 +17,7 @@ pub mod errors;
 pub mod field;
 pub mod ladder;
 mod lease;
+mod listener;
 mod names;
 mod offsets;
 mod peeked;
@@ -34,6 +35,7 @@ pub use dead_letters::{
     Archive, ArchivedQueue, CONTENT_ID, DeadLetterScan, DeadLetterStore, Narrowing, Resolution,
 };
 pub use lease::{Lease, LeaseState, Monitor, Signal};
+pub use listener::{DirectReplies, Listener, ReplyHeaders};
 pub use names::Names;
 pub use offsets::OffsetTracker;
 pub use peeked::Peeked;
@@ -59,6 +61,22 @@ pub enum Provision {
     Create,
     /// Fail with [`errors::missing_topic`] or [`errors::missing_group`].
     Verify,
+    /// As `Verify`, but a [`Listener`] may create what it needs, since that ends with its process.
+    Temporary,
+}
+
+impl Provision {
+    /// Fails unless a [`Listener`] may create its resource. `what` is such as `a queue`.
+    pub fn check_temporary(self, what: &str) -> Result<()> {
+        if self != Self::Verify {
+            return Ok(());
+        }
+        let text = format!(
+            "it needs {what} of its own while it runs, and the URL says `provision=false`; \
+             `provision=temporary` allows that, and nothing else"
+        );
+        Err(Error::new(ErrorKind::Config, text))
+    }
 }
 
 /// What a group has waiting. A number is `None` if the broker does not tell.
@@ -163,6 +181,17 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// Joins a provisioned group as one instance.
     async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>>;
+
+    /// Starts a temporary subscription to a provisioned topic. Once this returns, it gets whatever
+    /// is published, but for replays, and takes nothing from a group. A send counts it as a group.
+    async fn listen(&self, _topic: &Topic) -> Result<Box<dyn Listener>> {
+        Err(errors::unimplemented("Adapter::listen"))
+    }
+
+    /// With `None`, replies go through a topic that each requester [listens](Self::listen) to.
+    fn direct_replies(&self) -> Option<&dyn DirectReplies> {
+        None
+    }
 
     /// The group's records for this topic. It does no I/O. With `None`, a consumer cannot know which
     /// event types other instances handle, so it dead-letters those that it does not handle itself.

@@ -79,6 +79,11 @@ impl Names {
         aliased.map(|alias| &**alias.0).or(resource.strip_prefix(&self.prefix))
     }
 
+    /// A new name for the resource of a temporary subscription.
+    pub fn temporary(&self, topic: &str) -> String {
+        self.of_group(topic, "_temporary", &format!("{:032x}", uuid::Uuid::now_v7().as_u128()))
+    }
+
     /// The name of an empty resource that records a fact about a topic by existing.
     pub fn marker(&self, topic: &str, fact: &str) -> String {
         // No group's name starts with `_`.

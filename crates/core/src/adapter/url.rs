@@ -35,9 +35,12 @@ impl BrokerUrl {
         for (ours, theirs) in url.take_pairs("alias")? {
             url.names.add_alias(&ours, &theirs)?;
         }
-        if url.take("provision")? == Some(false) {
-            url.provision = Provision::Verify;
-        }
+        url.provision = match url.take::<String>("provision")?.as_deref() {
+            None | Some("true") => Provision::Create,
+            Some("false") => Provision::Verify,
+            Some("temporary") => Provision::Temporary,
+            Some(_) => return Err(bad_url("option `provision` must be true, false or temporary")),
+        };
         url.broker_name = url.take("broker_name")?.unwrap_or(default_name);
         Ok(url)
     }

@@ -11,8 +11,9 @@ use super::engine::Engine;
 use super::plan::Plan;
 use super::routes::{Accepts, Route, decode_event, decode_raw};
 use super::settings::{Batching, Rate};
-use super::{RunningConsumer, Unhandled};
+use super::{Gap, RunningConsumer, Unhandled};
 use crate::middleware::{Next, Request, Response};
+use crate::request::{self, report_failure, respond};
 use crate::service::{Component, Part, Stage};
 use crate::{Batch, Bus, Context, Handler, HandlerError, HandlerResult};
 
@@ -54,7 +55,7 @@ impl Bus {
 
 impl Consumer {
     pub(crate) fn new(bus: Bus, group: &str) -> Self {
-        let (routes, settings, layers, hooks) = Default::default();
+        let (routes, settings, layers, hooks, gap_hooks) = Default::default();
         Self {
             state: Arc::new(()),
             plan: Plan {
@@ -64,6 +65,7 @@ impl Consumer {
                 settings,
                 layers,
                 hooks,
+                gap_hooks,
                 valid: Ok(()),
             },
         }
@@ -131,6 +133,43 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     {
         let route = Route::single(self.state.clone(), decode_event, handler);
         self.typed_route::<E>(topic, route)
+    }
+
+    /// Adds a handler that answers a [request](Bus::request). It returns an [`Answer`](crate::Answer).
+    ///
+    /// It is not started after the request's [deadline](Message::deadline), and is not cancelled at
+    /// it. Like any handler, it can run more than once. If the request is dead-lettered, its caller is told.
+    pub fn on_request<Q, Fut, R>(
+        self,
+        handler: impl FnOnce(Q, Context<S>) -> Fut + Handler<(Q, Context<S>), R>,
+    ) -> Self
+    where
+        Q: request::Request,
+        Fut: Future<Output = Result<Result<Q::Reply, Q::Error>, R>> + Send + 'static,
+        R: Into<HandlerError> + 'static,
+    {
+        self.on_topic_request(Q::TOPIC, handler)
+    }
+
+    /// As [`on_request`](Self::on_request), for another topic than the request's own.
+    pub fn on_topic_request<Q, Fut, R>(
+        self,
+        topic: &Topic,
+        handler: impl FnOnce(Q, Context<S>) -> Fut + Handler<(Q, Context<S>), R>,
+    ) -> Self
+    where
+        Q: request::Request,
+        Fut: Future<Output = Result<Result<Q::Reply, Q::Error>, R>> + Send + 'static,
+        R: Into<HandlerError> + 'static,
+    {
+        let responder = move |request, cx| respond(handler, request, cx);
+        let route = Route::single(self.state.clone(), decode_event, responder);
+        let (bus, own) = (self.plan.bus.clone(), topic.clone());
+        self.typed_route::<Q>(topic, route).on_dead_letter(async move |letter: DeadLetter| {
+            if letter.failure().topic() == own.name() && letter.event_type() == Some(Q::NAME) {
+                report_failure(&bus, &own, &letter).await;
+            }
+        })
     }
 
     /// Adds a handler for every message of a topic that no typed handler takes.
@@ -224,6 +263,46 @@ impl<S: Send + Sync + 'static> Consumer<S> {
         Fut: Future<Output = ()> + Send + 'static,
     {
         self.plan.hooks.push(Box::new(move |letter| Box::pin(hook.clone()(letter))));
+        self
+    }
+
+    /// Makes this instance get **every** message of its topics from its start on, beside each group
+    /// and each other broadcast consumer. It joins no group, so its name serves only logs and metrics.
+    ///
+    /// It can miss messages: while it reconnects, once it is [`prefetch_bytes`](Self::prefetch_bytes)
+    /// behind, and when a message fails for good, since it has no dead letters.
+    /// [`on_gap`](Self::on_gap) tells of each of those.
+    ///
+    /// ```
+    /// use ferrybus::{Context, Message, Topic};
+    ///
+    /// const CHANGES: Topic = Topic::unordered("price-changes").allow_no_group();
+    ///
+    /// # #[tokio::main]
+    /// # async fn main() -> ferrybus::Result<()> {
+    /// # let bus = ferrybus::connect("memory://").await?;
+    /// let _cache = (bus.consumer("price-cache").broadcast())
+    ///     .on_raw(&CHANGES, async |change: Message, _: Context| Ok(println!("forget {change:?}")))
+    ///     .on_gap(async |gap| Ok(println!("forget everything: {gap}")))
+    ///     .start()
+    ///     .await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn broadcast(mut self) -> Self {
+        self.plan.settings.is_broadcast = true;
+        self
+    }
+
+    /// Calls `hook` when a [broadcast](Self::broadcast) consumer may have missed messages, once it
+    /// is listening again. No more messages are fetched until it has succeeded, and a failure is
+    /// tried again. Gaps of one topic that come together share a call.
+    pub fn on_gap<F, Fut>(mut self, hook: F) -> Self
+    where
+        F: FnOnce(Gap) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult> + Send + 'static,
+    {
+        self.plan.gap_hooks.push(Box::new(move |gap| Box::pin(hook.clone()(gap))));
         self
     }
 

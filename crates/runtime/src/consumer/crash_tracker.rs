@@ -40,10 +40,10 @@ fn stored_form(NoteChange { fingerprint, note }: NoteChange) -> (String, Option<
 impl CrashTracker {
     /// `None` if messages die with the process anyway, or there are no records.
     pub fn new(engine: &Arc<Engine>) -> Option<Self> {
-        let (adapter, broker) = (&engine.bus.shared.adapter, engine.bus.capabilities());
+        let broker = &engine.capabilities;
         // Instances agree on this topic, in whatever order their handlers were added.
         let topic = engine.routes.topics.iter().map(|topic| topic.name()).min()?;
-        let store = adapter.records(topic, &engine.group).filter(|_| broker.durable)?;
+        let store = engine.group_records(topic).filter(|_| broker.durable)?;
         let (id, timeout) = (fastrand::u32(..), engine.settings.handler_timeout);
         Some(Self {
             engine: engine.clone(),

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::Delivery;
+use ferrybus_core::adapter::{Capabilities, Delivery, GroupRecords};
 use ferrybus_core::{Message, PayloadCodec, Result};
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
+use super::gaps::Gaps;
 use super::pause::{Pauser, Pauses};
 use super::plan::{Hook, Plan};
 use super::routes::{Destination, Routes};
@@ -33,6 +34,8 @@ pub(super) struct Engine {
     /// The routes inside their layers, if there are any.
     pub layered: Option<Next>,
     pub hooks: Vec<Hook>,
+    pub gaps: Gaps,
+    pub capabilities: Capabilities,
     pub settings: Settings,
     pub status: Arc<ConsumerStatus>,
     pub metrics: ConsumerMetrics,
@@ -52,7 +55,8 @@ pub(super) struct Engine {
 
 impl Engine {
     pub fn new(plan: Plan) -> Arc<Self> {
-        let Plan { bus, group, routes, settings, layers, hooks, .. } = plan;
+        let capabilities = plan.capabilities();
+        let Plan { bus, group, routes, settings, layers, hooks, gap_hooks, .. } = plan;
         let routes = Arc::new(routes);
         let layered = (!layers.is_empty()).then(|| {
             let routes = routes.clone();
@@ -79,9 +83,12 @@ impl Engine {
         drop(consumers);
         let clock = Clock { instant: Instant::now(), wall: bus.shared.adapter.now() };
         let jitter = Duration::from_millis(fastrand::u64(..1000));
-        let state = ConsumerState::new(&settings, bus.capabilities(), &routes, clock, jitter);
+        let state = ConsumerState::new(&settings, &capabilities, &routes, clock, jitter);
         let with_raw = settings.unhandled != Some(Unhandled::Skip);
         let records = routes.topics.iter().enumerate().map(|(index, topic)| {
+            if settings.is_broadcast {
+                return TopicRecords::none(&bus);
+            }
             TopicRecords::new(&bus, topic.name(), &group, routes.handled_types(index, with_raw))
         });
         let metrics = ConsumerMetrics::new(bus.capabilities().system, &group);
@@ -102,6 +109,8 @@ impl Engine {
             routes,
             layered,
             hooks,
+            gaps: Gaps::new(gap_hooks),
+            capabilities,
             settings,
             status,
         })
@@ -155,10 +164,19 @@ impl Engine {
 
     /// Creates what the group lacks, or checks for it where provisioning is off.
     pub async fn provision(&self) -> Result<()> {
+        let mode = self.bus.shared.adapter.provision();
         for topic in &self.routes.topics {
-            self.bus.prepare(topic, &self.group, self.bus.shared.adapter.provision()).await?;
+            match self.settings.is_broadcast {
+                true => self.bus.prepare_topic(topic, mode).await?,
+                false => self.bus.prepare(topic, &self.group, mode).await?,
+            }
         }
         Ok(())
+    }
+
+    /// A broadcast consumer is in no group, and so has none.
+    pub fn group_records(&self, topic: &str) -> Option<Box<dyn GroupRecords>> {
+        self.bus.shared.adapter.records(topic, &self.group).filter(|_| !self.settings.is_broadcast)
     }
 
     pub fn wall_clock(&self) -> SystemTime {

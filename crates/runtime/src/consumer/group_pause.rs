@@ -30,8 +30,7 @@ pub(super) struct GroupPause {
 impl GroupPause {
     /// Reads every topic's records, so that an instance that joins a paused group handles nothing.
     pub async fn read(engine: &Arc<Engine>) -> Self {
-        let (adapter, topics) = (&engine.bus.shared.adapter, engine.routes.topics.iter());
-        let records = topics.filter_map(|topic| adapter.records(topic.name(), &engine.group));
+        let records = engine.routes.topics.iter().filter_map(|it| engine.group_records(it.name()));
         let mut this =
             Self { engine: engine.clone(), topics: records.map(|it| (it, false)).collect() };
         let deadline = Instant::now() + LONGEST_START;

@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::broadcast::Broadcast;
 use super::crash_tracker::CrashTracker;
 use super::engine::Engine;
 use super::group_pause::GroupPause;
@@ -123,6 +124,7 @@ async fn run_sessions(
             }
             Ending::Failed(error) => {
                 engine.status.report(RECEIVING, Some(&error));
+                engine.gaps.interruption.lock().get_or_insert_with(|| error.to_string());
                 if is_fatal(&engine, &error) {
                     break Err(error.context(format_args!("group `{}` stopped", engine.group)));
                 }
@@ -196,6 +198,10 @@ impl Session {
                 }
             }
         });
+        if engine.settings.is_broadcast {
+            let subscription = Arc::new(Broadcast::open(engine, monitor).await?);
+            return Ok(Self { engine: engine.clone(), subscription, failures });
+        }
         let mut request = Subscribe::new(
             engine.group.clone(),
             topics.clone(),
@@ -359,7 +365,7 @@ async fn keep_time(engine: &Engine) {
 
 /// Renews leases, and ends when they have run out.
 async fn keep_leases(engine: &Engine, subscription: &dyn Subscription) -> Error {
-    let Some(lease) = engine.bus.capabilities().lease else { return pending().await };
+    let Some(lease) = engine.capabilities.lease else { return pending().await };
     let mut expires = Instant::now() + lease;
     let mut last_error = None;
     loop {
@@ -381,7 +387,7 @@ async fn keep_leases(engine: &Engine, subscription: &dyn Subscription) -> Error 
 }
 
 async fn hold_runs_out(engine: &Engine) {
-    let Some(longest) = engine.settings.longest_hold(engine.bus.capabilities()) else {
+    let Some(longest) = engine.settings.longest_hold(&engine.capabilities) else {
         return pending().await;
     };
     while engine.update(|state| state.oldest()).is_none_or(|oldest| oldest.elapsed() < longest) {

@@ -50,6 +50,7 @@ pub(super) struct Settings {
     pub has_breaker: bool,
     pub max_pause: Duration,
     pub rate: Option<Rate>,
+    pub is_broadcast: bool,
 }
 
 impl Default for Settings {
@@ -68,6 +69,7 @@ impl Default for Settings {
             has_breaker: true,
             max_pause: Duration::from_secs(3600),
             rate: None,
+            is_broadcast: false,
         }
     }
 }

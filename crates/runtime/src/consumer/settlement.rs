@@ -165,14 +165,19 @@ async fn announce(engine: &Engine, stored: Vec<Burial>, alerts: &mpsc::Sender<De
     let (deadline, mut missed) = (Instant::now() + HOOK_PATIENCE, 0);
     for Burial { topic, letter, .. } in stored {
         let failure = letter.failure();
-        engine.origins[topic].metrics.dead_lettered(failure.kind());
+        let fate = if engine.settings.is_broadcast {
+            "dropped, since a broadcast has no dead letters"
+        } else {
+            engine.origins[topic].metrics.dead_lettered(failure.kind());
+            "dead-lettered"
+        };
         tracing::error!(
             topic = failure.topic(),
             group = failure.group(),
             id = letter.message().id(),
             attempts = failure.attempts(),
             reason = failure.reason(),
-            "dead-lettered",
+            "{fate}",
         );
         missed += usize::from(timeout_at(deadline, alerts.send(letter)).await.is_err());
     }

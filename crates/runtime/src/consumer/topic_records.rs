@@ -19,6 +19,7 @@ const SPREADING: Duration = Duration::from_millis(100);
 /// The records of one topic, and this instance's part in them.
 pub(super) struct TopicRecords {
     store: Option<Box<dyn GroupRecords>>,
+    is_alone: bool,
     pub timeout: Duration,
     own: Vec<TypeKey>,
     /// Why its own types are not recorded. Then those of other instances may not be either.
@@ -27,11 +28,22 @@ pub(super) struct TopicRecords {
 
 impl TopicRecords {
     pub fn new(bus: &Bus, topic: &str, group: &str, own: Vec<TypeKey>) -> Self {
-        let store = bus.shared.adapter.records(topic, group);
-        Self { store, timeout: bus.timeout, own, unrecorded: Mutex::default() }
+        Self::with(bus, bus.shared.adapter.records(topic, group), own)
+    }
+
+    /// For a consumer that is alone, so that no other instance handles anything for it.
+    pub fn none(bus: &Bus) -> Self {
+        Self { is_alone: true, ..Self::with(bus, None, Vec::new()) }
+    }
+
+    fn with(bus: &Bus, store: Option<Box<dyn GroupRecords>>, own: Vec<TypeKey>) -> Self {
+        Self { store, is_alone: false, timeout: bus.timeout, own, unrecorded: Mutex::default() }
     }
 
     pub async fn read(&self) -> Result<HandledTypes> {
+        if self.is_alone {
+            return Ok(HandledTypes::default());
+        }
         let store = self.store.as_ref().ok_or_else(no_records)?;
         Ok(HandledTypes::from_records(&within(self.timeout, store.read()).await?))
     }

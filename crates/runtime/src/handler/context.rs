@@ -171,6 +171,14 @@ impl<S> Context<S> {
         Self { state, incoming }
     }
 
+    pub(crate) fn incoming(&self) -> &Incoming {
+        &self.incoming
+    }
+
+    pub(crate) fn bus(&self) -> &Bus {
+        &self.incoming.received.origin.bus
+    }
+
     /// What was given to [`Consumer::state`](crate::Consumer::state).
     pub fn state(&self) -> &S {
         &self.state
@@ -220,14 +228,13 @@ impl<S> Context<S> {
 
     /// As [`publish`](Self::publish), to another topic than the event's own.
     pub fn publish_to<E: IntegrationEvent>(&self, topic: &Topic, event: &E) -> Publish {
-        let bus = &self.incoming.received.origin.bus;
-        bus.encode(topic, event, |message| self.publish_message(topic, message))
+        self.bus().encode(topic, event, |message| self.publish_message(topic, message))
     }
 
     /// Publishes a message of your own making, marked as caused by this one.
     pub fn publish_message(&self, topic: &Topic, message: Message) -> Publish {
-        let (bus, cause) = (&self.incoming.received.origin.bus, self.message());
-        bus.enqueue(topic, in_current_trace(message).caused_by(cause), Some(cause))
+        let cause = self.message();
+        self.bus().enqueue(topic, in_current_trace(message).caused_by(cause), Some(cause))
     }
 }
 

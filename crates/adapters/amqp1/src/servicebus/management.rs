@@ -12,7 +12,7 @@ use roxmltree::{Document, Node};
 
 use super::status::status;
 use super::{Credentials, peek, tokens};
-use crate::admin::{Admin, DEAD, Entity, Facts, KeyAffinity};
+use crate::admin::{Admin, DEAD, Entity, Facts, KeyAffinity, TEMPORARY};
 use crate::connection::Peer;
 
 const VERSION: &str = "api-version=2021-05";
@@ -174,6 +174,10 @@ impl ServiceBus {
                         "{size}<UserMetadata>{mark}</UserMetadata><SupportOrdering>true</SupportOrdering>{message_size}"
                     ),
                 )
+            }
+            // This is the shortest time that Service Bus allows.
+            Entity::Subscription { group, .. } if group.starts_with(TEMPORARY) => {
+                ("Subscription", locking + "<AutoDeleteOnIdle>PT5M</AutoDeleteOnIdle>")
             }
             Entity::Subscription { .. } => ("Subscription", locking),
             Entity::Queue(name) if self.names.is_alias(name) => ("Queue", locking + &message_size),

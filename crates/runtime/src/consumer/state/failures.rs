@@ -134,11 +134,13 @@ impl ConsumerState {
         self.retry(slot, delay);
     }
 
-    /// An ordered message waits here, and keeps its key's turn. Any other waits in the broker.
+    /// An ordered message waits here, and keeps its key's turn. Any other waits in the broker,
+    /// unless it is a broadcast's.
     pub(super) fn retry(&mut self, slot: Slot, delay: Duration) {
         let message = &mut self.messages[slot];
         let Received { origin, original, .. } = &*message.received;
-        let Some(record) = message.failure.as_deref().filter(|_| !origin.topic.is_ordered()) else {
+        let is_stored = self.has_stored_retries && !origin.topic.is_ordered();
+        let Some(record) = message.failure.as_deref().filter(|_| is_stored) else {
             message.due = Some(self.now + delay);
             self.backlogs.review_soon(self.now);
             return self.requeue(slot);

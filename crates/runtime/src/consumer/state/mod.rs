@@ -74,6 +74,8 @@ pub(super) struct ConsumerState {
     remembered: Remembered,
     window: Window,
     delays: Delays,
+    /// Whether the broker can store a retry for this consumer.
+    has_stored_retries: bool,
     acknowledgement: Acknowledgement,
     /// How many calls are running.
     running: usize,
@@ -119,6 +121,7 @@ impl ConsumerState {
             rate: RateLimiter::new(settings.rate, now),
             remembered: Remembered::new(broker),
             delays: broker.delays,
+            has_stored_retries: !settings.is_broadcast,
             acknowledgement: broker.acknowledgement,
             running: 0,
             quota: settings.max_messages.unwrap_or(usize::MAX),
