@@ -198,6 +198,7 @@ impl Server {
         let [usual, naive_publish, naive_consume] = self.backend.messages.map(|count| count as f64);
         let messages = match (scenario, subject) {
             (Scenario::Latency, _) => rate * 4.0,
+            (Scenario::RequestReply, _) => 5_000.0,
             (Scenario::HeldSnapshot, _) => 500_000.0,
             (Scenario::OutboxLatency, _) => 300.0,
             (Scenario::EventAppend, _) => 20_000.0,

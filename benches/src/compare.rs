@@ -58,6 +58,7 @@ impl Options {
                 SlowOrdered,
                 RetryMix,
                 Fanout,
+                RequestReply,
                 HeldSnapshot,
                 OutboxRelay,
                 OutboxLatency,
@@ -82,7 +83,7 @@ fn subjects(server: &Server, scenario: Scenario) -> Vec<Subject> {
     let others: &[Subject] = match scenario {
         _ if server.peers.is_some() => peers::on(&server.backend.name, scenario),
         Scenario::Publish | Scenario::Consume => &[Raw, Naive],
-        Scenario::ConsumeBatch | Scenario::Latency => &[Raw],
+        Scenario::ConsumeBatch | Scenario::Latency | Scenario::RequestReply => &[Raw],
         Scenario::SlowOrdered => &[Ideal, Raw],
         Scenario::RetryMix => &[NoFailures],
         Scenario::Fanout => &[OneGroup],
@@ -185,6 +186,8 @@ pub fn compare(mut backends: Vec<Backend>) -> Result<()> {
         for (scenario, payload_bytes) in options.trips() {
             let needs_postgres = scenario.uses_event_store() || scenario == Scenario::HeldSnapshot;
             if (scenario.uses_outbox() && backend.name != "kafka")
+                || (scenario == Scenario::RequestReply
+                    && !matches!(backend.name(), "rabbitmq" | "nats"))
                 || (needs_postgres && backend.name != "postgres")
                 || (options.peers.is_some() && peers::on(&backend.name, scenario).is_empty())
             {

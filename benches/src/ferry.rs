@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
 use ferrybus::adapter::async_trait;
-use ferrybus::{Batch, Bus, Context};
+use ferrybus::{Answer, Batch, Bus, Context};
 use futures_util::StreamExt;
 
 use crate::job::{
@@ -14,7 +14,8 @@ use crate::job::{
     Step, Subject,
 };
 use crate::pace::Numbers;
-use crate::tally::Tally;
+use crate::round_trips;
+use crate::tally::{Measured, Tally};
 
 /// How much the caller leaves unawaited.
 const IN_FLIGHT: usize = 16_384;
@@ -94,5 +95,14 @@ impl Client for Ferry {
         consumer.run_until(tally.complete()).await?;
         ensure!(overtaken.load(Ordering::SeqCst) == 0, "{overtaken:?} messages were out of order");
         Ok(())
+    }
+
+    async fn round_trips(&self) -> Result<Measured> {
+        let Self(bus, job) = self;
+        let echo = async |reading: Reading, _: Context| -> Answer<Reading> { Ok(Ok(reading)) };
+        let responder = bus.consumer(GROUP).on_request(echo).start().await?;
+        let measured = round_trips::time(job, async |it| Ok(bus.request(it).await?)).await;
+        responder.stop().await?;
+        measured
     }
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ferrybus::adapter::async_trait;
-use ferrybus::{IntegrationEvent, Topic};
+use ferrybus::{IntegrationEvent, Request, Topic};
 use serde::{Deserialize, Serialize};
 
 use crate::pace::Numbers;
-use crate::tally::Tally;
+use crate::tally::{Measured, Tally};
 
 /// The variable that holds a process's job, as JSON.
 pub const JOB: &str = "FERRYBUS_BENCH_JOB";
@@ -42,6 +42,8 @@ pub enum Scenario {
     RetryMix,
     /// Publishing to a topic with five groups
     Fanout,
+    /// One request at a time, until its reply, on RabbitMQ and NATS
+    RequestReply,
     /// Consuming a steady flow while a `REPEATABLE READ` transaction stays open, on PostgreSQL
     HeldSnapshot,
     /// Relaying a backlog from PostgreSQL to Kafka
@@ -61,7 +63,8 @@ impl Scenario {
 
     /// Whether the run publishes its own messages, and so needs no backlog.
     pub(crate) fn publishes(self) -> bool {
-        matches!(self, Self::Publish | Self::Fanout | Self::Latency | Self::HeldSnapshot)
+        use Scenario::*;
+        matches!(self, Publish | Fanout | Latency | RequestReply | HeldSnapshot)
     }
 
     pub(crate) fn uses_outbox(self) -> bool {
@@ -114,6 +117,11 @@ pub enum Subject {
 pub struct Reading {
     pub number: u64,
     pub text: String,
+}
+
+impl Request for Reading {
+    type Reply = Self;
+    type Error = ();
 }
 
 #[derive(Serialize, Deserialize, IntegrationEvent)]
@@ -202,4 +210,9 @@ pub trait Client {
 
     /// Ends when the tally is complete, and acknowledged.
     async fn consume(&self, tally: Arc<Tally>) -> Result<()>;
+
+    /// Starts a responder, and times requests to it.
+    async fn round_trips(&self) -> Result<Measured> {
+        anyhow::bail!("this client has no requests")
+    }
 }

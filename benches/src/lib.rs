@@ -24,6 +24,7 @@ mod peers;
 #[cfg(feature = "built-in")]
 mod raw;
 mod report;
+mod round_trips;
 mod run;
 mod tally;
 

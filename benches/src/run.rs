@@ -49,6 +49,7 @@ pub async fn run(client: &dyn Client, job: &Job) -> Result<Measured> {
                 };
                 tokio::try_join!(client.consume(tally.clone()), offer)?;
             }
+            Scenario::RequestReply => return client.round_trips().await,
             Scenario::HeldSnapshot => {
                 tokio::try_join!(client.consume(tally.clone()), flow(client, &tally, job.total()))?;
             }

@@ -27,6 +27,8 @@ const SCRIPT: &str = "FERRYBUS_CONTRACT_CHILD";
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Script {
     pub ordered: bool,
+    /// It is a broadcast consumer, and joins no group.
+    pub broadcast: bool,
     pub work_ms: u64,
     /// Its handler never ends.
     pub hangs: Option<String>,
@@ -93,6 +95,8 @@ async fn follow(
     }
     let topic = if script.ordered { ORDERS } else { JOBS };
     let (say, prefetch) = (report.clone(), script.prefetch.unwrap_or(1024));
+    let consumer = bus.consumer(GROUP);
+    let consumer = if script.broadcast { consumer.broadcast() } else { consumer };
     let handler = move |message: Message, cx: Context| {
         let (script, say, text) =
             (script.clone(), say.clone(), Some(Sighting::new(&message, 0).text));
@@ -118,8 +122,7 @@ async fn follow(
     };
     let timeout =
         bus.capabilities().max_hold.map_or(Duration::from_secs(300), |ceiling| ceiling / 4);
-    let consumer = bus
-        .consumer(GROUP)
+    let consumer = consumer
         .prefetch(prefetch)
         .handler_timeout(timeout)
         .on_raw(&topic, handler)

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::intercept::{Intercepted, Interceptor, Passive};
 use crate::proxy::Proxy;
 use crate::skips::Needs;
-use crate::{Probe, Target};
+use crate::{Probe, Target, Unsupported};
 
 /// The ordered topic of most cases.
 pub const ORDERS: Topic = Topic::ordered("orders").with_partitions(4);
@@ -52,7 +52,8 @@ pub struct Fixture {
     pub(crate) target: Arc<Target>,
     namespace: String,
     pub(crate) bus: Bus,
-    created: Arc<Mutex<HashSet<(Topic, String)>>>,
+    /// Each topic, with a group if it has one.
+    created: Arc<Mutex<HashSet<(Topic, Option<String>)>>>,
 }
 
 pub(crate) fn with_options(url: &str, options: &str) -> String {
@@ -156,7 +157,17 @@ impl Fixture {
 
     /// Has a group deleted afterwards, although the fixture did not provision it.
     pub fn adopt(&self, topic: &Topic, group: &str) {
-        self.created.lock().insert((topic.clone(), group.to_owned()));
+        self.created.lock().insert((topic.clone(), Some(group.to_owned())));
+    }
+
+    /// Has a topic deleted afterwards that has no group.
+    pub fn adopt_topic(&self, topic: &Topic) {
+        self.created.lock().insert((topic.clone(), None));
+    }
+
+    /// Skips a case about broadcasts or requests, if the broker can have none.
+    pub(crate) fn has_listeners(&self) -> Result<()> {
+        self.bus.capabilities().no_listeners.map_or(Ok(()), |limit| Err(Unsupported(limit).into()))
     }
 
     /// Provisions a group, and begins a consumer for it that makes three quick attempts.
@@ -234,7 +245,9 @@ impl Fixture {
             if error.kind() == ErrorKind::Unsupported { Ok(()) } else { Err(error) }
         };
         for (topic, group) in &created {
-            self.bus.delete_group(topic, group).await.or_else(excuse)?;
+            if let Some(group) = group {
+                self.bus.delete_group(topic, group).await.or_else(excuse)?;
+            }
         }
         for topic in created.iter().map(|(topic, _)| topic).collect::<HashSet<_>>() {
             self.bus.delete_topic(topic).await.or_else(excuse)?;

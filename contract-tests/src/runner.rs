@@ -210,6 +210,9 @@ fn judge(target: &Target, case: &Case) -> Verdict {
         left_out.and_then(|it| OPTIONAL.into_iter().find(|method| it.to_string().contains(method)))
     {
         Verdict::Lacks(method)
+    } else if format!("{error:#}").contains("`Adapter::listen`") {
+        let reason = "the adapter has no temporary subscriptions";
+        Verdict::Unsupported(reason.to_owned(), Some("Adapter::listen"))
     } else if let Some(Needs(method, reason)) = error.downcast_ref() {
         Verdict::Unsupported((*reason).to_owned(), Some(method))
     } else if error.is::<Unsupported>() {

@@ -68,6 +68,12 @@ fn handle(tally: &Tally, event_type: Option<&[u8]>, payload: &[u8]) -> Result<bo
     Ok(tally.add(serde_json::from_slice::<Reading>(payload)?.number))
 }
 
+/// The reply to a request, which is the same reading.
+fn echo(event_type: Option<&[u8]>, payload: &[u8]) -> Result<Vec<u8>> {
+    ensure!(event_type == Some(Reading::NAME.as_bytes()), "another type");
+    Ok(serde_json::to_vec(&serde_json::from_slice::<Reading>(payload)?)?)
+}
+
 fn handle_row(tally: &Tally, (headers, payload): &(String, Vec<u8>)) -> Result<()> {
     let event_type = headers.lines().find_map(|line| line.strip_prefix("ce-type="));
     handle(tally, event_type.map(str::as_bytes), payload).map(drop)

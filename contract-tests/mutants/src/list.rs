@@ -802,4 +802,42 @@ pub const MUTANTS: &[Mutant] = &[
         case: "a_peek_shows_what_waits_and_takes_nothing",
         edits: &[("nats/peek.rs", "[[]]let subject = match", "if BUG { next = 1; }")],
     },
+    Mutant {
+        name: "listens_from_the_beginning",
+        case: "every_instance_gets_each_message_from_its_start_on",
+        edits: &[(
+            "nats/listener.rs",
+            "[[]]let body = json!",
+            r#"let mut config = config; if BUG { config["deliver_policy"] = "all".into(); }"#,
+        )],
+    },
+    Mutant {
+        name: "leaves_its_listener_behind",
+        case: "a_stopped_instance_leaves_nothing_behind",
+        edits: &[("nats/listener.rs", "[[]]let _ = self.connection.api", "if BUG { return; }")],
+    },
+    Mutant {
+        name: "listens_again_without_a_word",
+        case: "what_an_outage_hides_is_told_as_a_gap",
+        edits: &[(
+            "nats/listener.rs",
+            "[[]]let next = next.map_err",
+            r#"if BUG && !matches!(next, Ok(Ok(_))) {
+                 tokio::time::sleep(Duration::from_secs(1)).await;
+                 let (name, life) = (format!("again{}", self.last_delivery), Duration::from_secs(5));
+                 let stream = Stream { name: self.stream.name.clone(), connection: self.connection.clone(), subjects: Vec::new(), info: Value::Null, ..self.stream };
+                 if let Ok(new) = Self::open(self.connection.clone(), stream, &name, life).await { *self = new; }
+                 return Ok(Vec::new());
+               }"#,
+        )],
+    },
+    Mutant {
+        name: "drops_the_headers_of_a_reply",
+        case: "each_caller_gets_the_reply_to_its_own_request",
+        edits: &[(
+            "nats/listener.rs",
+            "wire::decode([[reply.headers.as_ref()]]",
+            "ORIGINAL.filter(|_| !BUG)",
+        )],
+    },
 ];

@@ -27,6 +27,7 @@ macro_rules! ensure_eq {
 }
 
 mod aliases;
+mod broadcast;
 mod bytes;
 mod calls;
 mod crashes;
@@ -43,6 +44,7 @@ mod outages;
 mod publish;
 mod recovery;
 mod replay;
+mod requests;
 mod retries;
 mod search;
 mod slow;
@@ -142,6 +144,8 @@ pub(crate) fn all() -> Vec<Case> {
         network::cases,
         limits::cases,
         aliases::cases,
+        broadcast::cases,
+        requests::cases,
         calls::cases,
     ];
     areas.iter().flat_map(|cases| cases()).collect()

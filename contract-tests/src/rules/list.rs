@@ -511,4 +511,35 @@ pub const RULES: &[Rule] = &[
         likely_cause: "It reads the topic from its start, and not from the group's position.",
         cases: &["operating::"],
     },
+    Rule {
+        name: "listen-from-now",
+        method: "Adapter::listen",
+        text: "Give each listener all that is published once the call has returned, but for replays.",
+        likely_cause: "It starts at the topic's beginning, returns before it is attached, or shares a queue.",
+        cases: &["broadcast::"],
+    },
+    Rule {
+        name: "listener-leaves-nothing",
+        method: "Adapter::listen, Listener::close",
+        text: "Delete a listener's resource when it closes, and have it go by itself after a crash.",
+        likely_cause: "The resource is durable, and has no expiry.",
+        cases: &[
+            "a_stopped_instance_leaves_nothing_behind",
+            "a_hundred_killed_instances_leave_nothing_behind",
+        ],
+    },
+    Rule {
+        name: "fail-at-a-gap",
+        method: "Listener::receive",
+        text: "Fail if a message may have been missed.",
+        likely_cause: "The client reconnects by itself, and goes on as if nothing had happened.",
+        cases: &["what_an_outage_hides_is_told_as_a_gap"],
+    },
+    Rule {
+        name: "reply-to-the-address",
+        method: "DirectReplies::open, DirectReplies::send",
+        text: "Carry a reply, with its headers, to the address that `open` returned.",
+        likely_cause: "`open` returns before the broker knows the address, or a header is dropped.",
+        cases: &["requests::"],
+    },
 ];

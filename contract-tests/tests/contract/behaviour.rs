@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-/// Beside the cases about a network, for a broker that has none.
+/// Beside the cases about a network or a temporary subscription, for a broker that has none.
 const MOST_UNSUPPORTED: usize = 3;
 const PREFACE: &str = "# Behaviour
 
@@ -32,6 +32,10 @@ struct Row {
     reason: String,
 }
 
+fn needs_listeners(row: &Row) -> bool {
+    matches!(&*row.area, "broadcast" | "requests")
+}
+
 fn line(first: &str, cells: impl Iterator<Item = String>) -> String {
     format!("| {first} | {} |\n", Vec::from_iter(cells).join(" | "))
 }
@@ -46,10 +50,13 @@ fn render(rows: &[Row]) -> Result<String> {
             rows.iter().filter(|row| row.broker == *broker && row.result == result).count()
         };
         let is_limit = |row: &&Row| {
-            let is_about_a_server = row.area == "network" || row.case.starts_with("work_resumes");
+            let is_about_a_server = row.area == "network"
+                || row.case.starts_with("work_resumes")
+                || (needs_listeners(row) && row.case.contains("an_outage"));
             row.broker == *broker
                 && row.result == "unsupported"
                 && !(row.launcher == "embedded" && is_about_a_server)
+                && !(row.broker == "sqs" && needs_listeners(row))
         };
         ensure!(
             rows.iter().filter(is_limit).count() <= MOST_UNSUPPORTED,

@@ -117,7 +117,10 @@ fn with_own_cases(name: &str, target: Target, is_native: bool) -> Target {
             let target = sqs_scripted::add_cases(sqs::add_cases(target));
             forgetful(sqs_leases::add_cases(sns_scripted::add_cases(target)))
         }
-        "pubsub" => forgetful(pubsub_scripted::add_cases(pubsub::add_cases(target))),
+        "pubsub" => forgetful(pubsub_scripted::add_cases(pubsub::add_cases(target))).unsupported(
+            "a_hundred_killed_instances_leave_nothing_behind",
+            "Google deletes an idle subscription after a day at the soonest, and the emulator never",
+        ),
         // The container has ministack's streams, which split wrongly.
         "kinesis" if !is_native => forgetful(target),
         "kinesis" => forgetful(kinesis::add_cases(target)),

@@ -10,6 +10,7 @@ use google_cloud_pubsub::client::{SubscriptionAdmin, TopicAdmin};
 crate::native_cases!(
     a_subscription_that_someone_else_made_can_be_consumed,
     subscriptions_never_expire_and_keep_messages_longest,
+    a_temporary_subscription_expires_as_soon_as_google_allows,
     a_deleted_dead_letter_subscription_is_made_again,
     a_message_waits_while_its_dead_letter_subscription_is_gone,
     held_pulls_leave_room_for_acknowledgements,
@@ -77,6 +78,20 @@ async fn subscriptions_never_expire_and_keep_messages_longest(t: Fixture) -> Res
         );
     }
     Ok(())
+}
+
+async fn a_temporary_subscription_expires_as_soon_as_google_allows(t: Fixture) -> Result<()> {
+    t.adopt_topic(&JOBS);
+    let consumer = t.bus().consumer("cache").broadcast().on_raw(&JOBS, t.probe().accepting());
+    let running = consumer.start().await?;
+    let topic = format!("projects/ferrybus-test/topics/{}--jobs", t.namespace());
+    let listed = admin!(TopicAdmin, t).list_topic_subscriptions().set_topic(topic).send().await?;
+    let [name] = &listed.subscriptions[..] else { anyhow::bail!("{listed:?}") };
+    let found =
+        admin!(SubscriptionAdmin, t).get_subscription().set_subscription(name).send().await?;
+    let life = found.expiration_policy.and_then(|policy| policy.ttl).map(|time| time.seconds());
+    ensure!(life == Some(86_400), "{life:?}");
+    Ok(running.stop().await?)
 }
 
 /// Deletes the dead letters' subscription under a consumer, and has it refuse a message.

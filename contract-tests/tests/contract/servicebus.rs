@@ -20,6 +20,7 @@ crate::native_cases!(
     service_bus_must_confirm_a_discard,
     service_bus_locks_few_enough_messages_for_a_listing,
     service_bus_entities_are_made_found_and_counted,
+    service_bus_deletes_a_temporary_subscription_once_it_is_idle,
     service_bus_records_are_peeked_page_by_page,
 );
 
@@ -254,6 +255,23 @@ async fn service_bus_entities_are_made_found_and_counted(_: Fixture) -> Result<(
     ensure!(bus.counts("jobs", "workers").await? == Counts::new(4, 2));
     let mismatch = azure.connect().await?.provision(&Topic::unordered("orders"), "other").await;
     ensure!(mismatch.is_err_and(|error| error.kind() == ErrorKind::OrderMismatch));
+    Ok(())
+}
+
+async fn service_bus_deletes_a_temporary_subscription_once_it_is_idle(t: Fixture) -> Result<()> {
+    const PATH: &str = "jobs/Subscriptions/temporary--";
+    let azure = Namespace {
+        peer: Peer::start(Script::default()).await?,
+        api: Scripted::start(management).await?,
+    };
+    let consumer = azure.connect().await?.consumer("cache").broadcast();
+    let running = consumer.on_raw(&JOBS, t.probe().accepting()).start().await?;
+    azure.sees(&t, &["attached to", PATH]).await?;
+    running.stop().await?;
+    let asked = azure.api.asked("");
+    let find = |verb| asked.iter().find(|it| it.target.starts_with(&format!("{verb} /{PATH}")));
+    ensure!(find("PUT").is_some_and(|it| it.mentions("<AutoDeleteOnIdle>PT5M<")), "{asked:?}");
+    ensure!(find("DELETE").is_some(), "it was left behind");
     Ok(())
 }
 

@@ -31,6 +31,7 @@ mod registry;
 mod retire;
 mod rewind;
 mod saga;
+mod schedule;
 mod session;
 mod status;
 mod stderr;
@@ -90,11 +91,13 @@ enum Command {
     Dlq(dlq::Options),
     /// Serve web pages for dead letters, groups and sagas
     Console(console::Options),
-    /// Publish what is committed to an outbox, until stopped
+    /// Publish what is committed to an outbox, and fire its schedules, until stopped
     Relay(outbox::RelayOptions),
     /// See an outbox's backlog, and deal with the rows that the broker refuses
     Outbox(outbox::Options),
-    /// See sagas, and resume those that are parked
+    /// List, move and cancel scheduled messages
+    Schedule(schedule::Options),
+    /// See sagas, cancel them, and resume those that are parked
     Saga(saga::Options),
     /// See the events of an aggregate
     Stream(stream::Options),
@@ -142,6 +145,7 @@ async fn dispatch(Cli { broker: given, command }: Cli) -> Result<()> {
             Ok(std::io::stdout().write_all(&script)?)
         }
         Command::Outbox(options) => outbox::run(options).await,
+        Command::Schedule(options) => schedule::run(options).await,
         Command::Saga(options) => saga::run(options).await,
         Command::Stream(options) => stream::run(options).await,
         Command::Migrate(options) => migrate::run(options).await,

@@ -6,14 +6,15 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use ferrybus::database::{Dialect, Schema};
-use ferrybus::{eventstore, idempotency, inbox, outbox, saga};
+use ferrybus::{eventstore, idempotency, inbox, outbox, saga, schedule};
 
 use crate::database::DatabaseUrl;
 
-const SCHEMAS: [Schema; 6] = [
+const SCHEMAS: [Schema; 7] = [
     outbox::SCHEMA,
     inbox::SCHEMA,
     idempotency::SCHEMA,
+    schedule::SCHEMA,
     saga::SCHEMA,
     eventstore::SCHEMA,
     eventstore::KEYS_SCHEMA,

@@ -7,8 +7,10 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use ferrybus::Bus;
 use ferrybus::outbox::{Outbox, SCHEMA, Status, Stuck};
+use ferrybus::schedule::{self, Schedules};
 use ferrybus::shutdown_signal;
 use ferrybus::sqlx::Any;
+use futures_util::FutureExt;
 use serde_json::json;
 
 use crate::database::DatabaseUrl;
@@ -53,15 +55,21 @@ enum Command {
 
 pub async fn relay(bus: &Bus, options: RelayOptions) -> Result<()> {
     let bus = Registry::open(options.registry).await?.add_to(bus.clone());
-    let relay = Outbox::open(options.database.existing().await?)
-        .await?
-        .relay(&bus)
-        .lease(options.lease)
-        .poll_interval(options.poll);
+    let pool = options.database.existing().await?;
+    let relay = Outbox::open(pool.clone()).await?.relay(&bus);
+    let relay = relay.lease(options.lease).poll_interval(options.poll);
+    let scheduler = match schedule::SCHEMA.is_current(&pool).await? {
+        true => Some(Schedules::open(pool).await?.scheduler(&bus)),
+        false => None,
+    };
     crate::stderr::never_block();
-    let terminated = shutdown_signal();
+    let terminated = shutdown_signal().shared();
     say!("relaying; press Ctrl-C to stop");
-    Ok(relay.run_until(terminated).await?)
+    let firing = async {
+        let Some(scheduler) = scheduler else { return Ok(()) };
+        scheduler.run_until(terminated.clone()).await
+    };
+    Ok(tokio::try_join!(relay.run_until(terminated.clone()), firing).map(drop)?)
 }
 
 fn counts(

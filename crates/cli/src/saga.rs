@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use ferrybus::saga::{Entry, Instance, Query, Resume, SCHEMA, Sagas, Status};
 use ferrybus::sqlx::Any;
@@ -51,10 +51,21 @@ enum Command {
     Resume {
         saga: String,
         id: String,
-        /// What to make of the command that it waits for
+        /// What to make of the command or the event that it waits for
         #[arg(long = "as", default_value = "retry")]
         verdict: Verdict,
         /// Do not ask before `--as done` or `--as refused`
+        #[arg(long)]
+        yes: bool,
+        /// Who acts, for its history [default: USER@HOST]
+        #[arg(long, value_name = "NAME", env = "FERRYBUS_OPERATOR")]
+        operator: Option<String>,
+    },
+    /// Undo an instance that has not reached its pivot
+    Cancel {
+        saga: String,
+        id: String,
+        /// Do not ask first
         #[arg(long)]
         yes: bool,
         /// Who acts, for its history [default: USER@HOST]
@@ -73,7 +84,7 @@ enum Command {
 #[derive(Clone, Copy, Deserialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
-    /// Send it again, with fresh attempts
+    /// Send it again with fresh attempts, or wait for it anew
     Retry,
     /// It has been done by other means
     Done,
@@ -157,6 +168,12 @@ async fn show(sagas: &Sagas<Any>, instance: Instance, json: bool) -> Result<()> 
     Ok(())
 }
 
+pub async fn cancel(sagas: &Sagas<Any>, saga: &str, id: &str, operator: &str) -> Result<()> {
+    let ends_undone = sagas.cancel(saga, id, operator).await?;
+    ensure!(ends_undone, "it is too late: the saga has reached its pivot, or has completed");
+    Ok(())
+}
+
 pub async fn run(Options { database, command }: Options) -> Result<()> {
     let sagas = Sagas::open(database.having(&[SCHEMA]).await?).await?;
     match command {
@@ -174,6 +191,14 @@ pub async fn run(Options { database, command }: Options) -> Result<()> {
             }
             sagas.resume(&instance, verdict.into(), &operator.unwrap_or_else(login)).await?;
             Ok(writeln!(io::stdout(), "resumed; an orchestrator takes it from here")?)
+        }
+        Command::Cancel { saga, id, yes, operator } => {
+            if !yes {
+                say!("{}", line(&sagas.get(&saga, &id).await?));
+                confirm("cancel it, and undo its steps")?;
+            }
+            cancel(&sagas, &saga, &id, &operator.unwrap_or_else(login)).await?;
+            Ok(writeln!(io::stdout(), "it ends undone; an orchestrator takes it from here")?)
         }
         Command::Diagram { saga, number } => {
             let diagram = sagas.mermaid(&saga, number).await?;

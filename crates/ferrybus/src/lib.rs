@@ -30,8 +30,8 @@
 //!
 //! Each broker is a feature: `sqlite`, `postgres`, `kafka`, `rabbitmq`, `sqs`, `kinesis`,
 //! `pubsub`, `amqp1` and `nats`.
-//! [`connect`] picks one by its URL. The features `outbox`, `inbox`, `idempotency`, `saga` and
-//! `eventstore` add those patterns, on the databases that `sqlite` and `postgres` turn on. `testkit`
+//! [`connect`] picks one by its URL. The features `outbox`, `inbox`, `idempotency`, `schedule`,
+//! `saga` and `eventstore` add those patterns, on the databases that `sqlite` and `postgres` turn on. `testkit`
 //! helps to test what you build with them. `schema` describes events to other teams, and
 //! `opentelemetry_0_33` joins spans into traces. `avro` and `protobuf` add those codecs, with a schema
 //! registry. `kafka-oidc`, `kafka-msk` and `kafka-google` add the logins of managed Kafka.
@@ -110,6 +110,9 @@ pub use ferrybus_patterns::outbox;
 #[cfg(feature = "saga")]
 #[doc(inline)]
 pub use ferrybus_patterns::saga;
+#[cfg(feature = "schedule")]
+#[doc(inline)]
+pub use ferrybus_patterns::schedule;
 #[cfg(any(feature = "avro", feature = "protobuf"))]
 #[doc(inline)]
 pub use ferrybus_registry as registry;

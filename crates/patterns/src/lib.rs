@@ -5,7 +5,7 @@
 pub mod eventstore;
 #[cfg(feature = "inbox")]
 mod gate;
-#[cfg(any(feature = "eventstore", feature = "saga"))]
+#[cfg(any(feature = "eventstore", feature = "saga", feature = "schedule"))]
 mod id;
 #[cfg(feature = "idempotency")]
 pub mod idempotency;
@@ -15,6 +15,8 @@ pub mod inbox;
 pub mod outbox;
 #[cfg(feature = "saga")]
 pub mod saga;
+#[cfg(feature = "schedule")]
+pub mod schedule;
 #[cfg(any(feature = "idempotency", feature = "inbox"))]
 mod sweeper;
 #[cfg(feature = "testkit")]

@@ -24,7 +24,7 @@ const STOPPING: [Stage; 3] = [Stage::Tasks, Stage::Handlers, Stage::Followers];
 pub enum Stage {
     /// The application's own tasks, which bring new work.
     Tasks,
-    /// Consumers and orchestrators.
+    /// Consumers, schedulers and orchestrators.
     Handlers,
     /// Relays and projections, which follow what the others commit.
     Followers,
@@ -54,11 +54,11 @@ impl Part {
     }
 }
 
-/// Something that a [`Service`] runs: a [`Consumer`](crate::Consumer), an outbox's `Relay`, a saga's
-/// `Orchestrator`, or a projection's `ReadModel`.
+/// Something that a [`Service`] runs: a [`Consumer`](crate::Consumer), an outbox's `Relay`, a
+/// `Scheduler`, a saga's `Orchestrator`, or a projection's `ReadModel`.
 #[diagnostic::on_unimplemented(
     message = "a service cannot run `{Self}`",
-    note = "`with` takes a consumer that has not been started, `outbox.relay(&bus)`, an orchestrator, or a read model",
+    note = "`with` takes a consumer that has not been started, `outbox.relay(&bus)`, a scheduler, an orchestrator, or a read model",
     note = "for anything else, such as an HTTP server, use `task`"
 )]
 pub trait Component {

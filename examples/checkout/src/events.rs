@@ -11,6 +11,7 @@ const SUBMISSIONS: Topic = Topic::ordered("checkout.submissions");
 const ORDERS: Topic = Topic::ordered("checkout.orders");
 const STOCK: Topic = Topic::ordered("checkout.stock");
 const PAYMENTS: Topic = Topic::ordered("checkout.payments");
+const PARCELS: Topic = Topic::ordered("checkout.parcels");
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Item {
@@ -66,6 +67,7 @@ pub enum Cancellation {
     OutOfStock,
     PaymentDeclined,
     TimedOut,
+    Withdrawn,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, IntegrationEvent)]
@@ -96,6 +98,13 @@ pub struct PaymentTaken {
 #[derive(Serialize, Deserialize, JsonSchema, IntegrationEvent)]
 #[event(name = "payment.declined", topic = PAYMENTS, key = order_id)]
 pub struct PaymentDeclined {
+    pub order_id: String,
+}
+
+/// The carrier's word.
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "parcel.delivered", topic = PARCELS, key = order_id)]
+pub struct ParcelDelivered {
     pub order_id: String,
 }
 

@@ -54,6 +54,7 @@ impl Fact {
             Self::Cancelled(Cancellation::OutOfStock) => "cancelled: no stock",
             Self::Cancelled(Cancellation::PaymentDeclined) => "cancelled: no payment",
             Self::Cancelled(Cancellation::TimedOut) => "cancelled: no answer",
+            Self::Cancelled(Cancellation::Withdrawn) => "cancelled: withdrawn",
             Self::Notified => "mailed the customer",
             Self::Shipped => "shipped",
             Self::DeadLettered => "DEAD LETTER",
@@ -175,6 +176,7 @@ impl Ledger {
                     confirmed: count(Fact::Shipped),
                     out_of_stock: count(Fact::Cancelled(Cancellation::OutOfStock)),
                     payment_declined: count(Fact::Cancelled(Cancellation::PaymentDeclined)),
+                    withdrawn: count(Fact::Cancelled(Cancellation::Withdrawn)),
                     dead_lettered: self.orders_with(Fact::DeadLettered, Fact::DeadLettered).await?,
                     charged: self.charged().await?,
                 });
@@ -217,15 +219,25 @@ pub struct Summary {
     confirmed: i64,
     out_of_stock: i64,
     payment_declined: i64,
+    #[serde(skip_serializing_if = "is_zero")]
+    withdrawn: i64,
     pub dead_lettered: i64,
     charged: Decimal,
 }
 
+fn is_zero(count: &i64) -> bool {
+    *count == 0
+}
+
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { orders, confirmed, out_of_stock, payment_declined, dead_lettered, charged } =
-            self;
+        let Self {
+            orders, confirmed, out_of_stock, payment_declined, dead_lettered, charged, ..
+        } = self;
         write!(f, "{orders} orders: {confirmed} confirmed, {out_of_stock} out of stock, ")?;
+        if self.withdrawn > 0 {
+            write!(f, "{} withdrawn, ", self.withdrawn)?;
+        }
         write!(f, "{payment_declined} declined, {dead_lettered} dead-lettered. Charged {charged}.")
     }
 }

@@ -17,6 +17,7 @@ use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -46,9 +47,12 @@ struct Options {
     /// postgres://... or sqlite://FILE, from which a killed run resumes; without it, a temporary file
     #[arg(long, value_name = "URL")]
     database: Option<String>,
-    /// Take and show orders at /orders on this address, until Ctrl-C
+    /// Take, show and withdraw orders at /orders on this address, until Ctrl-C
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
+    /// In orchestration: how long each order waits before its payment, so that it can be withdrawn
+    #[arg(long, value_name = "SECONDS", default_value_t = 0, value_parser = clap::value_parser!(u64).range(..=60))]
+    cooling_off: u64,
     /// Orders as JSON Lines; without it, a few are made up
     #[arg(long, value_name = "FILE")]
     orders: Option<PathBuf>,
@@ -84,7 +88,7 @@ async fn check_out(
         tx.commit().await?;
     }
     if let Some(address) = listen {
-        web::serve(ledger.clone(), address).await?;
+        web::serve(shop, address).await?;
     }
     let summary = ledger.settled().await?;
     shop.at_rest().await.map(|()| summary)
@@ -119,6 +123,8 @@ async fn run(options: Options) -> Result<()> {
         return Ok(());
     }
     check_features(&options)?;
+    let can_wait = options.cooling_off == 0 || options.mode == Mode::Orchestration;
+    anyhow::ensure!(can_wait, "--cooling-off needs --mode orchestration");
     let orders = match &options.orders {
         Some(path) => intake::read(path)?,
         None if options.listen.is_some() => Vec::new(),
@@ -131,7 +137,7 @@ async fn run(options: Options) -> Result<()> {
     let pool = ferrybus::database::connect(&database).await?;
     let ledger = Ledger::open(pool, options.mode, narrates).await?;
     let bus = ferrybus::connect(&options.broker).await?;
-    let shop = Shop::open(bus.clone(), ledger).await?;
+    let shop = Shop::open(bus.clone(), ledger, Duration::from_secs(options.cooling_off)).await?;
     let summary = shop.run(options.mode, check_out(&bus, &shop, &orders, options.listen)).await;
     bus.close().await;
     let summary = summary?;

@@ -15,6 +15,7 @@ fn status_of(reason: Cancellation) -> &'static str {
         Cancellation::OutOfStock => "out_of_stock",
         Cancellation::PaymentDeclined => "payment_declined",
         Cancellation::TimedOut => "timed_out",
+        Cancellation::Withdrawn => "withdrawn",
     }
 }
 

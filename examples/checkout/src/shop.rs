@@ -28,6 +28,7 @@ pub struct Shop {
     pub orders: Streams<Any, Order>,
     /// Only orchestration starts any.
     pub checkouts: Orchestrator<Any, Checkout>,
+    pub cooling_off: Duration,
     summaries: ReadModel<Any>,
     details: ReadModel<Any>,
 }
@@ -49,14 +50,16 @@ async fn alert(ledger: Ledger, letter: DeadLetter) {
 }
 
 impl Shop {
-    pub async fn open(bus: Bus, ledger: Ledger) -> Result<Self> {
+    pub async fn open(bus: Bus, ledger: Ledger, cooling_off: Duration) -> Result<Self> {
+        let checkouts = Orchestrator::open(ledger.pool.clone(), orchestration::saga()?).await?;
         let store = EventStore::open(ledger.pool.clone()).await?;
         Ok(Self {
             inbox: Inbox::open(ledger.pool.clone()).await?,
             orders: store.streams(),
-            checkouts: Orchestrator::open(ledger.pool.clone(), orchestration::saga()?).await?,
+            checkouts: checkouts.also(orchestration::first_saga()?).await?,
             summaries: store.project(Summaries).await?,
             details: store.project_inline(Details).await?,
+            cooling_off,
             bus,
             ledger,
         })
@@ -99,7 +102,7 @@ impl Shop {
         result.context("a service stopped before the work was done")?
     }
 
-    /// Waits for the sagas' last replies, and for the summaries.
+    /// Waits for the sagas' last replies and deliveries, and for the summaries.
     pub async fn at_rest(&self) -> Result<()> {
         let sagas = Sagas::open(self.ledger.pool.clone()).await?;
         for status in [Status::Compensating, Status::Running] {

@@ -1,4 +1,5 @@
-//! `POST /orders`, which a client can safely repeat with the same `Idempotency-Key`, and the queries.
+//! `POST /orders`, which a client can safely repeat with the same `Idempotency-Key`, the queries,
+//! and `DELETE /orders/ID`.
 
 use std::net::SocketAddr;
 
@@ -6,10 +7,10 @@ use anyhow::Result;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use ferrybus::idempotency::{Claim, IdempotencyLayer};
-use ferrybus::sqlx;
+use ferrybus::{ErrorKind, sqlx};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -17,6 +18,7 @@ use tokio::net::TcpListener;
 use crate::events::OrderSubmitted;
 use crate::ledger::Ledger;
 use crate::read_models;
+use crate::shop::Shop;
 
 async fn place(
     State(ledger): State<Ledger>,
@@ -38,6 +40,26 @@ async fn place(
         eprintln!("error: {}", ferrybus::Error::describe(&*error));
         claim.release();
         StatusCode::SERVICE_UNAVAILABLE.into_response()
+    })
+}
+
+/// Only a saga can be cancelled, and only before its payment.
+async fn withdraw(State(shop): State<Shop>, Path(id): Path<String>) -> StatusCode {
+    let cancelling = async {
+        let mut tx = shop.ledger.pool.begin().await?;
+        let status = match shop.checkouts.cancel(&mut tx, &id).await {
+            Ok(true) => StatusCode::ACCEPTED,
+            Ok(false) => StatusCode::CONFLICT,
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Config) => {
+                StatusCode::NOT_FOUND
+            }
+            Err(error) => return Err(error.into()),
+        };
+        anyhow::Ok(tx.commit().await.map(|()| status)?)
+    };
+    cancelling.await.unwrap_or_else(|error| {
+        eprintln!("error: {}", ferrybus::Error::describe(&*error));
+        StatusCode::SERVICE_UNAVAILABLE
     })
 }
 
@@ -71,15 +93,15 @@ async fn show(
 }
 
 /// Serves until Ctrl-C or SIGTERM.
-pub async fn serve(ledger: Ledger, address: SocketAddr) -> Result<()> {
+pub async fn serve(shop: &Shop, address: SocketAddr) -> Result<()> {
     // A real shop would take the client from its authentication.
-    let keys = IdempotencyLayer::open(ledger.pool.clone(), |request| {
+    let keys = IdempotencyLayer::open(shop.ledger.pool.clone(), |request| {
         Some(request.headers.get("x-client")?.to_str().ok()?.to_owned())
     });
     let app = Router::new()
         .route("/orders", post(place).layer(keys.await?).get(list))
-        .route("/orders/{id}", get(show))
-        .with_state(ledger);
+        .route("/orders/{id}", get(show).merge(delete(withdraw).with_state(shop.clone())))
+        .with_state(shop.ledger.clone());
     let listener = TcpListener::bind(address).await?;
     println!("http://{}/orders", listener.local_addr()?);
     Ok(axum::serve(listener, app).with_graceful_shutdown(ferrybus::shutdown_signal()).await?)

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::time::SystemTime;
 
+use ferrybus::saga::{Sagas, Status};
 use ferrybus::sqlx::{self, AssertSqlSafe};
 use serde_json::{Value, json};
 
@@ -216,6 +217,47 @@ fn an_order_that_is_posted_twice_is_charged_once() {
     });
     assert!(site.stop().contains(r#""charged":"6.78""#));
     assert_eq!(answers, [(true, false), (true, true)]);
+}
+
+#[tokio::test]
+async fn an_order_can_be_withdrawn_until_its_payment_and_else_ends_with_its_delivery() {
+    let folder = tempfile::tempdir().unwrap();
+    let database = format!("sqlite://{}/shop.db", folder.path().display());
+    let start = |seconds| {
+        let arguments = ["--mode", MODES[1], "--database", &database, "--cooling-off", seconds];
+        Site::start(folder.path(), &arguments)
+    };
+    let site = start("60");
+    let sagas = Sagas::open(ferrybus::database::connect(&database).await.unwrap()).await.unwrap();
+    let reaches = async |id, (status, step)| {
+        for _ in 0..3000 {
+            match sagas.get("checkout", id).await {
+                Ok(found) if (found.status, &*found.step) == (status, step) => return found,
+                _ => tokio::time::sleep(std::time::Duration::from_millis(20)).await,
+            }
+        }
+        panic!("order {id} did not get to {status:?} {step}");
+    };
+    let status_of =
+        |site: &Site, id| site.ask(&format!("DELETE /orders/{id}"), "")[9..12].to_owned();
+    site.ask("POST /orders", &order(1, json!("1"), &[(2, "3.39")]));
+    reaches("1", (Status::Running, "cool off")).await;
+    assert_eq!([status_of(&site, 1), status_of(&site, 2)], ["202", "404"]);
+    // The totals come only if no cancelled order holds stock.
+    assert!(site.stop().contains(r#""withdrawn":1,"dead_lettered":0,"charged":"0.00""#));
+
+    std::fs::write(folder.path().join("orders.jsonl"), order(2, json!("1"), &[(1, "5")])).unwrap();
+    let arguments = ["--mode", MODES[1], "--database", &database, "--orders", "orders.jsonl"];
+    assert!(checkout(folder.path(), &arguments).status.success());
+    let history = sagas.history(&reaches("2", (Status::Completed, "")).await).await.unwrap();
+    let ending = Vec::from_iter(history.iter().rev().take(3).map(|it| (&*it.step, &*it.what)));
+    assert_eq!(
+        ending,
+        [("", "completed"), ("await delivery", "received"), ("await delivery", "waiting")]
+    );
+    let site = start("0");
+    assert_eq!(status_of(&site, 2), "409");
+    assert!(site.stop().contains(r#""charged":"5.00""#));
 }
 
 #[test]

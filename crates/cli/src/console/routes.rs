@@ -72,6 +72,7 @@ pub fn all(console: Arc<Console>, guard: Guard) -> Router {
         .route("/internal/sagas", post(sagas::list))
         .route("/internal/saga", post(sagas::show))
         .route("/internal/resume", post(sagas::resume))
+        .route("/internal/cancel-saga", post(sagas::cancel))
         .layer(DefaultBodyLimit::max(8 * MOST_PAYLOAD_BYTES))
         .layer(from_fn_with_state(Arc::new(guard), guard::admit))
         .with_state(console)

@@ -36,6 +36,13 @@ pub struct Resumption {
     visitor: Option<String>,
 }
 
+#[derive(Deserialize)]
+pub struct Cancellation {
+    #[serde(flatten)]
+    address: Address,
+    visitor: Option<String>,
+}
+
 fn sagas(console: &Console) -> anyhow::Result<&Sagas<Any>> {
     console.sagas.as_ref().context("Start the console with a --database that has sagas.")
 }
@@ -76,5 +83,13 @@ pub async fn resume(State(console): Shared, Json(asked): Json<Resumption>) -> An
     }
     let operator = console.operator(asked.visitor.as_deref());
     sagas.resume(&instance, asked.verdict.into(), &operator).await?;
+    Ok(Json(Value::Null))
+}
+
+pub async fn cancel(State(console): Shared, Json(asked): Json<Cancellation>) -> Answer {
+    may_change(&console)?;
+    let (Address { saga, id }, operator) =
+        (asked.address, console.operator(asked.visitor.as_deref()));
+    crate::saga::cancel(sagas(&console)?, &saga, &id, &operator).await?;
     Ok(Json(Value::Null))
 }

@@ -2,6 +2,7 @@
 
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
 import { createServer, request } from 'node:http';
 import { test } from 'node:test';
 
@@ -101,4 +102,26 @@ test('a stuck saga shows its timeline as text, and is resumed', async (t) => {
   await sagas.click('text=Completed');
   await shows(sagas, '#rows', 'fine');
   assert.equal(await sagas.evaluate('window.hacked'), undefined);
+});
+
+test('a running saga is cancelled, unless it has reached its pivot', async (t) => {
+  const { shop } = await visit(t);
+  await shop.park();
+  await shop.sql(readFileSync(new URL('../cli/running.sql', import.meta.url), 'utf8'));
+  const readOnly = await shop.serve('--database', 'sqlite://app.db', '--read-only');
+  assert.equal(await ask(readOnly, 'internal/cancel-saga', {}, { saga: 'trip', id: 'early' }), 403);
+  const [address, sagas] = [await shop.serve('--database', 'sqlite://app.db'), await browser.newPage()];
+  t.after(() => sagas.close());
+  await sagas.goto(address);
+  await sagas.click('text=Sagas');
+  await sagas.click('#views >> text=Running');
+  for (const [id, outcome] of [['paying', 'Not cancelled: it is too late'], ['early', 'Cancelled trip early']]) {
+    await sagas.click(`#rows .open >> text=${id}`);
+    await shows(sagas, '#detail-title', id);
+    await sagas.click('#cancel-saga');
+    await sagas.click('#cancel-yes');
+    await shows(sagas, '#detail', outcome);
+    if (id === 'early') await shows(sagas, '#timeline', 'by the console of on-call');
+    await sagas.click('#detail-close');
+  }
 });

@@ -1,4 +1,7 @@
+use std::time::{Duration, SystemTime};
+
 use ferrybus::outbox::OutboxExt;
+use ferrybus::schedule::{Cron, Schedules};
 use ferrybus::{Message, Topic, sqlx};
 use serde_json::Value;
 
@@ -17,7 +20,7 @@ async fn printed_tables_are_relayed_from_and_a_refused_row_is_shown_and_dead_let
         .execute(&pool)
         .await
         .unwrap();
-    assert_eq!(shell.run("migrate --database sqlite://app.db").ok().lines().count(), 6);
+    assert_eq!(shell.run("migrate --database sqlite://app.db").ok().lines().count(), 7);
     shell.run("provision t --group g").ok();
     let mut tx = pool.begin().await.unwrap();
     for topic in [Topic::unordered("nobody"), Topic::unordered("t")] {
@@ -43,4 +46,39 @@ async fn printed_tables_are_relayed_from_and_a_refused_row_is_shown_and_dead_let
     assert!(shell.run("outbox --database sqlite://app.db").ok().contains("1 dead"));
     shell.run("outbox discard 1 --database sqlite://app.db").ok();
     assert!(shell.run("outbox --database sqlite://app.db").ok().contains("0 dead"));
+}
+
+#[tokio::test]
+async fn schedules_are_listed_cancelled_and_moved_and_the_relay_fires_them() {
+    let shell = sqlite();
+    let schedule = |words: &str| shell.run(&format!("schedule --database sqlite://app.db {words}"));
+    shell.run("migrate outbox --database sqlite://app.db").ok();
+    schedule("list").fails_with(&["no schedule tables"]);
+    let url = format!("sqlite://{}/app.db", shell.folder.path().display());
+    let schedules =
+        Schedules::open(ferrybus::database::connect(&url).await.unwrap()).await.unwrap();
+    let (topic, hour) = (Topic::unordered("t"), Duration::from_secs(3600));
+    let yearly = Cron::new("0 0 0 1 1 * 2100", "Europe/Berlin").unwrap();
+    schedules.schedule_message("yearly\x1b", yearly, &topic, Message::new("y")).await.unwrap();
+    for (key, due) in [("late", SystemTime::now() - hour), ("next", SystemTime::now() + hour)] {
+        schedules.schedule_message(key, due, &topic, Message::new(key)).await.unwrap();
+    }
+    let listed = schedule("list").ok();
+    assert!(listed.lines().count() == 3 && !listed.contains('\x1b'), "{listed}");
+    assert!(
+        listed.matches("OVERDUE").count() == 1 && listed.contains("in Europe/Berlin"),
+        "{listed}"
+    );
+    let yearly: Value = serde_json::from_str(&schedule("list y --json").ok()).unwrap();
+    assert_eq!(yearly["due"], "2099-12-31T23:00:00.000Z");
+    assert_eq!(schedule("cancel late").ok(), "late is cancelled\n");
+    schedule("cancel late").fails_with(&["fired already"]);
+    schedule("move next tomorrow").fails_with(&["tomorrow"]);
+    schedule("move next 2020-01-01T00:00:00+01:00").ok();
+
+    shell.run("provision t --group g").ok();
+    let mut relay =
+        tokio::process::Command::from(shell.command("relay --database sqlite://app.db"));
+    let _relay = relay.kill_on_drop(true).spawn().unwrap();
+    assert_eq!(shell.run("consume t --group g --max 1").ok(), "next\n");
 }

@@ -1,5 +1,6 @@
 //! What does not depend on the broker, on the in-memory one.
 
+mod broadcasts;
 mod extension;
 mod formats;
 mod handlers;
@@ -7,6 +8,7 @@ mod paused_clock;
 mod pausing;
 mod payload_codecs;
 mod publishing;
+mod requests;
 mod service;
 #[cfg(feature = "sqlite")]
 mod sqlite_file;

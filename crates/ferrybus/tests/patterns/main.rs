@@ -1,6 +1,7 @@
 //! Every pattern, and the SQL broker: on SQLite, on the PostgreSQL in `FERRYBUS_TEST_URLS`, and through PgBouncer.
 
 mod account;
+mod agency;
 #[path = "../common/mod.rs"]
 mod common;
 mod contracts;
@@ -15,7 +16,9 @@ mod personal;
 mod pooler;
 mod projections;
 mod proxy;
+mod saga_waits;
 mod sagas;
+mod schedules;
 mod schema;
 mod service;
 mod sql_broker;

@@ -5,7 +5,7 @@ use ferrybus::database::Schema;
 use ferrybus::outbox::{Outbox, OutboxExt};
 use ferrybus::{
     Context, ErrorKind, Filter, HandlerError, Message, Topic, eventstore, idempotency, inbox,
-    outbox, saga,
+    outbox, saga, schedule,
 };
 use futures_util::future::try_join_all;
 
@@ -13,10 +13,11 @@ use crate::account::{Account, Balances, balances, open};
 use crate::common::{self, eventually};
 use crate::{Background, connect, count, load_version_1, on_each, run};
 
-const SCHEMAS: [Schema; 6] = [
+const SCHEMAS: [Schema; 7] = [
     outbox::SCHEMA,
     inbox::SCHEMA,
     idempotency::SCHEMA,
+    schedule::SCHEMA,
     saga::SCHEMA,
     eventstore::SCHEMA,
     eventstore::KEYS_SCHEMA,
@@ -25,12 +26,12 @@ const SCHEMAS: [Schema; 6] = [
 #[tokio::test]
 async fn migrations_can_race_and_a_newer_schema_is_refused() {
     on_each(async |pool| {
-        try_join_all(SCHEMAS.iter().cycle().take(18).map(|schema| schema.migrate(&pool)))
+        try_join_all(SCHEMAS.iter().cycle().take(21).map(|schema| schema.migrate(&pool)))
             .await
             .unwrap();
         let versions =
             ["version = 1", "version = 2"].map(|test| format!("ferrybus_schema WHERE {test}"));
-        assert_eq!([count(&pool, &versions[0]).await, count(&pool, &versions[1]).await], [1, 5]);
+        assert_eq!([count(&pool, &versions[0]).await, count(&pool, &versions[1]).await], [1, 6]);
         run(&pool, "UPDATE ferrybus_schema SET version = 99").await;
         for schema in SCHEMAS {
             let error = schema.migrate(&pool).await.unwrap_err();
@@ -106,6 +107,7 @@ async fn a_role_that_could_use_schema_1_can_use_the_tables_that_an_upgrade_adds(
         ("outbox", "outbox_relay", "outbox_limits", ["SELECT", "UPDATE"]),
         ("inbox", "inbox", "inbox_horizons", ["INSERT", "UPDATE"]),
         ("idempotency", "idempotency", "idempotency_leases", ["UPDATE", "DELETE"]),
+        ("saga", "sagas", "saga_events", ["INSERT", "DELETE"]),
         ("keys", "keys", "key_wrappers", ["INSERT", "DELETE"]),
     ] {
         let least = if part == "idempotency" { "UPDATE, DELETE" } else { "SELECT, INSERT, UPDATE" };

@@ -1,6 +1,6 @@
 //! The testkit as a user's tests call it.
 
-use ferrybus::saga::{Saga, Status, Step};
+use ferrybus::saga::{Arm, Saga, Status, Step};
 use ferrybus::testkit::{Fault, SagaTest, given, stored_event};
 
 use crate::account::{Account, moves};
@@ -68,6 +68,81 @@ fn a_diagram_has_each_way_back_and_no_markup_from_a_name() {
         r##"do3["#34;#93;#60;b#62;"]"##,
     ] {
         assert!(diagram.contains(line), "{diagram}");
+    }
+}
+
+fn with_visas<'a>(saga: &'a Saga<Trip>, seats: &'a [Option<&str>]) -> SagaTest<'a, Trip, i32> {
+    let trip = |id: &str| Trip { id: id.into(), seat: None };
+    let test = SagaTest::new(saga, trip("short"), 0).or(trip("long"), 0).database_only();
+    seats.iter().fold(test, |test, seat| {
+        test.event(move |_, it| Visa { trip: it.id.clone(), seat: seat.map(str::to_owned) })
+    })
+}
+
+#[test]
+fn waits_time_out_and_are_cancelled_on_every_way_through_the_branches() {
+    let saga = trip_with_visa();
+    let runs = with_visas(&saga, &[Some("1A"), None]).fail_each_step(|_| ());
+    let done = |id, fault| {
+        let alike = runs.iter().filter(|run| run.data.id == id && run.fault == fault);
+        Vec::from_iter(alike.map(|run| run.done.join(" ")))
+    };
+    assert_eq!(done("short", None), ["fly pay", "fly unfly"]);
+    assert_eq!(done("short", Some(("visa", Fault::TimedOut))), ["fly unfly"]);
+    assert_eq!(done("long", Some(("visa", Fault::Cancelled))), ["fly stay unstay unfly"]);
+    assert_eq!(done("long", Some(("room", Fault::Cancelled))), ["fly stay unstay unfly"]);
+    assert!(done("long", Some(("payment", Fault::Cancelled))).is_empty());
+}
+
+#[test]
+fn a_step_that_only_a_timeout_leads_to_is_failed_too() {
+    let first = visa("first").timeout(THREE_DAYS).or_continue();
+    let remind = |arm: Arm<Trip>| {
+        arm.then(Step::new("remind", Mail::of)).wait(visa("second").timeout(THREE_DAYS).or_park())
+    };
+    let saga = up_to_payment(1).wait(first).when("none?", |it| it.seat.is_none(), remind);
+    let saga = saga.build().unwrap();
+    let runs = with_visas(&saga, &[Some("1A")]).fail_each_step(|_| ());
+    for fault in [("remind", Fault::ReplyLost), ("second", Fault::TimedOut)] {
+        let run = runs.iter().find(|run| run.fault == Some(fault)).unwrap();
+        assert_eq!(
+            (run.status, run.done.join(" ")),
+            (Status::Completed, "fly stay pay mail".into())
+        );
+    }
+}
+
+#[test]
+#[should_panic(expected = "no run reaches `room`")]
+fn an_arm_that_no_run_takes_is_found() {
+    let visa = |_: &mut _, it: &Trip| Visa { trip: it.id.clone(), seat: Some("1A".into()) };
+    let trip = Trip { id: "short".into(), seat: None };
+    SagaTest::new(&trip_with_visa(), trip, ()).event(visa).fail_each_step(|_| ());
+}
+
+#[test]
+#[should_panic(expected = "the event has the key \"other\", and the instance waits for \"a\"")]
+fn an_event_that_could_never_end_its_wait_is_found() {
+    let visa = |_: &mut _, _: &Trip| Visa { trip: "other".into(), seat: None };
+    let trip = Trip { id: "a".into(), seat: None };
+    SagaTest::new(&trip_with_visa(), trip, ()).event(visa).fail_each_step(|_| ());
+}
+
+#[test]
+fn a_diagram_has_waits_and_the_way_back_through_each_arm() {
+    let diagram = trip_with_visa().mermaid();
+    for line in [
+        r#"do1{"long#63;"} -->|yes| do2"#,
+        "do1 -->|no| do3",
+        r#"do3[/"wait: visa"/] -->|"visa"| do4"#,
+        "do3 -.->|timed out| undo1",
+        "do3 -.->|cancelled| undo1",
+        r#"undo1{"long#63;"} -.->|it was yes| undo2"#,
+        "undo1 -.->|it was no| undo0",
+        "do5([abort]) -.-> undo1",
+        "do6 -.->|refused| undo1",
+    ] {
+        assert!(diagram.contains(line), "{line} is not in {diagram}");
     }
 }
 

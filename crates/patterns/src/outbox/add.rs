@@ -129,3 +129,19 @@ fn add<'a, DB: Database>(
         adding.await.map_err(|error| error.context("cannot add to the outbox"))
     })
 }
+
+/// Adds a prepared message whose time has come, and waits for no other writer of its key. The inner
+/// error is a refusal, after which the transaction can go on.
+#[cfg(feature = "schedule")]
+pub(crate) async fn add_due<DB: Database>(
+    connection: &mut DB::Connection,
+    topic: &Topic,
+    message: &Message,
+    due: SystemTime,
+) -> Result<Result<()>> {
+    let insert = insert_if_it_fits(DB::dialect(connection), topic, message, Some(due));
+    match insert.on::<DB>(connection).await?.is_empty() {
+        true => explain_refusal::<DB>(connection, message).await.map(Err),
+        false => Ok(Ok(())),
+    }
+}

@@ -80,17 +80,36 @@ pub(super) async fn check_against_relays<DB: Database>(
     refusals.into_iter().find(|(id, _)| Some(*id) == ours).map_or(Ok(()), |(_, error)| Err(error))
 }
 
+async fn stored_refusal<DB: Database>(
+    connection: &mut DB::Connection,
+    message: &Message,
+) -> Result<Option<Error>> {
+    let sql = "SELECT given_bytes, broker_bytes, broker_header_bytes FROM ferrybus_outbox_limits";
+    for row in Statement::new(sql).on::<DB>(connection).await? {
+        let limit = |column| row.optional_number(column).map(|limit| limit.unwrap_or(i64::MAX));
+        if let Err(error) = check(message, limit(0)?.min(limit(1)?), limit(2)?) {
+            return Ok(Some(error));
+        }
+    }
+    Ok(None)
+}
+
 /// Says why the stored limits have refused a message.
 pub(super) async fn explain_refusal<DB: Database>(
     connection: &mut DB::Connection,
     message: &Message,
 ) -> Result<Error> {
-    let sql = "SELECT given_bytes, broker_bytes, broker_header_bytes FROM ferrybus_outbox_limits";
-    for row in Statement::new(sql).on::<DB>(connection).await? {
-        let limit = |column| row.optional_number(column).map(|limit| limit.unwrap_or(i64::MAX));
-        if let Err(error) = check(message, limit(0)?.min(limit(1)?), limit(2)?) {
-            return Ok(error);
-        }
-    }
-    Ok(Error::new(ErrorKind::TooLarge, "the message was over a limit that has just been raised"))
+    let raised = "the message was over a limit that has just been raised";
+    let refusal = stored_refusal::<DB>(connection, message).await?;
+    Ok(refusal.unwrap_or_else(|| Error::new(ErrorKind::TooLarge, raised)))
+}
+
+/// For a message that is added later.
+#[cfg(feature = "schedule")]
+pub(crate) async fn check_fits<DB: Database>(
+    connection: &mut DB::Connection,
+    message: &Message,
+) -> Result<()> {
+    check_against_relays::<DB>(connection, message).await?;
+    stored_refusal::<DB>(connection, message).await?.map_or(Ok(()), Err)
 }

@@ -21,6 +21,8 @@ pub use insert::Insert;
 pub use inspect::{Status, Stuck};
 pub use relay::Relay;
 use sqlx::Pool;
+#[cfg(feature = "schedule")]
+pub(crate) use {add::add_due, limits::check_fits, relay::expect_commit};
 
 /// The outbox's tables.
 pub const SCHEMA: Schema = Schema::new(

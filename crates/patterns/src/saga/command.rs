@@ -19,10 +19,17 @@ pub enum Reply<C: Command> {
     Done(C::Done),
     /// It had no effect that needs undoing.
     Refused(C::Refusal),
+    /// It has been taken on, and [`Participant::answer`](crate::saga::Participant::answer) will
+    /// tell the outcome. The step's timeout must allow for that.
+    Later,
 }
 
 impl<C: Command> fmt::Debug for Reply<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if matches!(self, Self::Done(_)) { "Done(..)" } else { "Refused(..)" })
+        f.write_str(match self {
+            Self::Done(_) => "Done(..)",
+            Self::Refused(_) => "Refused(..)",
+            Self::Later => "Later",
+        })
     }
 }

@@ -3,24 +3,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::{Error, ErrorKind, Result, RetryPolicy};
+use ferrybus_core::{Result, RetryPolicy};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::saga::step::{Kind, PlannedStep, Remedy, Sending};
-use crate::saga::{Command, Step, diagram, wire};
-
-/// A [`Saga`], with its type forgotten.
-pub struct Plan {
-    pub(crate) name: &'static str,
-    pub(crate) version: u32,
-    /// In order.
-    pub steps: Vec<PlannedStep>,
-    /// More than one is refused when it is built.
-    pub if_aborted: Vec<Sending>,
-    pub(crate) timeout: Duration,
-    pub(crate) retry: RetryPolicy,
-}
+use crate::saga::plan::{Action, Kind, Plan, PlannedStep, Sending, ask, change_data};
+use crate::saga::{Command, Step, Wait, diagram, shape};
 
 /// One version of a business process, whose instances each hold a `D`. Clones are cheap.
 ///
@@ -50,13 +38,16 @@ impl<D: Serialize + DeserializeOwned> Saga<D> {
     /// when the steps change, or when old data could not be read.
     pub fn builder(name: &'static str, version: u32) -> SagaBuilder<D> {
         let (timeout, retry) = (Duration::from_secs(300), RetryPolicy::new().attempts(10));
-        let (steps, if_aborted) = Default::default();
-        SagaBuilder(Plan { name, version, steps, if_aborted, timeout, retry }, PhantomData)
+        let (steps, if_aborted, on_cancelled) = Default::default();
+        SagaBuilder(
+            Plan { name, version, steps, if_aborted, on_cancelled, timeout, retry },
+            PhantomData,
+        )
     }
 
     /// The definition as a Mermaid flowchart.
     pub fn mermaid(&self) -> String {
-        diagram::mermaid(&self.0.steps, &self.0.if_aborted)
+        diagram::mermaid(&self.0)
     }
 }
 
@@ -64,25 +55,90 @@ impl<D: Serialize + DeserializeOwned> Saga<D> {
 #[must_use]
 pub struct SagaBuilder<D>(Plan, PhantomData<fn(D)>);
 
+/// The steps on one side of a [branch](SagaBuilder::branch).
+#[must_use]
+pub struct Arm<D>(Steps, PhantomData<fn(D)>);
+
+struct Steps {
+    /// That of its branch.
+    name: &'static str,
+    steps: Vec<PlannedStep>,
+}
+
+/// The methods that add steps, to a saga or to an arm.
+macro_rules! adding_steps {
+    () => {
+        /// Adds a step that can be taken back. If it is refused or times out, the saga aborts.
+        pub fn step<C: Command>(self, step: Step<D, C>) -> Self {
+            self.add(PlannedStep { kind: Kind::Reversible, ..step.0 })
+        }
+
+        /// Adds the step that decides. If it is refused, the saga aborts, and once it is done, the saga
+        /// can only complete. If it times out, it is asked again.
+        pub fn pivot<C: Command>(self, step: Step<D, C>) -> Self {
+            self.add(PlannedStep { kind: Kind::Pivot, ..step.0 })
+        }
+
+        /// Adds a step after the pivot, which is retried until it is done.
+        pub fn then<C: Command>(self, step: Step<D, C>) -> Self {
+            self.add(PlannedStep { kind: Kind::RetryOnly, ..step.0 })
+        }
+
+        /// Adds a step that waits for an event or for a time.
+        pub fn wait<E>(self, wait: Wait<D, E>) -> Self {
+            self.add(PlannedStep::new(wait.name, Action::Wait(wait.waiting)))
+        }
+
+        /// Takes the steps of one arm, by what `condition` says when an instance gets here, and then
+        /// goes on. Only those steps are compensated. If either arm has a pivot, what follows the
+        /// branch counts as after the pivot.
+        pub fn branch(
+            self,
+            name: &'static str,
+            condition: impl Fn(&D) -> bool + Send + Sync + 'static,
+            yes: impl FnOnce(Arm<D>) -> Arm<D>,
+            no: impl FnOnce(Arm<D>) -> Arm<D>,
+        ) -> Self {
+            let empty = || Arm(Steps { name, steps: Vec::new() }, PhantomData);
+            let (yes, no) = (yes(empty()).0.steps, no(empty()).0.steps);
+            let branch = Action::Branch { decide: ask(condition), yes: yes.len(), no: no.len() };
+            yes.into_iter().chain(no).fold(self.add(PlannedStep::new(name, branch)), Self::add)
+        }
+
+        /// A [`branch`](Self::branch) whose second arm is empty.
+        pub fn when(
+            self,
+            name: &'static str,
+            condition: impl Fn(&D) -> bool + Send + Sync + 'static,
+            yes: impl FnOnce(Arm<D>) -> Arm<D>,
+        ) -> Self {
+            self.branch(name, condition, yes, |no| no)
+        }
+
+        fn add(mut self, step: PlannedStep) -> Self {
+            self.0.steps.push(step);
+            self
+        }
+    };
+}
+
+impl<D: Serialize + DeserializeOwned> Arm<D> {
+    adding_steps!();
+
+    /// Aborts the saga, as a refusal would. It must end its arm, and come before the pivot.
+    pub fn abort(self) -> Self {
+        let name = self.0.name;
+        self.add(PlannedStep::new(name, Action::Abort))
+    }
+}
+
 impl<D: Serialize + DeserializeOwned> SagaBuilder<D> {
-    /// Adds a step that can be taken back. If it is refused or times out, the saga aborts.
-    pub fn step<C: Command>(self, step: Step<D, C>) -> Self {
-        self.add(Kind::Reversible, step.0)
-    }
+    adding_steps!();
 
-    /// Adds the step that decides. If it is refused, the saga aborts, and once it is done, the saga
-    /// can only complete. If it times out, it is asked again.
-    pub fn pivot<C: Command>(self, step: Step<D, C>) -> Self {
-        self.add(Kind::Pivot, step.0)
-    }
-
-    /// Adds a step after the pivot, which is retried until it is done.
-    pub fn then<C: Command>(self, step: Step<D, C>) -> Self {
-        self.add(Kind::RetryOnly, step.0)
-    }
-
-    fn add(mut self, kind: Kind, step: PlannedStep) -> Self {
-        self.0.steps.push(PlannedStep { kind, ..step });
+    /// Changes the data of an instance that is [cancelled](crate::saga::Orchestrator::cancel),
+    /// before its compensations are made.
+    pub fn on_cancelled(mut self, change: impl Fn(&mut D) + Send + Sync + 'static) -> Self {
+        self.0.on_cancelled = Some(change_data(change));
         self
     }
 
@@ -112,79 +168,11 @@ impl<D: Serialize + DeserializeOwned> SagaBuilder<D> {
     ///
     /// # Errors
     /// `Config` for a shape in which an instance could end neither complete nor undone.
-    pub fn build(self) -> Result<Saga<D>> {
+    pub fn build(mut self) -> Result<Saga<D>> {
         let doing = format!("cannot define saga `{}`", self.0.name.escape_debug());
-        self.0.check().map_err(|error| error.context(doing))?;
+        shape::check(&mut self.0).map_err(|error| error.context(doing))?;
         Ok(Saga(Arc::new(self.0), PhantomData))
     }
-}
-
-impl Plan {
-    fn check(&self) -> Result<()> {
-        let refusal = |text: &str| Err(Error::new(ErrorKind::Config, text));
-        wire::replies_of(self.name).validate()?;
-        if self.steps.is_empty() {
-            return refusal("it has no step");
-        } else if self.if_aborted.len() > 1 {
-            return refusal("it has `if_aborted` twice");
-        } else if self.timeout.is_zero() {
-            return refusal("its timeout is zero");
-        }
-        self.retry.validate()?;
-        self.if_aborted.iter().try_for_each(|sending| sending.topic.validate())?;
-        for (place, step) in self.steps.iter().enumerate() {
-            step.retry.iter().try_for_each(RetryPolicy::validate)?;
-            step.remedy()
-                .iter()
-                .chain([&&step.action])
-                .try_for_each(|sending| sending.topic.validate())?;
-            if let Some(problem) = problem_of(step, &self.steps[..place]) {
-                return refusal(&format!("step `{}` {problem}", step.name));
-            }
-        }
-        Ok(())
-    }
-
-    /// What running instances depend on.
-    pub(crate) fn shape(&self) -> String {
-        let step = |step: &PlannedStep| {
-            (step.name, step.kind, step.action.name, step.remedy().map(|remedy| remedy.name))
-        };
-        let steps = Vec::from_iter(self.steps.iter().map(step));
-        serde_json::json!([steps, self.if_aborted.first().map(|sending| sending.name)]).to_string()
-    }
-}
-
-fn problem_of(step: &PlannedStep, earlier: &[PlannedStep]) -> Option<&'static str> {
-    let is_past_pivot = earlier.iter().any(|earlier| earlier.kind == Kind::Pivot);
-    Some(match (step.kind, &step.remedies[..]) {
-        _ if step.name.is_empty() || step.name.contains(char::is_control) => {
-            "needs a name of one line"
-        }
-        _ if earlier.iter().any(|earlier| earlier.name == step.name) => {
-            "has the name of an earlier one"
-        }
-        _ if step.timeout == Some(Duration::ZERO) => "has a timeout of zero",
-        (_, [_, _, ..]) => "takes only one of `compensate`, `correct` and `nothing_to_undo`",
-        (Kind::Reversible, _) if is_past_pivot => {
-            "could abort the saga after its pivot; add it with `then`"
-        }
-        (Kind::Reversible, []) => {
-            "needs `compensate`, `correct` or `nothing_to_undo`, or must be the pivot"
-        }
-        (Kind::Reversible, [Remedy::Compensate(undo)])
-            if undo.topic.name() != step.action.topic.name() =>
-        {
-            "has its compensation on another topic, whose service cannot know if the step was done; use `correct`"
-        }
-        (Kind::Pivot, _) if is_past_pivot => "is a second pivot",
-        (Kind::Pivot, [_]) => "is the pivot, which is never undone",
-        (Kind::RetryOnly, _) if !is_past_pivot => "is retry-only, and has no pivot before it",
-        (Kind::RetryOnly, [Remedy::Compensate(_)]) => {
-            "comes after the pivot, so it is never compensated"
-        }
-        _ => return None,
-    })
 }
 
 impl<D> Clone for Saga<D> {
@@ -202,5 +190,11 @@ impl<D> fmt::Debug for Saga<D> {
 impl<D> fmt::Debug for SagaBuilder<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("SagaBuilder").field(&self.0.name).field(&self.0.version).finish()
+    }
+}
+
+impl<D> fmt::Debug for Arm<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Arm").field(&self.0.name).finish()
     }
 }

@@ -10,6 +10,7 @@ use ferrybus_database::{Connections, Database, IDLE_LIMIT, Row, Statement, commi
 use sqlx::Pool;
 
 use crate::id::check_id;
+use crate::saga::cancel::{cancel, missing};
 use crate::saga::instance::{BY_ID, Locked};
 use crate::saga::machine::Input;
 use crate::saga::{Resume, SCHEMA, Status};
@@ -82,7 +83,7 @@ pub struct Instance {
     pub started_at: SystemTime,
     /// When it last moved.
     pub updated_at: SystemTime,
-    /// When it times out or tries again.
+    /// When it times out, tries again or ends its wait.
     pub due_at: Option<SystemTime>,
     /// That was over a minute ago, so no orchestrator of its version seems to be running.
     pub is_overdue: bool,
@@ -156,10 +157,6 @@ impl Query {
 /// The instances of every saga in one database.
 pub struct Sagas<DB: Database> {
     connections: Connections<DB>,
-}
-
-fn missing(saga: &str, id: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format!("saga {saga:?} has no instance {id:?}"))
 }
 
 impl<DB: Database> Sagas<DB> {
@@ -239,6 +236,18 @@ impl<DB: Database> Sagas<DB> {
     pub async fn resume(&self, instance: &Instance, how: Resume, operator: &str) -> Result<()> {
         let resumed = in_time(self.signal(instance, how, operator)).await;
         resumed.inspect_err(|error| self.connections.observe(error))
+    }
+
+    /// As [`Orchestrator::cancel`](crate::saga::Orchestrator::cancel), in a transaction of its own.
+    /// It notes who said so.
+    pub async fn cancel(&self, saga: &str, id: &str, operator: &str) -> Result<bool> {
+        let cancelling = async {
+            let mut session = self.connections.session().await?;
+            let mut tx = session.begin_read_committed().await?;
+            let ends_undone = cancel(&mut tx, saga, id, operator).await?;
+            commit(tx).await.map(|()| ends_undone)
+        };
+        in_time(cancelling).await.inspect_err(|error| self.connections.observe(error))
     }
 
     async fn signal(&self, instance: &Instance, how: Resume, operator: &str) -> Result<()> {

@@ -1,18 +1,18 @@
 //! An instance's row, locked in a transaction.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use crate::outbox::OutboxExt;
 use ferrybus_core::{Error, ErrorKind, Headers, Message, Result};
-use ferrybus_database::{Database, Statement, millis};
+use ferrybus_database::{Database, Dialect, IDLE_LIMIT, Session, Statement, millis, script};
 use ferrybus_runtime::internal::{caused_by_current, prepare};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::Transaction;
 
-use crate::saga::definition::Plan;
-use crate::saga::machine::{Input, Machine, Note, Outgoing};
-use crate::saga::wire;
+use crate::outbox::OutboxExt;
+use crate::saga::machine::{Cancel, Effects, Input, Machine, Note, Outgoing};
+use crate::saga::plan::{Due, Plan};
+use crate::saga::{waits, wire};
 
 const MOST_DETAIL_BYTES: usize = 2000;
 /// A timeout that has not come back by then may have been dead-lettered.
@@ -30,10 +30,26 @@ macro_rules! select {
 /// Each for PostgreSQL and for SQLite.
 pub(crate) const BY_UID: [&str; 2] = select!("name = $1 AND uid = $2", " FOR UPDATE");
 pub(crate) const BY_ID: [&str; 2] = select!("name = $1 AND id = $2", " FOR UPDATE");
+pub(crate) const IF_FREE: [&str; 2] = select!("name = $1 AND uid = $2", " FOR UPDATE SKIP LOCKED");
+/// `$3` says whether timers may fire, and `$4` by how long a wait for an event is held back.
 pub(crate) const NEXT_DUE: [&str; 2] = select!(
-    "name = $1 AND version = $2 AND due_at <= {now} AND ($3 = 1 OR signal IS NOT NULL) ORDER BY due_at LIMIT 1",
+    "name = $1 AND version = $2 AND due_at <= {now} AND (signal IS NOT NULL OR $3 = 1 AND (due_at <= {now} - $4
+        OR NOT EXISTS (SELECT 1 FROM ferrybus_saga_waits AS w WHERE w.uid = ferrybus_sagas.uid AND is_live = 1)))
+     ORDER BY due_at LIMIT 1",
     " FOR UPDATE SKIP LOCKED"
 );
+
+/// Begins a transaction in which an orchestrator moves an instance on by itself.
+pub(crate) async fn begin_turn<DB: Database>(
+    session: &mut Session<DB>,
+) -> Result<Transaction<'_, DB>> {
+    let mut tx = session.begin(IDLE_LIMIT).await?;
+    if DB::dialect(&tx) == Dialect::Postgres {
+        // An open transaction elsewhere may hold its command's key in the outbox.
+        script::<DB>(&mut tx, "SET LOCAL lock_timeout = '2s'").await?;
+    }
+    Ok(tx)
+}
 
 pub(crate) fn to_json(value: &impl Serialize) -> Result<String> {
     serde_json::to_string(value)
@@ -127,15 +143,51 @@ impl Locked {
         postpone.text(&*self.uid).number(millis(REQUEUE_AFTER)).on::<DB>(tx).await.map(drop)
     }
 
-    /// Stores the new state, its history, its command and its deadline.
+    /// Moves it on with a stored event, and returns whether there was one for it.
+    pub async fn take_event<DB: Database>(
+        &mut self,
+        tx: &mut Transaction<'_, DB>,
+        plan: &Plan,
+    ) -> Result<bool> {
+        let is_spoken_for = self.signal.is_some() || self.machine.cancel != Cancel::No;
+        if is_spoken_for || self.machine.listening_place().is_none() {
+            return Ok(false);
+        }
+        let Some((id, payload)) = waits::find_event::<DB>(tx, &self.uid).await? else {
+            return Ok(false);
+        };
+        if self.step(tx, plan, Input::Event(payload)).await?.has_taken_event {
+            waits::delete_event(&id).on::<DB>(tx).await?;
+        }
+        Ok(true)
+    }
+
+    /// Stores the new state, its history, its command or its wait, and its deadline.
     pub async fn advance<DB: Database>(
         mut self,
         tx: &mut Transaction<'_, DB>,
         plan: &Plan,
         input: Input,
     ) -> Result<()> {
-        let is_reply = matches!(input, Input::Reply(..));
+        self.step(tx, plan, input).await.map(drop)
+    }
+
+    async fn step<DB: Database>(
+        &mut self,
+        tx: &mut Transaction<'_, DB>,
+        plan: &Plan,
+        input: Input,
+    ) -> Result<Effects> {
+        let (is_reply, listened) =
+            (matches!(input, Input::Reply(..)), self.machine.listening_place());
         let mut effects = self.machine.advance(plan, input);
+        let listening = self.machine.listening_place();
+        if let Some(place) = listened.filter(|_| listened != listening) {
+            waits::close(&self.uid, place, effects.has_taken_event).on::<DB>(tx).await?;
+        }
+        if let Some((place, (event, key))) = listening.zip(effects.listens_for.as_ref()) {
+            waits::open(&self.uid, place, event, key).on::<DB>(tx).await?;
+        }
         match effects.outgoing.take().map(|outgoing| self.address(outgoing, is_reply)).transpose() {
             Ok(Some((topic, message))) => match tx.publish_message(topic, message).await {
                 Err(error) if error.kind() == ErrorKind::TooLarge => {
@@ -159,7 +211,13 @@ impl Locked {
             self.write_history(tx, step, what, detail).await?;
         }
         let sql = "UPDATE ferrybus_sagas SET status = $2, step = $3, failures = $4, progress = $5, data = $6,
-                   entries = $7, due_at = {now} + $8, signal = NULL, updated_at = {now} WHERE uid = $1";
+                   entries = $7, due_at = CASE WHEN $9 > {now} THEN $9 ELSE {now} + $8 END, signal = NULL,
+                   updated_at = {now} WHERE uid = $1";
+        let (wait, time) = match effects.due {
+            Some(Due::In(wait)) => (Some(wait), None),
+            Some(Due::At(time)) => (Some(Duration::ZERO), time.duration_since(UNIX_EPOCH).ok()),
+            None => (None, None),
+        };
         Statement::new(sql)
             .text(&*self.uid)
             .text(self.machine.status().as_str())
@@ -169,10 +227,11 @@ impl Locked {
             .text(&*self.machine.data)
             .number(self.entries)
             // Rounded up, so that it is never early.
-            .number(effects.due_in.map(|wait| millis(wait) + 1))
+            .number(wait.map(|wait| millis(wait) + 1))
+            .number(time.map(|time| millis(time) + 1))
             .on::<DB>(tx)
             .await
-            .map(drop)
+            .map(|_| effects)
     }
 
     /// A resend is the same message whichever program sends it, so that an inbox knows it.

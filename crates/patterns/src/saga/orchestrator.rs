@@ -1,36 +1,33 @@
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::{Error, ErrorKind, Message, Result};
 use ferrybus_database::{Connections, Database, IDLE_LIMIT, Statement};
 use ferrybus_runtime::internal::{Part, Stage, caused_by_current};
-use ferrybus_runtime::{
-    Bus, Component, Consumer, Context, HandlerError, HandlerResult, ResultExt, RunningConsumer,
-};
+use ferrybus_runtime::{Bus, Component, RunningConsumer};
 use futures_util::FutureExt;
+use futures_util::future::{join_all, select_all};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::{Pool, Transaction};
 
 use crate::id::check_id;
 use crate::inbox::Inbox;
-use crate::saga::definition::Plan;
-use crate::saga::instance::{BY_UID, Locked, from_json, to_json};
+use crate::saga::cancel::cancel;
+use crate::saga::events::{self, Matcher};
+use crate::saga::instance::{Locked, from_json, to_json};
 use crate::saga::machine::{Input, Machine};
+use crate::saga::plan::Plan;
+use crate::saga::replies::{Plans, take_reply};
 use crate::saga::timers::Timers;
-use crate::saga::wire::{self, Outcome};
-use crate::saga::{SCHEMA, Saga, diagram};
+use crate::saga::{SCHEMA, Saga, diagram, shape, wire};
 
 const POLL: Duration = Duration::from_millis(100);
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
 const CAUGHT_UP_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_CATCHING_UP: Duration = Duration::from_secs(30);
 const MOST_DATA_BYTES: usize = 1 << 20;
-
-/// The first is the one that new instances get.
-type Plans = Vec<Arc<Plan>>;
 
 /// Starts the instances of one saga, and moves them on. Its commands go through the outbox, so the
 /// database also needs a [relay](crate::outbox::Relay). Clones are cheap.
@@ -52,8 +49,7 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         connections.migrate(&SCHEMA).await?;
         connections.migrate(&crate::outbox::SCHEMA).await?;
         register(&connections, &saga.0).await?;
-        // An instance ignores a reply that it has had, however late the repeat comes.
-        let mut inbox = Inbox::on(connections.clone()).await?.apply_old_messages();
+        let mut inbox = Inbox::on(connections.clone()).await?;
         inbox.time_limit = Some(IDLE_LIMIT);
         Ok(Self { connections, inbox, plans: vec![saga.0], data: PhantomData })
     }
@@ -116,8 +112,25 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         }
     }
 
-    /// Takes replies and fires timeouts until `stop` ends. Any number of instances may run it. It
-    /// is the group `saga.NAME` on the topic `saga.NAME.replies`.
+    /// Cancels an instance in your transaction. It takes no further step, and an orchestrator sends
+    /// its compensations and its `if_aborted`.
+    ///
+    /// It returns whether the instance ends undone, which one that had aborted already does too.
+    /// With `false`, it has reached its pivot or completed, and nothing has changed.
+    ///
+    /// # Errors
+    /// `NotFound` if there is no such instance.
+    pub fn cancel<'a>(
+        &'a self,
+        tx: &'a mut Transaction<'_, DB>,
+        id: &'a str,
+    ) -> impl Future<Output = Result<bool>> + Send {
+        cancel(tx, self.plans[0].name, id, "the application")
+    }
+
+    /// Takes replies and events, and fires timeouts, until `stop` ends. Any number of instances may
+    /// run it. It is the group `saga.NAME` on the topic `saga.NAME.replies`, and the group
+    /// `saga.NAME.events` on the topics of the events that it waits for.
     ///
     /// A timeout never overtakes a reply that has reached the broker, and none fires while the
     /// broker or the relay is down.
@@ -128,8 +141,8 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
     ) -> impl Future<Output = Result<()>> + use<DB, D, F> {
         let (this, bus) = (self.clone(), bus.clone());
         async move {
-            let replies = this.replies(&bus).start().await?;
-            this.follow(bus, replies, stop).await
+            let consumers = this.consume(&bus).await?;
+            this.follow(bus, consumers, stop).await
         }
     }
 }
@@ -138,47 +151,77 @@ impl<DB: Database, D: 'static> Component for Orchestrator<DB, D> {
     fn into_part(self, bus: &Bus) -> Part {
         let bus = bus.clone();
         Part::new(Stage::Handlers, format!("saga `{}`", self.plans[0].name), |stop| async {
-            let replies = self.replies(&bus).start().await?;
-            Ok(self.follow(bus, replies, stop))
+            let consumers = self.consume(&bus).await?;
+            Ok(self.follow(bus, consumers, stop))
         })
     }
 }
 
+/// The consumer of events, if a step waits for one, and that of replies.
+type Consumers = Vec<RunningConsumer>;
+
+async fn stop_all(consumers: Consumers) -> Result<()> {
+    join_all(consumers.into_iter().map(RunningConsumer::stop)).await.into_iter().collect()
+}
+
 impl<DB: Database, D> Orchestrator<DB, D> {
-    fn replies(&self, bus: &Bus) -> Consumer<Plans> {
+    async fn consume(&self, bus: &Bus) -> Result<Consumers> {
         let name = self.plans[0].name;
+        // An instance ignores a reply that it has had, however late the repeat comes.
+        let take = self.inbox.clone().apply_old_messages().handler(take_reply::<DB>);
         let replies = bus.consumer(&wire::group_of(name)).state(self.plans.clone());
-        replies.on_raw(&wire::replies_of(name), self.inbox.handler(take_reply::<DB>))
+        let mut all = Vec::new();
+        // Its group must be there before a reply moves an instance on to what causes an event.
+        if let Some(events) = events::consumer(bus, &self.inbox, &self.plans) {
+            all.push(events.start().await?);
+        }
+        match replies.on_raw(&wire::replies_of(name), take).start().await {
+            Ok(replies) => all.push(replies),
+            Err(error) => return stop_all(all).await.and(Err(error)),
+        }
+        Ok(all)
     }
 
-    async fn follow(self, bus: Bus, replies: RunningConsumer, stop: impl Future) -> Result<()> {
+    async fn follow(self, bus: Bus, consumers: Consumers, stop: impl Future) -> Result<()> {
         let (name, mut stop) = (self.plans[0].name, std::pin::pin!(stop));
         // If the services were down too, they are now answering the commands that waited.
-        tokio::select! {
-            _ = &mut stop => return replies.stop().await,
-            _ = tokio::time::timeout(LONGEST_CATCHING_UP, replies.idle_for(CAUGHT_UP_AFTER)) => {}
+        let caught_up = join_all(consumers.iter().map(|it| it.idle_for(CAUGHT_UP_AFTER)));
+        let is_stopped = tokio::select! {
+            _ = &mut stop => true,
+            _ = tokio::time::timeout(LONGEST_CATCHING_UP, caught_up) => false,
+        };
+        if is_stopped {
+            return stop_all(consumers).await;
         }
         let mut timers = Timers::new(&self.connections, &bus, &self.plans);
+        let mut matcher =
+            (consumers.len() > 1).then(|| Matcher::new(&self.connections, &self.plans));
         loop {
-            let pause = match timers.fire_due(replies.ready().now_or_never().is_some()).await {
+            let is_receiving = consumers.iter().all(|it| it.ready().now_or_never().is_some());
+            let moving = async {
+                let has_fired = timers.fire_due(is_receiving).await?;
+                let Some(matcher) = &mut matcher else { return Ok::<_, Error>(has_fired) };
+                Ok(matcher.deliver().await? || has_fired)
+            };
+            let pause = match moving.await {
                 Ok(true) => Duration::ZERO,
                 Ok(false) => POLL,
                 Err(error) if error.kind() == ErrorKind::Closed => {
-                    return replies.stop().await.and(Err(error));
+                    return stop_all(consumers).await.and(Err(error));
                 }
                 Err(error) => {
-                    tracing::warn!(%error, saga = name, "cannot fire timeouts");
+                    tracing::warn!(%error, saga = name, "cannot fire timeouts or deliver events");
                     ERROR_PAUSE
                 }
             };
             tokio::select! {
                 biased;
                 _ = &mut stop => break,
-                () = replies.stopped() => break,
+                _ = select_all(consumers.iter().map(|it| Box::pin(it.stopped()))) => break,
                 () = async { if !pause.is_zero() { tokio::time::sleep(pause).await } } => {}
             }
         }
-        replies.stop().await
+        stop_all(consumers).await
     }
 }
 
@@ -195,8 +238,7 @@ async fn register<DB: Database>(connections: &Connections<DB>, plan: &Plan) -> R
     let sql = "INSERT INTO ferrybus_saga_definitions VALUES ($1, $2, $3, $4) ON CONFLICT (name, version)
                DO UPDATE SET mermaid = excluded.mermaid WHERE ferrybus_saga_definitions.shape = excluded.shape RETURNING name";
     let insert = Statement::new(sql).text(plan.name).number(i64::from(plan.version));
-    let insert =
-        insert.text(&*plan.shape()).text(&*diagram::mermaid(&plan.steps, &plan.if_aborted));
+    let insert = insert.text(&*shape::stored(plan)).text(&*diagram::mermaid(plan));
     if connections.run(insert).await?.is_empty() {
         let Plan { name, version, .. } = plan;
         let text = format!(
@@ -205,77 +247,6 @@ async fn register<DB: Database>(connections: &Connections<DB>, plan: &Plan) -> R
         return Err(Error::new(ErrorKind::Config, text));
     }
     Ok(())
-}
-
-async fn take_timeout<DB: Database>(
-    timeout: &Message,
-    tx: &mut Transaction<'static, DB>,
-    plans: &Plans,
-) -> HandlerResult {
-    let uid = str::from_utf8(timeout.key().map_or(&[], |key| key)).permanent()?;
-    let updated_at: i64 = serde_json::from_slice(timeout.body()).permanent()?;
-    let found =
-        Locked::find(tx, BY_UID, |statement| statement.text(plans[0].name).text(uid)).await?;
-    // Otherwise a reply came first, or this timeout was sent twice.
-    let is_current =
-        |instance: &Locked| instance.updated_at == updated_at && instance.signal.is_none();
-    let Some(mut instance) = found.filter(is_current) else { return Ok(()) };
-    Ok(match plans.iter().find(|plan| plan.version == instance.version) {
-        Some(plan) => instance.advance(tx, plan, Input::Due).await,
-        None => {
-            instance.signal = Some(Input::Due);
-            instance.remark(tx, "received", "a timeout, for an orchestrator of this version").await
-        }
-    }?)
-}
-
-async fn take_reply<DB: Database>(
-    _: Message,
-    tx: &mut Transaction<'static, DB>,
-    cx: Context<Plans>,
-) -> HandlerResult {
-    let (reply, plans) = (cx.message(), cx.state());
-    if reply.event_type() == Some(wire::TIMEOUT_TYPE) {
-        return take_timeout(reply, tx, plans).await;
-    }
-    let Some((outcome, (uid, command))) =
-        Outcome::of(reply).zip(reply.causation_id().and_then(wire::split_id))
-    else {
-        return Err(HandlerError::permanent(
-            "a reply needs a `ferrybus.saga` type, and its command's id as its causation id",
-        ));
-    };
-    let json = std::str::from_utf8(reply.body()).permanent()?;
-    let found =
-        Locked::find(tx, BY_UID, |statement| statement.text(plans[0].name).text(uid)).await?;
-    let mut instance =
-        found.ok_or("the reply is for a saga that is not in this database").permanent()?;
-    let (input, words) = (
-        Input::Reply(command, outcome, if json.is_empty() { "null" } else { json }.to_owned()),
-        format!("`{}` to command {command}", outcome.name()),
-    );
-    if outcome == Outcome::Done && instance.machine.is_contradicted_by(command) {
-        tracing::error!(
-            saga = instance.name,
-            uid,
-            command,
-            "a command was done after an operator answered for it"
-        );
-        let words = format!("{words}, which an operator had answered; it ends parked, for a check");
-        return Ok(instance.remark(tx, "contradicted", &words).await?);
-    }
-    Ok(match plans.iter().find(|plan| plan.version == instance.version) {
-        _ if !instance.machine.awaits(command) => {
-            instance.remark(tx, "ignored", &format!("a late or repeated {words}")).await
-        }
-        Some(plan) => instance.advance(tx, plan, input).await,
-        None => {
-            instance.signal = Some(input);
-            instance
-                .remark(tx, "received", &format!("{words}, for an orchestrator of this version"))
-                .await
-        }
-    }?)
 }
 
 impl<DB: Database, D> Clone for Orchestrator<DB, D> {

@@ -2,17 +2,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrybus_core::Result;
+use ferrybus_core::{Error, ErrorKind, Message, Result};
 use ferrybus_database::{Connections, Database, Statement, millis};
 use ferrybus_runtime::internal::caused_by_current;
 use ferrybus_runtime::{Context, Handler, HandlerError, HandlerResult, ResultExt};
 use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
 use sqlx::{Pool, Transaction};
 
 use crate::gate::TransactionGate;
 use crate::id::check_id;
 use crate::inbox::{Arguments, TransactionalHandler, sent_at};
 use crate::outbox::OutboxExt;
+use crate::saga::instance::{from_json, to_json};
 use crate::saga::wire::{self, Outcome};
 use crate::saga::{Command, Reply, SCHEMA};
 use crate::sweeper::Sweeper;
@@ -24,6 +26,38 @@ const SWEEP: &str = "DELETE FROM ferrybus_saga_answers WHERE expires_at < {now} 
     (SELECT command_id FROM ferrybus_saga_answers WHERE expires_at < {now} LIMIT 1000) RETURNING expires_at";
 const RUNNING: &str = "running";
 const FORBIDDEN: &str = "forbidden";
+/// Its `reply` is a `Promise`.
+const LATER: &str = "later";
+/// Its compensation came while it was `later`.
+const WITHDRAWN: &str = "withdrawn";
+
+/// What an answer that comes later needs of its command.
+#[derive(Serialize, Deserialize)]
+struct Promise {
+    saga: String,
+    command: String,
+    correlation_id: Option<String>,
+}
+
+impl Promise {
+    fn of<C: Command>(saga: &str, command: &Message) -> Result<String> {
+        let correlation_id = command.correlation_id().map(str::to_owned);
+        to_json(&Self { saga: saga.to_owned(), command: C::NAME.to_owned(), correlation_id })
+    }
+}
+
+fn encode<C: Command>(reply: Reply<C>) -> Result<Option<(Outcome, String)>> {
+    Ok(match reply {
+        Reply::Done(done) => Some((Outcome::Done, to_json(&done)?)),
+        Reply::Refused(why) => Some((Outcome::Refused, to_json(&why)?)),
+        Reply::Later => None,
+    })
+}
+
+fn keep(id: &str, outcome: &str, json: &str) -> Statement {
+    let sql = "UPDATE ferrybus_saga_answers SET outcome = $2, reply = $3 WHERE command_id = $1";
+    Statement::new(sql).text(id).text(outcome).text(json)
+}
 
 /// A service's side of sagas: an inbox for commands, which also answers them. Its replies go through
 /// the outbox, so the database also needs a [relay](crate::outbox::Relay). Clones are cheap.
@@ -139,9 +173,12 @@ impl<DB: Database> Participant<DB> {
                 let mut admitted =
                     this.gate.admit(this.record(id, RUNNING), cx.handler_timeout()).await?;
                 let (tx, known) = (&mut admitted.tx, &admitted.rows[0]);
-                let (outcome, json) = match (Outcome::named(&known.string(0)?), known.text(1)?) {
+                let (state, stored) = (known.string(0)?, known.text(1)?);
+                let (outcome, json) = match (Outcome::named(&state), stored) {
                     (Some(outcome), Some(json)) => (outcome, json),
-                    _ if known.string(0)? == FORBIDDEN => return admitted.commit().await,
+                    _ if [FORBIDDEN, LATER, WITHDRAWN].contains(&&*state) => {
+                        return admitted.commit().await;
+                    }
                     _ if sent_at(message).and_then(|time| time.elapsed().ok())
                         > Some(this.retention) =>
                     {
@@ -150,23 +187,19 @@ impl<DB: Database> Participant<DB> {
                         ));
                     }
                     _ => {
-                        let (outcome, json) = match this.has_nothing_to_undo(tx, &cx).await? {
-                            true => (Outcome::Skipped, Ok("null".to_owned())),
-                            false => match handler.clone()(command, tx, cx.clone())
-                                .await
-                                .map_err(R::into)?
-                            {
-                                Reply::Done(done) => (Outcome::Done, serde_json::to_string(&done)),
-                                Reply::Refused(why) => {
-                                    (Outcome::Refused, serde_json::to_string(&why))
-                                }
-                            },
+                        let answer = match this.has_nothing_to_undo(tx, &cx).await? {
+                            true => Some((Outcome::Skipped, "null".to_owned())),
+                            false => {
+                                let reply = handler.clone()(command, tx, cx.clone()).await;
+                                encode(reply.map_err(R::into)?).permanent()?
+                            }
                         };
-                        let json = json.permanent()?;
-                        let keep = Statement::new(
-                            "UPDATE ferrybus_saga_answers SET outcome = $2, reply = $3 WHERE command_id = $1",
-                        );
-                        keep.text(id).text(outcome.name()).text(&*json).on::<DB>(tx).await?;
+                        let Some((outcome, json)) = answer else {
+                            let promise = Promise::of::<C>(saga, message).permanent()?;
+                            keep(id, LATER, &promise).on::<DB>(tx).await?;
+                            return admitted.commit().await;
+                        };
+                        keep(id, outcome.name(), &json).on::<DB>(tx).await?;
                         (outcome, json)
                     }
                 };
@@ -178,6 +211,51 @@ impl<DB: Database> Participant<DB> {
                 admitted.commit().await
             })
         }
+    }
+
+    /// Answers, in your transaction, a command whose handler returned [`Reply::Later`].
+    /// `command_id` is what `cx.message().id()` was in that handler.
+    ///
+    /// It returns `false`, and does nothing, if the command has been answered or compensated
+    /// meanwhile. The command must then not take effect, so roll back.
+    ///
+    /// # Errors
+    /// `NotFound` if no such command is on record, and `Config` if it is no `C`.
+    pub async fn answer<C: Command>(
+        &self,
+        tx: &mut Transaction<'_, DB>,
+        command_id: &str,
+        reply: Reply<C>,
+    ) -> Result<bool> {
+        let refuse = |kind, problem: &str| {
+            Error::new(kind, format!("cannot answer command {command_id:?}: {problem}"))
+        };
+        check_id("a command", command_id)?;
+        let (outcome, json) =
+            encode(reply)?.ok_or_else(|| refuse(ErrorKind::Config, "`Later` is no answer"))?;
+        // It takes the row's lock, and so waits for a compensation that is under way.
+        let sql = "UPDATE ferrybus_saga_answers SET expires_at = {now} + $2 WHERE command_id = $1 RETURNING outcome, reply";
+        let find = Statement::new(sql).text(command_id).number(millis(self.retention));
+        let (Some(known), Some((uid, _))) =
+            (find.on::<DB>(tx).await?.pop(), wire::split_id(command_id))
+        else {
+            return Err(refuse(ErrorKind::NotFound, "it is not on record"));
+        };
+        if known.string(0)? != LATER {
+            return Ok(false);
+        }
+        let Promise { saga, command, correlation_id } = from_json(&known.string(1)?)?;
+        if command != C::NAME {
+            return Err(refuse(
+                ErrorKind::Config,
+                &format!("it is a `{command}`, and no `{}`", C::NAME),
+            ));
+        }
+        keep(command_id, outcome.name(), &json).on::<DB>(tx).await?;
+        let cause = Message::default().with_id(command_id);
+        let cause = correlation_id.iter().fold(cause, |cause, id| cause.with_correlation_id(id));
+        let reply = wire::reply(uid, outcome, json).caused_by(&cause);
+        tx.publish_message(&wire::replies_of(&saga), reply).await.map(|()| true)
     }
 
     fn record(&self, id: &str, outcome: &str) -> Statement {
@@ -193,7 +271,11 @@ impl<DB: Database> Participant<DB> {
         let Some(id) = cx.message().headers().get_str(wire::UNDOES) else { return Ok(false) };
         check_id("a command", id)?;
         let outcome = self.record(id, FORBIDDEN).on::<DB>(tx).await?[0].string(0)?;
-        Ok(if outcome == FORBIDDEN { !self.acts_outside } else { outcome != Outcome::Done.name() })
+        Ok(match &*outcome {
+            FORBIDDEN => !self.acts_outside,
+            LATER | WITHDRAWN => keep(id, WITHDRAWN, "null").on::<DB>(tx).await.map(|_| false)?,
+            outcome => outcome != Outcome::Done.name(),
+        })
     }
 }
 

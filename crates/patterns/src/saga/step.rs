@@ -2,96 +2,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use ferrybus_core::{BoxError, Message, RetryPolicy, Topic};
+use ferrybus_core::RetryPolicy;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::saga::Command;
-
-type Make = Box<dyn Fn(&str) -> Result<Message, BoxError> + Send + Sync>;
-/// From the data and a reply to the new data, all as JSON.
-pub(crate) type Absorb = Box<dyn Fn(&str, &str) -> Result<String, BoxError> + Send + Sync>;
-
-/// A command, and how it is made from the data.
-pub struct Sending {
-    /// Its type on the wire.
-    pub name: &'static str,
-    pub(crate) topic: &'static Topic,
-    pub(crate) make: Make,
-}
-
-impl Sending {
-    pub(crate) fn new<D: DeserializeOwned, C: Command>(
-        make: impl Fn(&D) -> C + Send + Sync + 'static,
-    ) -> Self {
-        let make = move |data: &str| Ok(Message::from_event(&make(&read("the data", data)?))?);
-        Self { name: C::NAME, topic: C::TOPIC, make: Box::new(make) }
-    }
-}
-
-fn read<T: DeserializeOwned>(what: &str, json: &str) -> Result<T, BoxError> {
-    serde_json::from_str(json).map_err(|cause| format!("cannot read {what}: {cause}").into())
-}
-
-fn absorb<D: Serialize + DeserializeOwned, R: DeserializeOwned>(
-    change: impl Fn(&mut D, R) + Send + Sync + 'static,
-) -> Option<Absorb> {
-    Some(Box::new(move |data, reply| {
-        let mut data = read("the data", data)?;
-        change(&mut data, read("the reply", reply)?);
-        Ok(serde_json::to_string(&data)?)
-    }))
-}
-
-/// Where a step stands in its saga.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// Before the pivot.
-    Reversible,
-    /// The point of no return.
-    Pivot,
-    /// After the pivot.
-    RetryOnly,
-}
-
-pub(crate) enum Remedy {
-    Compensate(Sending),
-    Correct(Sending),
-    NoneNeeded,
-}
-
-/// A [`Step`], with its types forgotten.
-pub struct PlannedStep {
-    /// Its name.
-    pub name: &'static str,
-    /// Its place.
-    pub kind: Kind,
-    /// Its command.
-    pub action: Sending,
-    /// More than one is refused when the saga is built.
-    pub(crate) remedies: Vec<Remedy>,
-    pub(crate) on_done: Option<Absorb>,
-    pub(crate) on_refused: Option<Absorb>,
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) retry: Option<RetryPolicy>,
-}
-
-impl PlannedStep {
-    /// Otherwise it is asked again. Another service's corrective action cannot look up what happened.
-    pub(crate) fn aborts_on_timeout(&self) -> bool {
-        let is_beside = |remedy: &Sending| remedy.topic.name() == self.action.topic.name();
-        self.kind == Kind::Reversible && self.remedy().is_none_or(is_beside)
-    }
-
-    /// Its compensation or its corrective action.
-    pub fn remedy(&self) -> Option<&Sending> {
-        match self.remedies.first()? {
-            Remedy::Compensate(sending) | Remedy::Correct(sending) => Some(sending),
-            Remedy::NoneNeeded => None,
-        }
-    }
-}
+use crate::saga::plan::{Action, PlannedStep, Remedy, Sending, absorb, read};
 
 /// One command `C` of a saga whose data is `D`, and what follows from it.
 ///
@@ -102,17 +18,12 @@ pub struct Step<D, C>(pub(crate) PlannedStep, PhantomData<fn(D) -> C>);
 impl<D: Serialize + DeserializeOwned, C: Command> Step<D, C> {
     /// A step that sends this command. Its name is stored with each instance.
     pub fn new(name: &'static str, command: impl Fn(&D) -> C + Send + Sync + 'static) -> Self {
-        let (remedies, on_done, on_refused, timeout, retry) = Default::default();
-        let (kind, action) = (Kind::Reversible, Sending::new(command));
-        Self(
-            PlannedStep { name, kind, action, remedies, on_done, on_refused, timeout, retry },
-            PhantomData,
-        )
+        Self(PlannedStep::new(name, Action::Send(Sending::new(command))), PhantomData)
     }
 
     /// Keeps something of the reply for later steps.
     pub fn on_done(mut self, change: impl Fn(&mut D, C::Done) + Send + Sync + 'static) -> Self {
-        self.0.on_done = absorb(change);
+        self.0.on_done = Some(absorb(|json| read("the reply", json), change));
         self
     }
 
@@ -121,7 +32,7 @@ impl<D: Serialize + DeserializeOwned, C: Command> Step<D, C> {
         mut self,
         change: impl Fn(&mut D, C::Refusal) + Send + Sync + 'static,
     ) -> Self {
-        self.0.on_refused = absorb(change);
+        self.0.on_refused = Some(absorb(|json| read("the reply", json), change));
         self
     }
 

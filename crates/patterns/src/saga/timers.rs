@@ -1,21 +1,21 @@
 //! Moving on the instances whose time has come.
 //!
 //! A timeout goes through the topic of replies, behind any reply that waits there. It is held back
-//! while the broker or the relay is down, since commands and replies then wait in outboxes.
+//! while the broker or the relay is down, since commands and replies then wait in outboxes. The
+//! deadline of a wait for an event is also held back by the lag of the events' group.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_core::Result;
-use ferrybus_database::{
-    Connections, Database, Dialect, IDLE_LIMIT, Statement, commit, in_time, script,
-};
+use ferrybus_database::{Connections, Database, Statement, commit, in_time, millis};
 use ferrybus_runtime::Bus;
 use tokio::time::Instant;
 
-use super::definition::Plan;
-use super::instance::{Locked, NEXT_DUE};
+use super::instance::{Locked, NEXT_DUE, begin_turn};
+use super::lag::Lag;
 use super::machine::Input;
+use super::plan::Plan;
 
 /// After an outage, timers wait for as long as it lasted, within these bounds, while the other services catch up.
 const SHORTEST_GRACE: Duration = Duration::from_secs(1);
@@ -60,11 +60,13 @@ pub(super) struct Timers<'a, DB: Database> {
     plans: &'a [Arc<Plan>],
     hold: Hold,
     checked: Option<Check>,
+    lag: Lag<'a>,
 }
 
 impl<'a, DB: Database> Timers<'a, DB> {
     pub fn new(connections: &'a Connections<DB>, bus: &'a Bus, plans: &'a [Arc<Plan>]) -> Self {
-        Self { connections, bus, plans, hold: Hold::new(Instant::now()), checked: None }
+        let (hold, lag) = (Hold::new(Instant::now()), Lag::new(bus, plans));
+        Self { connections, bus, plans, hold, checked: None, lag }
     }
 
     /// Returns whether any instance moved. `gets_replies` says whether their consumer is receiving.
@@ -72,15 +74,21 @@ impl<'a, DB: Database> Timers<'a, DB> {
         self.connections.require_primary().await?;
         let mut due = Vec::new();
         for plan in self.plans {
-            due.extend(self.oldest_due(plan, true).await?.map(|uid| (plan, uid)));
+            due.extend(self.oldest_due(plan, true, Duration::ZERO).await?.map(|it| (plan, it)));
         }
         let is_up = gets_replies && self.can_send(!due.is_empty()).await?;
         self.hold.note(is_up, Instant::now());
         let (with_timers, mut has_fired) = (self.hold.is_over(Instant::now()), false);
-        for (plan, uid) in due {
+        if with_timers && due.iter().any(|(_, (_, awaits_event))| *awaits_event) {
+            self.lag.check().await;
+        }
+        for (plan, oldest) in due {
             // An operator's word needs no broker.
-            let uid = if with_timers { Some(uid) } else { self.oldest_due(plan, false).await? };
-            let Some(uid) = uid else { continue };
+            let next = match with_timers && !oldest.1 {
+                true => Some(oldest),
+                false => self.oldest_due(plan, with_timers, self.lag.known()).await?,
+            };
+            let Some((uid, _)) = next else { continue };
             match in_time(self.fire_one(plan, with_timers)).await {
                 Ok(fired) => has_fired |= fired,
                 Err(error) => {
@@ -114,25 +122,31 @@ impl<'a, DB: Database> Timers<'a, DB> {
         Ok(self.checked.insert(check).is_up)
     }
 
-    /// On SQLite, a look must not take the write lock.
-    async fn oldest_due(&self, plan: &Plan, with_timers: bool) -> Result<Option<String>> {
-        let sql =
-            "SELECT uid FROM ferrybus_sagas WHERE name = $1 AND version = $2 AND due_at <= {now}
-                   AND ($3 = 1 OR signal IS NOT NULL) ORDER BY due_at LIMIT 1";
-        let rows = self.connections.run(of_plan(Statement::new(sql), plan, with_timers)).await?;
-        rows.first().map(|row| row.string(0)).transpose()
+    /// Returns its uid, and whether it waits for an event. On SQLite, a look must not take the write lock.
+    async fn oldest_due(
+        &self,
+        plan: &Plan,
+        with_timers: bool,
+        lag: Duration,
+    ) -> Result<Option<(String, bool)>> {
+        let sql = "SELECT uid, waits FROM (
+                SELECT *, (SELECT count(*) FROM ferrybus_saga_waits AS w WHERE w.uid = ferrybus_sagas.uid AND is_live = 1) AS waits
+                FROM ferrybus_sagas WHERE name = $1 AND version = $2 AND due_at <= {now}
+            ) AS due WHERE signal IS NOT NULL OR $3 = 1 AND (due_at <= {now} - $4 OR waits = 0) ORDER BY due_at LIMIT 1";
+        let rows =
+            self.connections.run(of_plan(Statement::new(sql), plan, with_timers, lag)).await?;
+        rows.first().map(|row| Ok((row.string(0)?, row.number(1)? > 0))).transpose()
     }
 
     async fn fire_one(&self, plan: &Plan, with_timers: bool) -> Result<bool> {
         let mut session = self.connections.session().await?;
-        let mut tx = session.begin(IDLE_LIMIT).await?;
-        if self.connections.dialect() == Dialect::Postgres {
-            // An open transaction elsewhere may hold its command's key in the outbox.
-            script::<DB>(&mut tx, "SET LOCAL lock_timeout = '2s'").await?;
-        }
-        let found =
-            Locked::find(&mut tx, NEXT_DUE, |next| of_plan(next, plan, with_timers)).await?;
+        let mut tx = begin_turn(&mut session).await?;
+        let next_due = |next| of_plan(next, plan, with_timers, self.lag.known());
+        let found = Locked::find(&mut tx, NEXT_DUE, next_due).await?;
         let Some(mut instance) = found else { return Ok(false) };
+        if instance.take_event(&mut tx, plan).await? {
+            return commit(tx).await.map(|()| true);
+        }
         match instance.signal.take() {
             None if instance.machine.is_waiting() => instance.queue_timeout(&mut tx).await?,
             signal => instance.advance(&mut tx, plan, signal.unwrap_or(Input::Due)).await?,
@@ -141,8 +155,9 @@ impl<'a, DB: Database> Timers<'a, DB> {
     }
 }
 
-fn of_plan(statement: Statement, plan: &Plan, with_timers: bool) -> Statement {
-    statement.text(plan.name).number(i64::from(plan.version)).number(i64::from(with_timers))
+fn of_plan(statement: Statement, plan: &Plan, with_timers: bool, lag: Duration) -> Statement {
+    let statement = statement.text(plan.name).number(i64::from(plan.version));
+    statement.number(i64::from(with_timers)).number(millis(lag))
 }
 
 #[cfg(test)]

@@ -45,6 +45,10 @@ pub(crate) fn group_of(saga: &str) -> String {
     format!("saga.{saga}")
 }
 
+pub(crate) fn event_group_of(saga: &str) -> String {
+    format!("saga.{saga}.events")
+}
+
 pub(crate) fn replies_of(saga: &str) -> Topic {
     Topic::new(format!("saga.{saga}.replies"), Order::PerKey)
 }

@@ -1,14 +1,13 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ferrybus_core::{Codec, Message};
+use ferrybus_core::{Codec, IntegrationEvent, Message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::saga::definition::Plan;
-use crate::saga::machine::{Input, Machine, Note, Outgoing};
-use crate::saga::step::Kind;
+use crate::saga::machine::{Cancel, Input, Machine, Note, Outgoing};
+use crate::saga::plan::{Kind, Plan, PlannedStep};
 use crate::saga::wire::Outcome;
 use crate::saga::{Command, Saga, Status};
 
@@ -22,13 +21,26 @@ pub enum Fault {
     CommandLost,
     /// It times out once, although its command was done.
     ReplyLost,
+    /// Its event does not come in time. If that parks the saga, it comes late.
+    TimedOut,
+    /// The instance is cancelled. That is tried before the pivot: at each wait, and at each command
+    /// if the saga has `on_cancelled`.
+    Cancelled,
+}
+
+/// How a run departs from the plain one at a step.
+#[derive(Clone, Copy)]
+enum Twist {
+    Fault(Fault),
+    /// Another of the events that were given for a wait.
+    Event(usize),
 }
 
 /// One run of a saga, at its end.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Run<D, W> {
-    /// The step that went wrong, and how. The first run has none.
+    /// The step that went wrong last, and how. The first run has none.
     pub fault: Option<(&'static str, Fault)>,
     /// Completed or aborted.
     pub status: Status,
@@ -41,14 +53,16 @@ pub struct Run<D, W> {
 }
 
 type Act<'a, W> = Box<dyn Fn(&mut W, &Message) -> String + 'a>;
+type MakeEvent<'a, W> = Box<dyn Fn(&mut W, &str) -> Message + 'a>;
 
 /// Runs a saga against fakes of its services, which share a world `W`. They behave as a
 /// [`Participant`](crate::saga::Participant) does.
 #[must_use = "nothing is run without `fail_each_step`"]
 pub struct SagaTest<'a, D, W> {
     saga: &'a Saga<D>,
-    data: String,
-    world: W,
+    /// The data as JSON, and the world.
+    starts: Vec<(String, W)>,
+    events: HashMap<&'static str, Vec<MakeEvent<'a, W>>>,
     acts: HashMap<&'static str, Act<'a, W>>,
     refusals: HashMap<&'static str, String>,
     is_database_only: bool,
@@ -61,8 +75,15 @@ fn json(value: &impl Serialize) -> String {
 impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
     /// Each run starts with this data and this world.
     pub fn new(saga: &'a Saga<D>, data: D, world: W) -> Self {
-        let (acts, refusals) = Default::default();
-        Self { saga, data: json(&data), world, acts, refusals, is_database_only: false }
+        let (acts, events, refusals) = Default::default();
+        Self {
+            saga,
+            starts: vec![(json(&data), world)],
+            acts,
+            events,
+            refusals,
+            is_database_only: false,
+        }
     }
 
     /// Says that the services are [`database_only`](crate::saga::Participant::database_only).
@@ -87,63 +108,134 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
         self
     }
 
-    /// Runs the saga once with no fault, and then with each [`Fault`] at each step.
+    /// An event that ends a wait, and what its coming does to the world. Each wait needs one. If a
+    /// type has several, such as an approval and a rejection, each gets a run.
+    pub fn event<E: IntegrationEvent>(mut self, make: impl Fn(&mut W, &D) -> E + 'a) -> Self {
+        let make = move |world: &mut W, data: &str| {
+            let data = serde_json::from_str(data).expect("data that can be read back");
+            Message::from_event(&make(world, &data)).expect("an event that can be written")
+        };
+        self.events.entry(E::NAME).or_default().push(Box::new(make));
+        self
+    }
+
+    /// Also makes every run from this data and this world, so as to reach other arms of a branch.
+    pub fn or(mut self, data: D, world: W) -> Self {
+        self.starts.push((json(&data), world));
+        self
+    }
+
+    /// Runs the saga once with no fault, and then with each [`Fault`] at each step, on every way
+    /// through its branches that those runs find. It fails if no run reaches some step.
     ///
     /// Each run must end with no operator's help, and one that aborts must have compensated what
     /// was done, in reverse. `check` then judges the world, such as that no stock is left reserved.
     #[track_caller]
     pub fn fail_each_step(&self, check: impl Fn(&Run<D, W>)) -> Vec<Run<D, W>> {
-        let plan = &*self.saga.0;
-        let faults = (0..plan.steps.len()).flat_map(|place| {
-            [Fault::Refused, Fault::CommandLost, Fault::ReplyLost].map(|fault| Some((place, fault)))
-        });
-        let mut runs = Vec::new();
-        for fault in [None].into_iter().chain(faults) {
-            let mut notes = Vec::new();
-            let checked = self.run(plan, fault, &mut notes).and_then(|run| {
-                let passed = catch_unwind(AssertUnwindSafe(|| check(&run)));
-                passed.map(|()| run).map_err(|_| "its check failed, as shown above".to_owned())
-            });
-            let name = fault.map_or("no fault".into(), |(place, fault)| {
-                format!("{fault:?} at `{}`", plan.steps[place].name)
-            });
-            let line =
-                |Note { step, what, detail }: &Note| format!("\n  {step:20} {what} {detail}");
-            match checked {
-                Ok(run) => runs.push(run),
-                Err(problem) => {
-                    panic!("with {name}, {problem}:{}", String::from_iter(notes.iter().map(line)))
+        let (plan, mut runs, mut reached) = (&*self.saga.0, Vec::new(), HashSet::new());
+        for start in &self.starts {
+            let (mut scripts, mut visited) = (VecDeque::from([Vec::new()]), HashSet::new());
+            while let Some(script) = scripts.pop_front() {
+                let mut notes = Vec::new();
+                let checked = self.run(start, &script, &mut notes).and_then(|run| {
+                    let passed = catch_unwind(AssertUnwindSafe(|| check(&run)));
+                    passed.map(|()| run).map_err(|_| "its check failed, as shown above".to_owned())
+                });
+                match checked {
+                    Ok(run) => runs.push(run),
+                    Err(problem) => panic!("{}", report(plan, &script, &problem, &notes)),
+                }
+                let is_reached =
+                    |step: &PlannedStep| notes.iter().any(|note| note.step == step.name);
+                for (place, step) in plan.steps.iter().enumerate() {
+                    if is_reached(step) && visited.insert(place) {
+                        let extended = |twist| [&script[..], &[(place, twist)]].concat();
+                        scripts.extend(self.twists_at(step).into_iter().map(extended));
+                    }
                 }
             }
+            reached.extend(visited);
+        }
+        if let Some(place) = (0..plan.steps.len()).find(|place| !reached.contains(place)) {
+            let name = plan.steps[place].name;
+            panic!("no run reaches `{name}`; add data that leads there with `or`, or an `event`");
         }
         runs
     }
 
+    fn twists_at(&self, step: &PlannedStep) -> Vec<Twist> {
+        let mut twists = Vec::new();
+        if step.command().is_some() {
+            twists.extend([Fault::Refused, Fault::CommandLost, Fault::ReplyLost].map(Twist::Fault));
+        } else if let Some(event) = step.waiting().and_then(|it| it.event.as_ref()) {
+            twists.push(Twist::Fault(Fault::TimedOut));
+            twists.extend((1..self.events.get(event.name).map_or(0, Vec::len)).map(Twist::Event));
+        }
+        // But for `on_cancelled`, a cancel during a command does what a timeout does.
+        let differs = step.command().is_some() && self.saga.0.on_cancelled.is_some();
+        if step.kind == Kind::Reversible && (differs || step.waiting().is_some()) {
+            twists.push(Twist::Fault(Fault::Cancelled));
+        }
+        twists
+    }
+
+    fn make_event(&self, number: usize, machine: &Machine, world: &mut W) -> Result<Input, String> {
+        let step = machine.listening_place().map(|place| &self.saga.0.steps[place]);
+        let Some(event) = step.and_then(|step| step.waiting()?.event.as_ref()) else {
+            return Ok(Input::Due);
+        };
+        let makers = self.events.get(event.name);
+        let make = &makers.ok_or(format!("a wait needs `event` for `{}`", event.name))?[number];
+        let payload = make(world, &machine.data).body().to_vec();
+        match [(event.key_of_event)(&payload), (event.key_of_data)(&machine.data)].map(Result::ok) {
+            [Some(got), Some(wanted)] if got != wanted => {
+                Err(format!("the event has the key {got:?}, and the instance waits for {wanted:?}"))
+            }
+            _ => Ok(Input::Event(payload)),
+        }
+    }
+
     fn run(
         &self,
-        plan: &Plan,
-        fault: Option<(usize, Fault)>,
+        (data, world): &(String, W),
+        script: &[(usize, Twist)],
         notes: &mut Vec<Note>,
     ) -> Result<Run<D, W>, String> {
+        let (plan, mut pending) =
+            (&*self.saga.0, HashMap::<_, _>::from_iter(script.iter().copied()));
         let (mut machine, mut world, mut input) =
-            (Machine::new(self.data.clone()), self.world.clone(), Input::Due);
-        let (mut pending, mut replies, mut done, mut acted) =
-            (fault, HashMap::new(), Vec::new(), HashSet::new());
-        while matches!(machine.status(), Status::Running | Status::Compensating) {
+            (Machine::new(data.clone()), world.clone(), Input::Due);
+        let (mut replies, mut done, mut acted) = (HashMap::new(), Vec::new(), HashSet::new());
+        // A wait that has parked its saga is ended by a late event.
+        while matches!(machine.status(), Status::Running | Status::Compensating)
+            || matches!(input, Input::Event(_))
+        {
             if notes.len() > 10_000 {
                 return Err("the saga does not end".into());
+            } else if matches!(input, Input::Cancel) {
+                machine.cancel = Cancel::Asked;
             }
             let effects = machine.advance(plan, std::mem::replace(&mut input, Input::Due));
             notes.extend(effects.notes);
+            let twist = machine.forward_place().and_then(|place| pending.remove(&place));
             let Some(Outgoing { message, number, undoes, acts, .. }) = effects.outgoing else {
+                input = match twist {
+                    Some(Twist::Fault(Fault::TimedOut)) => Input::Due,
+                    Some(Twist::Fault(Fault::Cancelled)) => Input::Cancel,
+                    Some(Twist::Event(number)) => self.make_event(number, &machine, &mut world)?,
+                    _ => {
+                        pending.extend(machine.forward_place().zip(twist));
+                        self.make_event(0, &machine, &mut world)?
+                    }
+                };
                 continue;
             };
             let name = message.event_type().unwrap_or_default();
-            let fault = pending.take_if(|(place, _)| acts == Some(*place));
-            let (outcome, reply) = match fault {
-                Some((_, Fault::CommandLost)) => continue,
-                Some((place, Fault::Refused)) => {
-                    pending = fault.filter(|_| plan.steps[place].remedy().is_some());
+            let (outcome, reply) = match twist {
+                Some(Twist::Fault(Fault::CommandLost)) => continue,
+                Some(Twist::Fault(Fault::Refused)) => {
+                    let is_for_good = |place: &usize| plan.steps[*place].remedy().is_some();
+                    pending.extend(acts.filter(is_for_good).zip(twist));
                     (Outcome::Refused, self.refusals.get(name).cloned())
                 }
                 _ if self.is_database_only
@@ -160,9 +252,11 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
                     (Outcome::Done, reply.clone())
                 }
             };
-            if !matches!(fault, Some((_, Fault::ReplyLost))) {
-                input = Input::Reply(number, outcome, reply.unwrap_or("null".into()));
-            }
+            input = match twist {
+                Some(Twist::Fault(Fault::ReplyLost)) => Input::Due,
+                Some(Twist::Fault(Fault::Cancelled)) => Input::Cancel,
+                _ => Input::Reply(number, outcome, reply.unwrap_or("null".into())),
+            };
         }
         match machine.status() {
             Status::Parked => {
@@ -175,9 +269,23 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
         }
         let data = serde_json::from_str(&machine.data)
             .map_err(|cause| format!("its data is unreadable: {cause}"))?;
-        let fault = fault.map(|(place, fault)| (plan.steps[place].name, fault));
+        let fault = script.iter().rev().find_map(|(place, twist)| match twist {
+            Twist::Fault(fault) => Some((plan.steps[*place].name, *fault)),
+            Twist::Event(_) => None,
+        });
         Ok(Run { fault, status: machine.status(), done, data, world })
     }
+}
+
+fn report(plan: &Plan, script: &[(usize, Twist)], problem: &str, notes: &[Note]) -> String {
+    let name = |(place, twist): &(usize, Twist)| match twist {
+        Twist::Fault(fault) => format!("{fault:?} at `{}`", plan.steps[*place].name),
+        Twist::Event(number) => format!("event {} at `{}`", number + 1, plan.steps[*place].name),
+    };
+    let names = Vec::from_iter(script.iter().map(name)).join(" and ");
+    let names = if names.is_empty() { "no fault" } else { &names };
+    let line = |Note { step, what, detail }: &Note| format!("\n  {step:20} {what} {detail}");
+    format!("with {names}, {problem}:{}", String::from_iter(notes.iter().map(line)))
 }
 
 fn check_compensations(plan: &Plan, acted: &HashSet<usize>, done: &[String]) -> Result<(), String> {

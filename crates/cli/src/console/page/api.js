@@ -25,7 +25,7 @@ import { byId } from './dom.js';
  *   oldest_age_secs: number | null, instances: number | null, paused: boolean | null}} Group
  * @typedef {{status: Status, groups: Group[], pause: null, refresh: null, search: Found, start: null, stop: null,
  *   letter: {details: Details, is_cut: boolean, editable: string | null},
- *   sagas: {rows: Saga[], has_more: boolean}, saga: Saga & {history: Entry[], data: string}, resume: null,
+ *   sagas: {rows: Saga[], has_more: boolean}, saga: Saga & {history: Entry[], data: string}, resume: null, 'cancel-saga': null,
  *   edit: {diff?: string, message_id?: string | null}}} Answers
  */
 

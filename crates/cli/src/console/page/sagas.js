@@ -18,8 +18,8 @@ const VIEWS = {
   all: ['All', 'The oldest first'],
 };
 /** @type {Record<string, number>} */
-const COLOURS = { sent: 0, 'sent again': 0, refused: 1, 'timed out': 1, done: 2, completed: 2, compensating: 3, correcting: 3, parked: 4 };
-const [drawer, confirmation] = [byId('detail', HTMLDialogElement), byId('confirm', HTMLDialogElement)];
+const COLOURS = { sent: 0, 'sent again': 0, refused: 1, 'timed out': 1, done: 2, received: 2, completed: 2, cancelled: 3, compensating: 3, correcting: 3, parked: 4 };
+const [drawer, confirmation, cancellation] = ['detail', 'confirm', 'cancel'].map((id) => byId(id, HTMLDialogElement));
 const address = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const view = () => (Object.hasOwn(VIEWS, address().view) ? address().view : 'stuck');
 /** @param {string} time */
@@ -54,18 +54,36 @@ async function showList(after) {
   byId('more').onclick = () => reported(() => showList(rows.at(-1)));
 }
 
+/**
+ * @param {Promise<unknown>} change
+ * @param {string} done
+ * @param {string} success
+ */
+function conclude(change, done, success) {
+  const end = (/** @type {string} */ outcome, isFailure = false) => {
+    confirmation.close();
+    cancellation.close();
+    announce(outcome, { isFailure });
+    refresh();
+  };
+  change.then(
+    () => end(success),
+    (error) => end(error instanceof NoAnswer ? `The console did not answer, so the saga may have been ${done}. Its timeline tells.` : `Not ${done}: ${error.message}`, true),
+  );
+}
+
 async function showDetail() {
   const [{ saga, id }, turn] = [address(), ++latestDetail];
   if (!saga || !id) return drawer.close();
   const shown = await call('saga', { saga, id });
   if (turn !== latestDetail) return;
   // Drawing it again would undo a selection of text, or change what a confirmation is about.
-  if (drawer.open && (JSON.stringify(shown) === drawn || confirmation.open)) return;
+  if (drawer.open && (JSON.stringify(shown) === drawn || confirmation.open || cancellation.open)) return;
   if (drawer.open) reported(() => showList());
   drawn = JSON.stringify(shown);
   const overdue = shown.is_overdue ? '; no orchestrator of this version seems to be running' : '';
   const isResumed = shown.status === 'parked' && shown.due !== null;
-  const facts = { Status: isResumed ? 'resumed, and waiting for an orchestrator' : shown.status, Step: shown.step, Version: String(shown.version), Started: when(shown.started), Due: shown.due && when(shown.due) + overdue };
+  const facts = { Status: isResumed ? 'resumed or cancelled, and waiting for an orchestrator' : shown.status, Step: shown.step, Version: String(shown.version), Started: when(shown.started), Due: shown.due && when(shown.due) + overdue };
   tell('detail-title', `${saga} ${id}`);
   byId('facts').replaceChildren(...Object.entries(facts).flatMap(([name, value]) => (value ? [make('dt', '', name), make('dd', '', value)] : [])));
   byId('timeline').replaceChildren(...shown.history.map(({ time, step, what, detail }) =>
@@ -76,15 +94,12 @@ async function showDetail() {
   byId('confirm-form').onsubmit = (event) => {
     event.preventDefault();
     const asked = { saga, id, updated: shown.updated, verdict: byId('verdict', HTMLSelectElement).value, visitor: visitor() };
-    const end = (/** @type {string} */ outcome, isFailure = false) => {
-      confirmation.close();
-      announce(outcome, { isFailure });
-      refresh();
-    };
-    call('resume', asked).then(
-      () => end(`Resumed ${saga} ${id}. An orchestrator moves it on from here.`),
-      (error) => end(error instanceof NoAnswer ? 'The console did not answer, so the saga may have been resumed. Its timeline tells.' : `Not resumed: ${error.message}`, true),
-    );
+    conclude(call('resume', asked), 'resumed', `Resumed ${saga} ${id}. An orchestrator moves it on from here.`);
+  };
+  byId('cancel-saga').hidden = shown.status !== 'running' && shown.status !== 'parked';
+  byId('cancel-form').onsubmit = (event) => {
+    event.preventDefault();
+    conclude(call('cancel-saga', { saga, id, visitor: visitor() }), 'cancelled', `Cancelled ${saga} ${id}. An orchestrator undoes its steps.`);
   };
   if (!drawer.open) drawer.showModal();
 }
@@ -99,6 +114,8 @@ drawer.onclose = () => go({ view: view() });
 byId('refresh').onclick = byId('detail-refresh').onclick = refresh;
 byId('detail-close').onclick = () => drawer.close();
 byId('confirm-no').onclick = () => confirmation.close();
+byId('cancel-no').onclick = () => cancellation.close();
+byId('cancel-saga').onclick = () => cancellation.showModal();
 byId('resume').onclick = () => {
   byId('confirm-form', HTMLFormElement).reset();
   confirmation.showModal();

@@ -1,9 +1,14 @@
-use ferrybus_core::{IntegrationEvent, Json, RetryPolicy};
+use std::time::Duration;
+
+use ferrybus_core::{IntegrationEvent, Json, RetryPolicy, Topic};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use serde::{Deserialize, Serialize};
 
 use super::*;
-use crate::saga::{Command, Saga, SagaBuilder, Step};
+use crate::saga::plan::Kind;
+use crate::saga::wire::Outcome;
+use crate::saga::{Arm, Command, Saga, SagaBuilder, Step, Wait};
 
 #[derive(Serialize, Deserialize)]
 struct Do(String);
@@ -27,6 +32,14 @@ fn reversible(name: &'static str) -> Step<(), Do> {
     step(name).compensate(move |()| Do(format!("-{name}")))
 }
 
+fn endless(name: &'static str) -> Wait<(), Do> {
+    Wait::for_event(name, |()| "key", |_| "key")
+}
+
+fn wait(name: &'static str) -> Wait<(), Do> {
+    endless(name).timeout(Duration::from_secs(1))
+}
+
 fn builder() -> SagaBuilder<()> {
     Saga::builder("test", 1).retry(RetryPolicy::new().attempts(2))
 }
@@ -34,6 +47,7 @@ fn builder() -> SagaBuilder<()> {
 #[test]
 fn an_impossible_shape_is_refused_with_its_cause() {
     let amends = |_: &()| Do("sorry".into());
+    let maybe_past_pivot = || builder().when("a", |()| true, |arm| arm.pivot(step("b")));
     for (builder, cause) in [
         (builder(), "no step"),
         (builder().step(step("a")), "`a` needs `compensate`"),
@@ -45,6 +59,21 @@ fn an_impossible_shape_is_refused_with_its_cause() {
         (builder().pivot(step("a")).step(reversible("b")), "after its pivot"),
         (builder().pivot(step("a")).then(reversible("b")), "never compensated"),
         (builder().step(reversible("a")).then(step("b")), "no pivot"),
+        (builder().wait(endless("a")), "`a` could wait for ever"),
+        (builder().wait(wait("a").timeout(Duration::MAX)), "only one `timeout`"),
+        (builder().pivot(step("a")).wait(wait("b")), "`or_continue` or `or_park`"),
+        (builder().when("a", |()| true, |arm| arm), "no step in either arm"),
+        (builder().when("a", |()| true, |arm| arm.step(step("b"))), "`b` needs `compensate`"),
+        (builder().when("a", |()| true, |arm| arm.wait(wait("a"))), "earlier one"),
+        (builder().when("a", |()| true, |arm| arm.abort().wait(wait("b"))), "after `abort`"),
+        (builder().pivot(step("a")).when("b", |()| true, Arm::abort), "aborts after the pivot"),
+        (maybe_past_pivot().step(reversible("c")), "after its pivot"),
+        (maybe_past_pivot().wait(wait("c")), "after its pivot"),
+        (maybe_past_pivot().pivot(step("c")), "second pivot"),
+        (
+            builder().branch("a", |()| true, |it| it.pivot(step("b")), |it| it.then(step("c"))),
+            "no pivot",
+        ),
         (Saga::builder("a b", 1).pivot(step("a")), "name"),
     ] {
         let error = builder.build().unwrap_err().to_string();
@@ -121,6 +150,62 @@ proptest! {
             let undone = ["b", "a"].into_iter().filter(|name| taken.contains(name) && !is_refused(name));
             let expected = Vec::from_iter(undone.map(|name| format!("-{name}")).chain(["last".into()]));
             prop_assert_eq!(&sent[taken.len()..], expected);
+        }
+    }
+
+    /// The same with waits and branches, and with a cancel at any moment.
+    #[test]
+    fn only_the_arm_that_was_taken_is_undone_and_a_cancel_that_wins_aborts(
+        inputs in prop::collection::vec(0..8_u8, 0..20),
+        is_yes: bool,
+    ) {
+        let yes = |arm: Arm<()>| arm.step(reversible("yes")).wait(wait("event"));
+        let no = |arm: Arm<()>| arm.wait(Wait::for_duration("pause", |()| Duration::ZERO)).step(reversible("no"));
+        let saga = builder()
+            .step(reversible("a"))
+            .branch("which", move |()| is_yes, yes, no)
+            .step(reversible("b"))
+            .pivot(step("pivot"))
+            .wait(wait("after").or_park())
+            .then(step("c"))
+            .build()
+            .unwrap();
+        let (mut machine, mut sent, mut refused) = (Machine::new("null".into()), Vec::<String>::new(), Vec::new());
+        let mut sent_by_cancel = None;
+        for kind in [0].into_iter().chain(inputs).chain([4, 2, 5, 0].repeat(40)) {
+            let can_cancel = machine.forward_place().is_some_and(|at| saga.0.steps[at].kind == Kind::Reversible);
+            let input = match kind {
+                0 if !machine.is_parked => Input::Due,
+                1 if machine.is_unanswered => {
+                    refused.extend(sent.last().cloned());
+                    Input::Reply(machine.commands, Outcome::Refused, "null".into())
+                }
+                2 | 3 => Input::Reply(machine.commands, Outcome::Done, "null".into()),
+                4 if machine.is_parked => Input::Resume(Resume::Retry),
+                5 if machine.is_listening && machine.cancel == Cancel::No => Input::Event(b"\"\"".into()),
+                // A reply may get there before the signal of a cancel does.
+                6 | 7 if can_cancel && !machine.ends_undone() => {
+                    (machine.cancel, sent_by_cancel) = (Cancel::Asked, Some(sent.len()));
+                    if kind == 6 { Input::Cancel } else { continue }
+                }
+                _ => continue,
+            };
+            if let Some(outgoing) = machine.advance(&saga.0, input).outgoing {
+                sent.push(serde_json::from_slice(outgoing.message.body()).unwrap());
+            }
+        }
+        if let Some(count) = sent_by_cancel {
+            prop_assert!(machine.status() == Status::Aborted && sent[count..].iter().all(|it| it.starts_with('-')));
+        }
+        sent.dedup();
+        let all = ["a", if is_yes { "yes" } else { "no" }, "b", "pivot", "c"];
+        if machine.status() == Status::Completed {
+            prop_assert_eq!(sent, all);
+        } else {
+            let count = sent.iter().take_while(|name| !name.starts_with('-')).count();
+            prop_assert!(machine.status() == Status::Aborted && sent[..count] == all[..count]);
+            let undone = all[..count].iter().rev().filter(|name| !refused.iter().any(|other| other == *name));
+            prop_assert_eq!(&sent[count..], Vec::from_iter(undone.map(|name| format!("-{name}"))));
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Kills writers, relays and a consumer at random points, on PostgreSQL with Kafka and with RabbitMQ,
 //! and through PgBouncer, which is then the way to the broker too. It starts itself again for each of those roles.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod schedules;
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -82,6 +84,7 @@ async fn play(role: &str, database: &str, broker: &str) -> Result<(), BoxError> 
         (ferrybus::database::connect_postgres(database).await?, std::future::pending::<()>());
     match role {
         "writer" => write(pool).await,
+        "scheduler" => schedules::play(pool).await,
         "relay" => {
             let relay = Outbox::open(pool).await?.relay(&ferrybus::connect(broker).await?);
             Ok(relay.lease(Duration::from_millis(600)).run_until(never).await?)
@@ -212,6 +215,16 @@ fn trial(server: &'static str, scheme: &'static str, options: &'static str) -> T
     )
 }
 
+fn schedules_trial() -> Trial {
+    Trial::ignorable_test("a_recurring_message_fires_once_for_each_due_time_through_kills", || {
+        if common::find_server("postgres").is_none() {
+            return Ok(Completion::ignored_with("needs postgres"));
+        }
+        Runtime::new()?.block_on(schedules::test())?;
+        Ok(Completion::Completed)
+    })
+}
+
 fn main() -> Result<ExitCode, BoxError> {
     if let (Ok(role), [_, database, broker]) =
         (std::env::var("FERRYBUS_ROLE"), &Vec::from_iter(std::env::args())[..])
@@ -224,6 +237,7 @@ fn main() -> Result<ExitCode, BoxError> {
         trial("kafka", "kafka", "&session_timeout=6s"),
         trial("rabbitmq", "amqp", ""),
         trial("pgbouncer", "pgbouncer", "&lease=2s"),
+        schedules_trial(),
     ];
     let arguments = Arguments { test_threads: Some(trials.len()), ..Arguments::from_args() };
     Ok(libtest_mimic::run(&arguments, trials).exit_code())

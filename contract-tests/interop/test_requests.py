@@ -1,0 +1,66 @@
+"""Requests between ferrybus and a plain RabbitMQ client, in both directions."""
+
+import json
+import subprocess
+
+import pika
+import pytest
+
+
+def next_message(channel, queue):
+    method, properties, body = next(channel.consume(queue, auto_ack=True, inactivity_timeout=60))
+    assert method, f"nothing came to {queue}"
+    return properties, json.loads(body)
+
+
+@pytest.fixture
+def pricing(programs, url_of):
+    command = [programs / "examples/requests", url_of("amqp")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        yield
+        process.kill()
+
+
+@pytest.mark.usefixtures("pricing")
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_ferrybus_answers_pika(channel, namespace, is_direct):
+    own_queue = channel.queue_declare("", exclusive=True).method.queue
+    queue, replies = "amq.rabbitmq.reply-to" if is_direct else own_queue, {}
+
+    def note(_channel, _method, properties, body):
+        replies[properties.correlation_id] = (properties.type, json.loads(body))
+
+    channel.basic_consume(queue, note, auto_ack=True)
+    for article in ["teapot", "moon"]:
+        properties = pika.BasicProperties(reply_to=queue, correlation_id=f"for the {article}")
+        channel.basic_publish(
+            f"{namespace}--prices", "", json.dumps({"article": article}), properties
+        )
+    for _ in range(600):
+        if len(replies) < 2:
+            channel.connection.process_data_events(0.1)
+    assert replies == {
+        "for the teapot": ("ferrybus.reply", {"cents": 1495}),
+        "for the moon": ("ferrybus.reply.error", "no such article"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "output"),
+    [(None, {"cents": 7}, "7 cents\n"), ("ferrybus.reply.error", "gone", "refused: gone\n")],
+)
+def test_pika_answers_ferrybus(channel, namespace, programs, url_of, kind, answer, output):
+    exchange, queue = f"{namespace}--prices", channel.queue_declare("", exclusive=True).method.queue
+    channel.exchange_declare(exchange, "topic", durable=True)
+    channel.queue_bind(queue, exchange, "#")
+    command = [programs / "examples/requests", url_of("amqp"), "kettle"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as caller:
+        request, body = next_message(channel, queue)
+        assert body == {"article": "kettle"}
+        assert 0 < int(request.expiration) <= 30_000
+        # A stranger's reply and a repeated one do no harm.
+        for correlation_id, reply in [("another", 1), *2 * [(request.correlation_id, answer)]]:
+            properties = pika.BasicProperties(type=kind, correlation_id=correlation_id)
+            channel.basic_publish("", request.reply_to, json.dumps(reply), properties)
+        assert caller.communicate(timeout=60)[0] == output

@@ -1,0 +1,124 @@
+//! Requests, where the broker makes no difference.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use ferrybus::adapter::async_trait;
+use ferrybus::{
+    Answer, Bus, Context, IntegrationEvent, Message, PayloadCodec, Request, RequestError, Result,
+    RetryPolicy, RunningConsumer, Topic,
+};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use crate::JOBS;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Is answered on this attempt.
+#[derive(Serialize, Deserialize, IntegrationEvent)]
+#[event(name = "job.try", topic = JOBS)]
+struct Try(u32);
+
+impl Request for Try {
+    type Reply = String;
+    type Error = ();
+}
+
+type Calls = Arc<AtomicU32>;
+
+async fn answer(Try(attempt): Try, cx: Context<Calls>) -> Answer<Try> {
+    cx.state().fetch_add(1, SeqCst);
+    if cx.attempt() < attempt { Err("not yet".into()) } else { Ok(Ok("secret".into())) }
+}
+
+async fn serve(bus: &Bus, group: &str) -> Result<(RunningConsumer, Calls)> {
+    let (calls, policy) = (Calls::default(), RetryPolicy::new().backoff(Duration::from_secs(1)));
+    let consumer = bus.consumer(group).retry(policy.attempts(100)).state(calls.clone());
+    Ok((consumer.on_request(answer).start().await?, calls))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_is_retried_until_its_deadline_and_no_longer() -> anyhow::Result<()> {
+    let bus = ferrybus::connect("memory://").await?;
+    let (_running, calls) = serve(&bus, "workers").await?;
+    assert_eq!(bus.request(&Try(3)).await?, "secret");
+    let outcome = bus.request(&Try(99)).timeout(Duration::from_secs(10)).await;
+    assert!(matches!(outcome, Err(RequestError::Timeout(_))), "{outcome:?}");
+    let by_the_deadline = calls.load(SeqCst);
+    sleep(60 * MINUTE).await;
+    assert_eq!(calls.load(SeqCst), by_the_deadline);
+    let counts = bus.counts(JOBS.name(), "workers").await?;
+    assert_eq!((counts.backlog, counts.dead_letters), (Some(0), Some(0)));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_reply_does_no_harm() -> anyhow::Result<()> {
+    let bus = ferrybus::connect("memory://").await?;
+    let responders = [serve(&bus, "first").await?, serve(&bus, "second").await?];
+    for _ in 0..3 {
+        assert_eq!(bus.request(&Try(1)).await?, "secret");
+    }
+    sleep(MINUTE).await;
+    assert!(responders.iter().all(|(_, calls)| calls.load(SeqCst) == 3));
+    assert!(bus.health().await.problems().is_empty());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_was_published_is_a_dead_letter_that_says_why() -> Result<()> {
+    let bus = ferrybus::connect("memory://").await?;
+    let (_running, calls) = serve(&bus, "workers").await?;
+    bus.publish(&Try(1)).await?;
+    sleep(MINUTE).await;
+    let letters = bus.dead_letters(JOBS.name(), "workers").list().await?;
+    assert!(letters[0].failure().reason().contains("send it with `request`"));
+    assert_eq!(calls.load(SeqCst), 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_address_cannot_name_another_topic() -> Result<()> {
+    let (bus, payments) = (ferrybus::connect("memory://").await?, Topic::unordered("payments"));
+    let _running = serve(&bus, "workers").await?;
+    bus.provision(&payments, "bank").await?;
+    let forged = Message::from_event(&Try(1))?.with_header("ce_replyto", "payments");
+    bus.publish_message(&JOBS, forged).await?;
+    sleep(MINUTE).await;
+    assert_eq!(bus.counts("payments", "bank").await?.backlog, Some(0));
+    assert_eq!(bus.dead_letters(JOBS.name(), "workers").list().await?.len(), 1);
+    Ok(())
+}
+
+struct Flip;
+
+fn flip(message: Message) -> Result<Message> {
+    let flipped = Vec::from_iter(message.body().iter().map(|byte| !byte));
+    Ok(message.with_payload(flipped))
+}
+
+#[async_trait]
+impl PayloadCodec for Flip {
+    async fn encode(&self, _: &Topic, message: Message) -> Result<Message> {
+        flip(message)
+    }
+
+    async fn decode(&self, _: &Topic, message: Message) -> Result<Message> {
+        flip(message)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_passes_the_codecs_on_the_bus_s_own_reply_topic() -> anyhow::Result<()> {
+    let plain = ferrybus::connect("memory://").await?;
+    let replies = Topic::unordered("ferrybus.replies.shop");
+    plain.provision(&replies, "onlooker").await?;
+    let bus = plain.clone().with_codec(Flip).with_reply_topic("shop");
+    let _running = serve(&bus, "workers").await?;
+    assert_eq!(bus.request(&Try(1)).await?, "secret");
+    let seen = plain.peek(replies.name(), "onlooker", 1).await?;
+    assert_eq!(flip(seen[0].message().clone())?.body(), br#""secret""#);
+    Ok(())
+}

@@ -1,0 +1,95 @@
+use std::time::SystemTime;
+
+use ferrybus_core::{IntegrationEvent, Message, Result, Topic};
+use ferrybus_database::Database;
+use futures_util::future::BoxFuture;
+use sqlx::Transaction;
+use sqlx::pool::PoolConnection;
+
+use super::store::{self, Scheduled, When};
+
+/// Scheduling as part of a transaction: if that rolls back, nothing has changed.
+///
+/// It works on a `Transaction` and on a connection. A key has 1 to 512 bytes, and is yours to choose.
+/// The schedules must have been [opened](crate::schedule::Schedules::open).
+pub trait ScheduleExt: sealed::Sealed {
+    /// Schedules an event for a `SystemTime`, or by a [`Cron`](crate::schedule::Cron). It replaces
+    /// what the key had. With the same expression and zone as before, the next due time stays, so
+    /// every instance may call this at its start.
+    ///
+    /// # Errors
+    /// `Config` for a bad key, and `TooLarge` or `InvalidMessage` for an event that cannot be
+    /// published. After those, the transaction can go on.
+    fn schedule<E: IntegrationEvent>(
+        &mut self,
+        key: &str,
+        when: impl Into<When>,
+        event: &E,
+    ) -> BoxFuture<'_, Result<()>> {
+        let message = Message::from_event(event);
+        store::put::<Self::DB>(self.connection(), key, when.into(), E::TOPIC, message)
+    }
+
+    /// As [`schedule`](Self::schedule), for a message of your own making.
+    fn schedule_message(
+        &mut self,
+        key: &str,
+        when: impl Into<When>,
+        topic: &Topic,
+        message: Message,
+    ) -> BoxFuture<'_, Result<()>> {
+        store::put::<Self::DB>(self.connection(), key, when.into(), topic, Ok(message))
+    }
+
+    /// Moves a schedule's next run. A recurring one follows its expression from there on. Returns
+    /// `false` if the key has no schedule, as when it has fired already.
+    fn reschedule(&mut self, key: &str, time: SystemTime) -> BoxFuture<'_, Result<bool>> {
+        store::reschedule::<Self::DB>(self.connection(), key, time)
+    }
+
+    /// Deletes a schedule, and returns whether it won. With `true`, it never fires again. With
+    /// `false`, the key has no schedule, as when it has fired already.
+    fn cancel_schedule(&mut self, key: &str) -> BoxFuture<'_, Result<bool>> {
+        store::cancel::<Self::DB>(self.connection(), key)
+    }
+
+    /// Up to 1,000 schedules whose keys start with `prefix`, in the order of their keys. `after` is
+    /// the last key of the page before, or empty.
+    fn list_schedules(
+        &mut self,
+        prefix: &str,
+        after: &str,
+    ) -> BoxFuture<'_, Result<Vec<Scheduled>>> {
+        store::list::<Self::DB>(self.connection(), prefix, after)
+    }
+}
+
+impl<T: sealed::Sealed> ScheduleExt for T {}
+
+mod sealed {
+    pub trait Sealed {
+        type DB: super::Database;
+
+        fn connection(&mut self) -> &mut <Self::DB as sqlx::Database>::Connection;
+    }
+}
+
+macro_rules! seal {
+    ([$($generics:tt)*] $type:ty, $database:ty) => {
+        impl<$($generics)*> sealed::Sealed for $type {
+            type DB = $database;
+
+            fn connection(&mut self) -> &mut <$database as sqlx::Database>::Connection {
+                self
+            }
+        }
+    };
+}
+
+seal!([DB: Database] Transaction<'_, DB>, DB);
+seal!([DB: Database] PoolConnection<DB>, DB);
+seal!([] sqlx::AnyConnection, sqlx::Any);
+#[cfg(feature = "postgres")]
+seal!([] sqlx::PgConnection, sqlx::Postgres);
+#[cfg(feature = "sqlite")]
+seal!([] sqlx::SqliteConnection, sqlx::Sqlite);
