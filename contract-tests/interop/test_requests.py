@@ -29,7 +29,7 @@ def test_ferrybus_answers_pika(channel, namespace, is_direct):
     queue, replies = "amq.rabbitmq.reply-to" if is_direct else own_queue, {}
 
     def note(_channel, _method, properties, body):
-        replies[properties.correlation_id] = (properties.type, json.loads(body))
+        replies[properties.correlation_id] = (properties.headers["ce-type"], json.loads(body))
 
     channel.basic_consume(queue, note, auto_ack=True)
     for article in ["teapot", "moon"]:
@@ -46,21 +46,35 @@ def test_ferrybus_answers_pika(channel, namespace, is_direct):
     }
 
 
+@pytest.mark.usefixtures("pricing")
+def test_a_caller_cannot_have_its_reply_put_in_a_groups_queue(channel, namespace):
+    dead = f"{namespace}--prices--pricing--dead"
+    properties = pika.BasicProperties(reply_to=dead, correlation_id="1")
+    channel.basic_publish(f"{namespace}--prices", "", '{"article": "teapot"}', properties)
+    properties, body = next_message(channel, dead)
+    assert body == {"article": "teapot"}
+    assert "may be a group's" in str(properties.headers)
+
+
 @pytest.mark.parametrize(
-    ("kind", "answer", "output"),
-    [(None, {"cents": 7}, "7 cents\n"), ("ferrybus.reply.error", "gone", "refused: gone\n")],
+    ("headers", "answer", "output"),
+    [
+        (None, {"cents": 7}, "7 cents\n"),
+        ({"ce-type": "ferrybus.reply.error"}, "gone", "refused: gone\n"),
+    ],
 )
-def test_pika_answers_ferrybus(channel, namespace, programs, url_of, kind, answer, output):
-    exchange, queue = f"{namespace}--prices", channel.queue_declare("", exclusive=True).method.queue
+def test_pika_answers_ferrybus(channel, namespace, programs, url_of, headers, answer, output):
+    exchange, queue = f"rpc-{namespace}", channel.queue_declare("", exclusive=True).method.queue
     channel.exchange_declare(exchange, "topic", durable=True)
     channel.queue_bind(queue, exchange, "#")
-    command = [programs / "examples/requests", url_of("amqp"), "kettle"]
+    url = f"{url_of('amqp')}&alias=prices:{exchange}"
+    command = [programs / "examples/requests", url, "kettle"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as caller:
         request, body = next_message(channel, queue)
         assert body == {"article": "kettle"}
         assert 0 < int(request.expiration) <= 30_000
         # A stranger's reply and a repeated one do no harm.
         for correlation_id, reply in [("another", 1), *2 * [(request.correlation_id, answer)]]:
-            properties = pika.BasicProperties(type=kind, correlation_id=correlation_id)
+            properties = pika.BasicProperties(headers=headers, correlation_id=correlation_id)
             channel.basic_publish("", request.reply_to, json.dumps(reply), properties)
         assert caller.communicate(timeout=60)[0] == output

@@ -46,14 +46,16 @@ pub(crate) fn dead_letter(topic: &Topic, message: Message) -> DeadLetter {
     DeadLetter::of_delivery(message, failure, Some(fastrand::u64(..)))
 }
 
+/// Each topic, with a group if it has one.
+type Created = HashSet<(Topic, Option<String>)>;
+
 /// One case's namespace on the broker. What it provisions is deleted afterwards.
 #[derive(Clone)]
 pub struct Fixture {
     pub(crate) target: Arc<Target>,
     namespace: String,
     pub(crate) bus: Bus,
-    /// Each topic, with a group if it has one.
-    created: Arc<Mutex<HashSet<(Topic, Option<String>)>>>,
+    created: Arc<Mutex<Created>>,
 }
 
 pub(crate) fn with_options(url: &str, options: &str) -> String {

@@ -42,7 +42,7 @@ async fn double(Double(number): Double, _: Context) -> Answer<Double> {
 }
 
 fn prepare(t: &Fixture) -> Result<()> {
-    t.adopt_topic(&Topic::new("ferrybus.replies", Order::None));
+    t.adopt_topic(&Topic::new("ferrybus.replies.callers", Order::None));
     t.has_listeners()
 }
 
@@ -54,7 +54,7 @@ async fn responder(t: &Fixture) -> Result<RunningConsumer> {
 }
 
 async fn caller(t: &Fixture) -> Result<Bus> {
-    Ok(t.connect("").await?.with_timeout(t.target.patience))
+    Ok(t.connect("").await?.with_timeout(t.target.patience).with_reply_topic("callers"))
 }
 
 async fn each_caller_gets_the_reply_to_its_own_request(t: Fixture) -> Result<()> {
@@ -86,6 +86,8 @@ async fn a_request_is_not_handled_after_its_deadline(t: Fixture) -> Result<()> {
     let (first, bus, probe) = (responder(&t).await?, caller(&t).await?, t.probe());
     ensure_eq!(bus.request(&Double(1)).await?, 2);
     t.finish(first).await?;
+    let audited = t.probe();
+    let audit = t.group(&JOBS, "audit").await?.on_raw(&JOBS, audited.accepting());
     let unserved = bus.request(&Double(2)).timeout(Duration::from_secs(1)).await;
     ensure!(matches!(unserved, Err(RequestError::Timeout(_))), "{unserved:?}");
     let calls = probe.clone();
@@ -97,6 +99,9 @@ async fn a_request_is_not_handled_after_its_deadline(t: Fixture) -> Result<()> {
     ensure_eq!(bus.request(&Double(3)).await?, 6);
     t.finish(second).await?;
     ensure_eq!(probe.texts(), ["3"]);
+    // For any other group it is a message like the rest.
+    audit.run_until(audited.text("2")).await?;
+    audited.text("2").await?;
     ensure_eq!(t.bus().dead_letters(JOBS.name(), GROUP).list().await?.len(), 0);
     bus.close().await;
     Ok(())
@@ -139,10 +144,11 @@ async fn a_request_that_nobody_serves_says_so(t: Fixture) -> Result<()> {
     // A log takes a message that no group reads, so only the time can tell.
     t.eventually("an error that names the cause", async || {
         match bus.request(&Double(1)).timeout(limit).await {
-            Err(RequestError::Failed(error)) if error.kind() == ErrorKind::NoGroup => Ok(Some(())),
+            Err(RequestError::NotSent(error)) if error.kind() == ErrorKind::NoGroup => Ok(Some(())),
             Err(RequestError::Timeout(error)) if is_log => {
                 Ok(error.to_string().contains("`on_request`").then_some(()))
             }
+            Err(RequestError::NotSent(error)) if is_log && error.is_temporary() => Ok(None),
             other => anyhow::bail!("{other:?}"),
         }
     })
@@ -153,11 +159,15 @@ async fn a_request_that_nobody_serves_says_so(t: Fixture) -> Result<()> {
 
 async fn requests_resume_after_an_outage(t: Fixture) -> Result<()> {
     let ((proxy, url), responder) = (t.proxy("").await?, responder(&t).await?);
-    let bus = Bus::new(t.open(&url).await?).with_timeout(t.target.patience);
+    let bus =
+        Bus::new(t.open(&url).await?).with_timeout(t.target.patience).with_reply_topic("callers");
     ensure_eq!(bus.request(&Double(1)).await?, 2);
     proxy.set(Network::Cut);
     let cut_off = bus.request(&Double(2)).timeout(millis(500)).await;
-    ensure!(matches!(cut_off, Err(RequestError::Timeout(_))), "{cut_off:?}");
+    ensure!(
+        matches!(cut_off, Err(RequestError::Timeout(_) | RequestError::NotSent(_))),
+        "{cut_off:?}"
+    );
     proxy.set(Network::Open);
     let ask = async || Ok(bus.request(&Double(3)).timeout(Duration::from_secs(5)).await.ok());
     ensure_eq!(t.eventually("a reply", ask).await?, 6);

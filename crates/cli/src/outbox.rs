@@ -9,7 +9,7 @@ use ferrybus::Bus;
 use ferrybus::outbox::{Outbox, SCHEMA, Status, Stuck};
 use ferrybus::schedule::{self, Schedules};
 use ferrybus::shutdown_signal;
-use ferrybus::sqlx::Any;
+use ferrybus::sqlx::{Any, AnyPool};
 use futures_util::FutureExt;
 use serde_json::json;
 
@@ -53,21 +53,31 @@ enum Command {
     Discard { id: i64 },
 }
 
+/// The application may create its table of schedules later, or never.
+async fn once_created(pool: &AnyPool) -> Schedules<Any> {
+    loop {
+        if let Ok(true) = schedule::SCHEMA.is_current(pool).await
+            && let Ok(schedules) = Schedules::open(pool.clone()).await
+        {
+            return schedules;
+        }
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+}
+
 pub async fn relay(bus: &Bus, options: RelayOptions) -> Result<()> {
     let bus = Registry::open(options.registry).await?.add_to(bus.clone());
     let pool = options.database.existing().await?;
     let relay = Outbox::open(pool.clone()).await?.relay(&bus);
     let relay = relay.lease(options.lease).poll_interval(options.poll);
-    let scheduler = match schedule::SCHEMA.is_current(&pool).await? {
-        true => Some(Schedules::open(pool).await?.scheduler(&bus)),
-        false => None,
-    };
     crate::stderr::never_block();
     let terminated = shutdown_signal().shared();
     say!("relaying; press Ctrl-C to stop");
     let firing = async {
-        let Some(scheduler) = scheduler else { return Ok(()) };
-        scheduler.run_until(terminated.clone()).await
+        tokio::select! {
+            schedules = once_created(&pool) => schedules.scheduler(&bus).run_until(terminated.clone()).await,
+            _ = terminated.clone() => Ok(()),
+        }
     };
     Ok(tokio::try_join!(relay.run_until(terminated.clone()), firing).map(drop)?)
 }

@@ -1,9 +1,11 @@
 //! `requests URL` answers requests for prices, and `requests URL ARTICLE` asks for one.
 
+use ferrybus::format::TypeFrom;
 use ferrybus::{Answer, Context, IntegrationEvent, Request, RequestError, Topic};
 use serde::{Deserialize, Serialize};
 
-const PRICES: Topic = Topic::unordered("prices");
+/// With this format, a plain client's request needs no header for its type.
+const PRICES: Topic = Topic::unordered("prices").with_format(&TypeFrom::Always("price.quote"));
 
 #[derive(Serialize, Deserialize, IntegrationEvent)]
 #[event(name = "price.quote", topic = PRICES)]

@@ -11,6 +11,8 @@ mod id;
 pub mod idempotency;
 #[cfg(feature = "inbox")]
 pub mod inbox;
+#[cfg(any(feature = "saga", feature = "schedule"))]
+mod lock;
 #[cfg(feature = "outbox")]
 pub mod outbox;
 #[cfg(feature = "saga")]

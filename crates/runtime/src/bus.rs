@@ -5,6 +5,7 @@ use std::time::Duration;
 use ferrybus_core::adapter::{Adapter, Capabilities, Provision, Resource, check_name};
 use ferrybus_core::{Error, ErrorKind, IntegrationEvent, Message, PayloadCodec, Result, Topic};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -13,7 +14,7 @@ use crate::handled_types::{HandledTypes, TypeKey, changes};
 use crate::health::ConsumerStatus;
 use crate::outgoing::{Outgoing, PublishHook, write_format};
 use crate::publish::Publisher;
-use crate::request::{ReplyChannel, reply_topic};
+use crate::request::{ReplyChannel, reply_topic, reply_topic_of};
 use crate::support::within;
 use crate::telemetry::stamp;
 use crate::{Health, Publish};
@@ -70,12 +71,13 @@ pub(crate) struct Shared {
     closing: CancellationToken,
     /// The tasks of its channels for replies.
     reply_tasks: TaskTracker,
+    runtime: Handle,
 }
 
 impl Shared {
-    fn reply_channel(&self, name: Option<&str>) -> Arc<ReplyChannel> {
+    fn reply_channel(&self, topic: Topic) -> Arc<ReplyChannel> {
         let (adapter, tasks) = (self.adapter.clone(), self.reply_tasks.clone());
-        Arc::new(ReplyChannel::new(adapter, reply_topic(name), &self.closing, tasks))
+        Arc::new(ReplyChannel::new(adapter, topic, &self.closing, tasks, self.runtime.clone()))
     }
 }
 
@@ -95,10 +97,11 @@ impl Bus {
             isolation: Arc::default(),
             closing: CancellationToken::new(),
             reply_tasks: TaskTracker::new(),
+            runtime: Handle::current(),
         };
         let (timeout, hooks, codecs) = (Duration::from_secs(30), Arc::default(), Arc::default());
         Self {
-            replies: shared.reply_channel(None),
+            replies: shared.reply_channel(reply_topic_of(&PROGRAM)),
             shared: Arc::new(shared),
             source: PROGRAM.clone(),
             timeout,
@@ -160,11 +163,11 @@ impl Bus {
     }
 
     /// Has the replies to this handle's requests, and to its clones', go through the topic
-    /// `ferrybus.replies.NAME`, which other services then need not read. The default is
-    /// `ferrybus.replies`. On RabbitMQ and NATS, a reply goes to its requester alone, and through no topic.
+    /// `ferrybus.replies.NAME`. Each bus with that name reads them all, and the default is the
+    /// program's name. On RabbitMQ and NATS, a reply goes to its requester alone, and through no topic.
     #[must_use]
     pub fn with_reply_topic(mut self, name: &str) -> Self {
-        self.replies = self.shared.reply_channel(Some(name));
+        self.replies = self.shared.reply_channel(reply_topic(name));
         self
     }
 

@@ -1,10 +1,12 @@
 //! Deadlines, and pauses between tries.
 
 use std::any::Any;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use ferrybus_core::adapter::Listener;
-use ferrybus_core::{Error, ErrorKind, Result};
+use ferrybus_core::{Error, ErrorKind, Message, Result};
+use futures_util::FutureExt;
 
 /// Gives a broker call a deadline.
 pub(crate) async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -56,6 +58,14 @@ impl Backoff {
 pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
     let text = panic.downcast_ref::<&str>().copied();
     text.or(panic.downcast_ref::<String>().map(String::as_str)).unwrap_or("no message")
+}
+
+/// A panic of the adapter is a failure too, or else nothing would open another listener.
+pub(crate) async fn receive_from(listener: &mut dyn Listener) -> Result<Vec<Message>> {
+    AssertUnwindSafe(listener.receive()).catch_unwind().await.unwrap_or_else(|panic| {
+        let text = format!("the adapter panicked: {}", panic_text(&*panic));
+        Err(Error::new(ErrorKind::Other, text))
+    })
 }
 
 #[cfg(test)]

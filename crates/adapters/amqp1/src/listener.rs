@@ -35,10 +35,14 @@ impl AmqpListener {
             let source = Source::builder().address(admin.address(&Entity::Topic(topic)));
             (source.capabilities(vec![Symbol::from("topic")]), None)
         };
-        let receiver = amqp.peer.receiver(source.build(), Default::default()).await?;
+        let receiver = amqp.peer.receiver(source.build(), Default::default()).await;
+        if let (Err(_), Some(subscription)) = (&receiver, &created) {
+            // If this fails too, it goes once it has been idle.
+            let _ = admin.delete(subscription).await;
+        }
         let arrived = Arc::<Notify>::default();
         Ok(Self {
-            link: LinkReceiver::start(receiver, arrived.clone(), None),
+            link: LinkReceiver::start(receiver?, arrived.clone(), None),
             arrived,
             admin,
             created,
@@ -55,7 +59,9 @@ impl Listener for AmqpListener {
             if !taken.is_empty() {
                 self.link
                     .accept(&Vec::from_iter(taken.iter().map(|it| parse_handle(&it.handle).1)));
-                return Ok(taken.into_iter().map(|one| one.envelope.message).collect());
+                // A replay is for its group alone.
+                let live = taken.into_iter().filter(|one| one.envelope.target.is_none());
+                return Ok(live.map(|one| one.envelope.message).collect());
             }
             self.arrived.notified().await;
         }

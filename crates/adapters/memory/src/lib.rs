@@ -12,6 +12,7 @@ mod sender;
 mod subscription;
 
 use std::sync::Arc;
+use std::time::{Instant, SystemTime};
 
 use ferrybus_core::adapter::{
     Adapter, Capabilities, Counts, DeadLetterStore, GroupRecords, Listener, Peeked, Provision,
@@ -35,6 +36,12 @@ impl Adapter for Memory {
 
     fn provision(&self) -> Provision {
         self.provision
+    }
+
+    /// It follows a paused clock too, so that a request's deadline passes with its timeout.
+    fn now(&self) -> SystemTime {
+        let skipped = tokio::time::Instant::now().into_std().duration_since(Instant::now());
+        SystemTime::now() + skipped
     }
 
     fn broker_name(&self) -> Option<&str> {

@@ -125,12 +125,16 @@ impl DirectReplies for Replies {
         Ok((inbox.subject.clone(), Box::new(inbox)))
     }
 
-    async fn send(&self, address: &str, reply: &Message) -> Result<()> {
+    fn check_address(&self, address: &str) -> Result<()> {
         // Any other subject would let a requester use this login, as on JetStream's API.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         if !address.starts_with(INBOXES) || !address.chars().all(is_plain) {
             return Err(failed(ErrorKind::InvalidMessage, "the reply address is no inbox"));
         }
+        Ok(())
+    }
+
+    async fn send(&self, address: &str, reply: &Message) -> Result<()> {
         let (headers, body) = wire::encode(&reply.clone().into());
         let sending = async |client: Client| {
             let sent = client.publish_with_headers(address.to_owned(), headers, body).await;

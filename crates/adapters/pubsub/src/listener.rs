@@ -45,9 +45,13 @@ impl PubSubListener {
             .set_filter(format!("NOT attributes:{TARGET}"));
         let cannot = |cause| failed(cause).context(format_args!("cannot create {subscription}"));
         request.send().await.map_err(cannot)?;
-        until_visible(|| pubsub.subscription(&subscription)).await?;
+        let visible = until_visible(|| pubsub.subscription(&subscription)).await;
         let (pubsub, topic) = (pubsub.clone(), topic.name().to_owned());
-        Ok(Self { pubsub, topic, subscription, answered_at: Instant::now() })
+        let mut listener = Self { pubsub, topic, subscription, answered_at: Instant::now() };
+        if visible.is_err() {
+            listener.close().await;
+        }
+        visible.map(|_| listener)
     }
 }
 

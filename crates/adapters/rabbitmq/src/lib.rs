@@ -80,6 +80,7 @@ impl Adapter for RabbitMq {
         let (layout, exchange) =
             (topology::layout(self, topic, None).await?, self.names.plain(topic.name()).into());
         Ok(Box::new(TopicSender {
+            is_foreign: self.names.is_alias(&self.names.plain(topic.name())),
             link: self.link.clone(),
             topic: topic.clone(),
             pattern: self.routing.pattern(topic).map(str::to_owned),

@@ -18,8 +18,9 @@ use crate::topology::{self, Layout};
 use crate::wire::{self, Overtaking};
 
 /// A binding goes with its exchange and without a word, so it is made again this often.
-const BINDING_PERIOD: Duration = Duration::from_secs(10);
+const BINDING_PERIOD: Duration = Duration::from_secs(2);
 const BATCH: usize = 256;
+const REPLIES: &str = "ferrybus.replies--_temporary--";
 
 pub(crate) struct ExclusiveQueue {
     name: String,
@@ -123,10 +124,20 @@ impl DirectReplies for RabbitMq {
         Ok((name.clone(), Box::new(ExclusiveQueue::open(self, name).await?)))
     }
 
+    fn check_address(&self, address: &str) -> Result<()> {
+        // The broker's own names are random, and may hold `--`.
+        let is_for_replies = address.starts_with("amq.") || address.contains(REPLIES);
+        let problem = if address.contains('\0') || ShortString::try_new(address).is_err() {
+            "`reply_to` is no queue's name"
+        } else if self.names.is_alias(address) || (address.contains("--") && !is_for_replies) {
+            "`reply_to` names a queue that may be a group's"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::InvalidMessage, problem))
+    }
+
     async fn send(&self, address: &str, reply: &Message) -> Result<()> {
-        if address.contains('\0') || ShortString::try_new(address).is_err() {
-            return Err(Error::new(ErrorKind::InvalidMessage, "`reply_to` is no queue's name"));
-        }
         let properties = wire::write(reply, Vec::new(), Overtaking::Allowed);
         let publication = Publication::to_queue(address, reply.body(), properties);
         // The broker also reports a reply as unroutable that has gone to its direct reply-to.

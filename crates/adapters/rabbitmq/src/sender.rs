@@ -16,18 +16,22 @@ pub(crate) struct TopicSender {
     pub exchange: ShortString,
     pub pattern: Option<String>,
     pub layout: Layout,
+    /// A plain responder knows no deadline, so on someone else's exchange the broker keeps it.
+    pub is_foreign: bool,
 }
 
 #[async_trait]
 impl Sender for TopicSender {
     async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        let overtaking = self.layout.overtaking();
         let publications = batch.iter().map(|message| {
             let routing_key = match &self.pattern {
                 Some(pattern) => routing::fill(pattern, message),
                 None => Ok(self.layout.routing_key(message).into()),
             };
             let (routing_key, properties) = match routing_key {
-                Ok(key) => (key, wire::write_new(message, self.layout.overtaking())),
+                Ok(key) if self.is_foreign => (key, wire::write_expiring(message, overtaking)),
+                Ok(key) => (key, wire::write(message, Vec::new(), overtaking)),
                 Err(error) => (ShortString::default(), Err(error)),
             };
             Publication {

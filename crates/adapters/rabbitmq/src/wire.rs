@@ -195,8 +195,8 @@ pub(crate) fn write<'a>(
     encode(message, as_properties(message.headers(), overtaking), extra)
 }
 
-/// As [`write`], for its first publish. A request then expires in the queue, even a plain client's.
-pub(crate) fn write_new(message: &Message, overtaking: Overtaking) -> Result<Vec<u8>> {
+/// As [`write`], but a request expires at its deadline, in every queue that it reaches.
+pub(crate) fn write_expiring(message: &Message, overtaking: Overtaking) -> Result<Vec<u8>> {
     let (mut properties, is_exact) = as_properties(message.headers(), overtaking);
     if let Some(deadline) = properties.get(Property::ReplyTo).and_then(|_| message.deadline()) {
         let left = deadline.duration_since(SystemTime::now()).unwrap_or_default();

@@ -1,14 +1,18 @@
 //! Publishing to one topic.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use ferrybus_core::adapter::{Sender, async_trait, errors};
 use ferrybus_core::{Message, Result, Topic};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::client::Sql;
 use crate::temporary;
+
+/// A publish waits no longer for it, and the next sweep goes on.
+const LONGEST_SWEEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct TopicSender {
     sql: Sql,
@@ -29,7 +33,7 @@ impl TopicSender {
             swept_at.as_mut().is_none_or(is_stale).then(|| *swept_at = Some(Instant::now()))
         };
         if is_due.is_some() {
-            temporary::sweep(&*self.sql.database).await;
+            let _ = timeout(LONGEST_SWEEP, temporary::sweep(&*self.sql.database)).await;
         }
     }
 }

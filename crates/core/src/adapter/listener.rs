@@ -12,7 +12,8 @@ pub trait Listener: Send {
     /// the application of the gap. The future is dropped only before `close`.
     async fn receive(&mut self) -> Result<Vec<Message>>;
 
-    /// Deletes what it created. After a drop or a crash, that must go by itself in the end.
+    /// Deletes what it created. If this future or the listener is dropped, or after a crash, that
+    /// must go by itself in the end.
     async fn close(&mut self) {}
 }
 
@@ -31,7 +32,7 @@ impl Default for ReplyHeaders {
     }
 }
 
-/// A broker's way to send a reply to one connection, and to no other.
+/// A broker's way to send a reply to one connection, and to no other. Any of its futures may be dropped.
 #[async_trait]
 pub trait DirectReplies: Send + Sync {
     /// Others than the default, if the broker's own clients have a convention.
@@ -42,6 +43,10 @@ pub trait DirectReplies: Send + Sync {
     /// Opens a channel, and returns its address once a reply that is sent there would arrive.
     async fn open(&self) -> Result<(String, Box<dyn Listener>)>;
 
-    /// Sends a reply. The address is the requester's text. One that has gone is no error.
+    /// Refuses an address through which a requester could misuse the responder's rights. It is the
+    /// requester's text, and is checked before the request is handled.
+    fn check_address(&self, address: &str) -> Result<()>;
+
+    /// Sends a reply to a checked address. One that has gone is no error.
     async fn send(&self, address: &str, reply: &Message) -> Result<()>;
 }

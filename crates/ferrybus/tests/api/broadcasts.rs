@@ -93,6 +93,18 @@ async fn nothing_is_handled_until_the_gap_hook_has_succeeded() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_message_from_before_a_gap_is_not_handled_after_its_hook() -> Result<()> {
+    let (bus, seen) = (ferrybus::connect("memory://").await?, Seen::default());
+    let _running = noting_gaps(cache(&bus, &seen), &seen).start().await?;
+    bus.publish_message(&CHANGES, Message::new("slow").with_key("another")).await?;
+    publish(&bus, &["broken"]).await?;
+    sleep(MINUTE).await;
+    let seen = seen.lock();
+    assert!(seen.len() == 2 && seen[0] == "slow", "{seen:?}");
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_gap_hook_on_a_group_is_refused() -> Result<()> {
     let bus = ferrybus::connect("memory://").await?;

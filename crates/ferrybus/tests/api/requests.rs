@@ -80,15 +80,42 @@ async fn a_request_that_was_published_is_a_dead_letter_that_says_why() -> Result
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reply_address_cannot_name_another_topic() -> Result<()> {
+async fn a_request_with_a_forged_address_or_a_bad_deadline_is_not_handled() -> Result<()> {
     let (bus, payments) = (ferrybus::connect("memory://").await?, Topic::unordered("payments"));
-    let _running = serve(&bus, "workers").await?;
+    let (_running, calls) = serve(&bus, "workers").await?;
     bus.provision(&payments, "bank").await?;
     let forged = Message::from_event(&Try(1))?.with_header("ce_replyto", "payments");
+    let undated = forged.clone().with_header("ce_replyto", "ferrybus.replies.shop");
     bus.publish_message(&JOBS, forged).await?;
+    bus.publish_message(&JOBS, undated.with_header("ce_expirytime", "soon")).await?;
     sleep(MINUTE).await;
     assert_eq!(bus.counts("payments", "bank").await?.backlog, Some(0));
-    assert_eq!(bus.dead_letters(JOBS.name(), "workers").list().await?.len(), 1);
+    assert_eq!(bus.dead_letters(JOBS.name(), "workers").list().await?.len(), 2);
+    assert_eq!(calls.load(SeqCst), 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_request_that_the_broker_lacks_is_called_not_sent() -> Result<()> {
+    let bus = ferrybus::connect("memory://").await?;
+    assert!(matches!(bus.request(&Try(1)).await, Err(RequestError::NotSent(_))));
+    bus.provision(&JOBS, "workers").await?;
+    let closing = async {
+        sleep(Duration::from_secs(1)).await;
+        bus.close().await;
+    };
+    let outcome = tokio::join!(bus.request(&Try(1)), closing).0;
+    assert!(matches!(outcome, Err(RequestError::Failed(_))), "{outcome:?}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_channel_for_replies_outlives_the_runtime_of_its_first_request() -> anyhow::Result<()> {
+    let bus = ferrybus::connect("memory://").await?;
+    let (_running, first) = (serve(&bus, "workers").await?, bus.request(&Try(1)).into_future());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::spawn_blocking(move || runtime.block_on(first)).await??;
+    assert_eq!(bus.request(&Try(1)).await?, "secret");
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use ferrybus::saga::{
     Orchestrator, Participant, Reply, Resume, Saga, SagaBuilder, Status, Step, Wait,
 };
+use ferrybus::schedule::{ScheduleExt, Schedules};
 use ferrybus::sqlx::{self, Any, AnyPool};
 use ferrybus::{Context, ErrorKind, HandlerError, Message};
 use futures_util::future::join_all;
@@ -109,11 +110,10 @@ async fn each_event_ends_one_wait_however_it_races_with_it_and_however_often_it_
 }
 
 #[tokio::test]
+#[ignore = "needs postgres"]
 async fn an_event_that_is_stored_while_its_wait_is_uncommitted_is_not_missed() {
-    on_each(async |pool| {
-        if crate::is_sqlite(&pool).await {
-            return;
-        }
+    for url in crate::postgres_urls().await {
+        let pool = crate::connect(&url).await;
         let agency = open(&pool, only(|it| it.wait(visa("visa").timeout(THREE_DAYS)))).await;
         let (_running, mut tx) = (agency.orchestrate(&agency.trips), pool.begin().await.unwrap());
         agency.trips.start(&mut tx, "a", &Trip { id: "a".into(), seat: None }).await.unwrap();
@@ -122,8 +122,7 @@ async fn an_event_that_is_stored_while_its_wait_is_uncommitted_is_not_missed() {
         eventually("a look that finds no wait", seen).await;
         tx.commit().await.unwrap();
         agency.reaches("a", Status::Completed).await;
-    })
-    .await;
+    }
 }
 
 #[tokio::test]
@@ -192,20 +191,22 @@ async fn a_parked_wait_takes_a_late_event_and_keeps_one_that_its_definition_fail
         let wait = visa("visa").on_event(move |_, _| assert!(!flag.load(SeqCst), "as planned"));
         let agency = open(&pool, only(|it| it.wait(wait.timeout(THREE_DAYS).or_park()))).await;
         let _running = agency.orchestrate(&agency.trips);
-        for id in ["late", "broken", "excused", "refused"] {
+        for id in ["late", "broken", "excused", "refused", "overruled"] {
             agency.start(&agency.trips, id).await;
         }
         agency.pass_three_days().await;
-        agency.notes("parked", 4).await;
+        agency.notes("parked", 5).await;
         agency.grant("late", None).await;
         agency.reaches("late", Status::Completed).await;
         is_broken.store(true, SeqCst);
         agency.grant("broken", None).await;
-        agency.notes("parked", 5).await;
+        agency.grant("overruled", None).await;
+        agency.notes("parked", 7).await;
         is_broken.store(false, SeqCst);
         for (id, how, status) in [
             ("broken", Resume::Retry, Status::Completed),
             ("excused", Resume::AsDone, Status::Completed),
+            ("overruled", Resume::AsDone, Status::Completed),
             ("refused", Resume::AsRefused, Status::Aborted),
         ] {
             agency.resume(id, how).await;
@@ -352,7 +353,7 @@ async fn a_participant_answers_later_once_unless_it_has_been_compensated() {
         assert_eq!(answer("none.1", Reply::Refused(())).await, Err(ErrorKind::NotFound));
         let mut tx = pool.begin().await.unwrap();
         let mistake = side.answer::<Pay>(&mut tx, &ids[0], Reply::Done(None)).await.unwrap_err();
-        assert!(mistake.to_string().contains("it is a `fly`, and no `pay`"), "{mistake}");
+        assert!(mistake.to_string().contains("it is a `fly`, and not a `pay`"), "{mistake}");
         tx.rollback().await.unwrap();
 
         assert_eq!(answer(&ids[0], Reply::Done(Some("7F".into()))).await, Ok(true));
@@ -364,6 +365,55 @@ async fn a_participant_answers_later_once_unless_it_has_been_compensated() {
         agency.pass_three_days().await;
         assert_eq!(agency.reaches("c", Status::Aborted).await, "unfly");
         assert_eq!(answer(&ids[2], Reply::Done(None)).await, Ok(false));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_event_that_a_cancel_passes_over_is_noted_and_the_first_release_cannot_drop_the_cancel()
+{
+    on_each(async |pool| {
+        let agency = open(&pool, only(|it| it.wait(visa("visa").timeout(THREE_DAYS)))).await;
+        agency.start(&agency.trips, "a").await;
+        run(
+            &pool,
+            "INSERT INTO ferrybus_saga_events SELECT 'e', name, event, key, not_before, 1, origin
+            FROM ferrybus_saga_waits JOIN (SELECT origin FROM ferrybus_sagas) AS any_bytes ON true",
+        )
+        .await;
+        assert!(agency.cancel("a").await);
+        assert_eq!(count(&pool, "ferrybus_sagas WHERE progress LIKE '[2,{%'").await, 1);
+        let _running = agency.orchestrate(&agency.trips);
+        agency.reaches("a", Status::Aborted).await;
+        agency.notes("late", 1).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_cancel_and_a_schedule_wait_for_another_writer_in_a_plain_transaction() {
+    on_each(async |pool| {
+        let agency = open(&pool, only(|it| it.wait(visa("visa").timeout(THREE_DAYS)))).await;
+        Schedules::open(pool.clone()).await.unwrap();
+        agency.start(&agency.trips, "a").await;
+        for cancels in [true, false] {
+            let (mut other, mut tx) = (pool.begin().await.unwrap(), pool.begin().await.unwrap());
+            effect(&mut other, "first").await.unwrap();
+            let writing = async {
+                match cancels {
+                    true => agency.trips.cancel(&mut tx, "a").await.map(drop),
+                    false => {
+                        tx.schedule_message("k", SystemTime::now(), &NEWS, Message::default()).await
+                    }
+                }
+            };
+            let committing = async {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                other.commit().await.unwrap();
+            };
+            tokio::join!(writing, committing).0.unwrap();
+            tx.commit().await.unwrap();
+        }
     })
     .await;
 }

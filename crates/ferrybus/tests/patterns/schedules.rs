@@ -184,14 +184,14 @@ async fn missed_runs_outlast_a_restart_and_follow_their_policy() {
 }
 
 #[tokio::test]
-async fn a_recurring_message_that_is_moved_into_the_past_fires_once() {
+async fn a_run_that_is_moved_into_the_past_fires_once_and_not_at_its_old_time() {
     on_each(async |pool| {
         let office = Office::open(&pool).await;
-        office.add("yearly", Cron::new("0 0 0 1 1 * 2001-2020,2100", "UTC").unwrap()).await;
+        office.add("yearly", Cron::new("0 0 0 1 1 * 2001-2020,2100,2101", "UTC").unwrap()).await;
         assert!(office.schedules.reschedule("yearly", new_year(2000)).await.unwrap());
         let _running = office.scheduler();
         let due = async || office.schedules.list("", "").await.unwrap()[0].due;
-        eventually("the run", async || due().await == new_year(2100)).await;
+        eventually("the run", async || due().await == new_year(2101)).await;
         assert_eq!(count(&pool, "ferrybus_outbox").await, 1);
     })
     .await;

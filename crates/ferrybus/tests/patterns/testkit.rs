@@ -121,6 +121,12 @@ fn an_arm_that_no_run_takes_is_found() {
 }
 
 #[test]
+#[should_panic(expected = "no run reaches the `abort` of `denied?`")]
+fn an_abort_that_no_run_takes_is_found() {
+    with_visas(&trip_with_visa(), &[Some("1A")]).fail_each_step(|_| ());
+}
+
+#[test]
 #[should_panic(expected = "the event has the key \"other\", and the instance waits for \"a\"")]
 fn an_event_that_could_never_end_its_wait_is_found() {
     let visa = |_: &mut _, _: &Trip| Visa { trip: "other".into(), seat: None };

@@ -5,6 +5,7 @@ use ferrybus_database::{Database, Statement};
 use sqlx::Transaction;
 
 use crate::id::check_id;
+use crate::lock::lock_for_writing;
 use crate::saga::instance::{BY_ID, Locked, from_json};
 use crate::saga::machine::{Cancel, Input};
 use crate::saga::shape;
@@ -21,6 +22,7 @@ pub(super) async fn cancel<DB: Database>(
     by: &str,
 ) -> Result<bool> {
     check_id("a saga", id)?;
+    lock_for_writing::<DB>(tx, "UPDATE ferrybus_sagas SET entries = 0 WHERE false").await?;
     let found = Locked::find(tx, BY_ID, |statement| statement.text(saga).text(id)).await?;
     let mut instance = found.ok_or_else(|| missing(saga, id))?;
     if instance.machine.ends_undone() {

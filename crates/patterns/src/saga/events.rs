@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::id::check_id;
 use crate::inbox::Inbox;
 use crate::saga::instance::{BY_UID, IF_FREE, Locked, begin_turn};
-use crate::saga::plan::{EventType, Keeper, Plan};
+use crate::saga::plan::{EventSink, EventType, Plan};
 use crate::saga::{waits, wire};
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
@@ -25,22 +25,22 @@ pub(super) fn consumer<DB: Database>(
     bus: &Bus,
     inbox: &Inbox<DB>,
     plans: &[Arc<Plan>],
-) -> Option<Consumer<Keeper>> {
+) -> Option<Consumer<EventSink>> {
     let mut types = HashSet::new();
     let awaited = plans.iter().flat_map(|plan| plan.awaited());
     let awaited =
         Vec::from_iter(awaited.filter(|it| types.insert((it.topic.name(), it.name, it.version))));
     let shared = Arc::<[_]>::from(plans);
     let handler = inbox.handler(keep::<DB>);
-    let keeper = Keeper(Arc::new(move |kind, cx| handler((kind, shared.clone()), cx)));
-    let consumer = bus.consumer(&wire::event_group_of(plans[0].name)).state(keeper);
+    let sink = EventSink(Arc::new(move |kind, cx| handler((kind, shared.clone()), cx)));
+    let consumer = bus.consumer(&wire::event_group_of(plans[0].name)).state(sink);
     (!awaited.is_empty()).then(|| awaited.iter().fold(consumer, |all, it| (it.subscribe)(all)))
 }
 
 async fn keep<DB: Database>(
     (kind, plans): (EventType, Arc<[Arc<Plan>]>),
     tx: &mut Transaction<'static, DB>,
-    cx: Context<Keeper>,
+    cx: Context<EventSink>,
 ) -> HandlerResult {
     let (saga, payload, mut found) = (plans[0].name, cx.message().body(), BTreeSet::new());
     for awaited in
@@ -58,7 +58,7 @@ async fn keep<DB: Database>(
     if check_id("an event", &key).is_err() {
         return Ok(());
     }
-    if let Some(uid) = waits::keep::<DB>(tx, [saga, &event, &key], payload).await?
+    if let Some(uid) = waits::keep::<DB>(tx, saga, &event, &key, payload).await?
         && let Some(instance) = Locked::find(tx, BY_UID, |it| it.text(saga).text(&*uid)).await?
     {
         tracing::warn!(saga, uid, event, "an event came after its wait had ended");
@@ -72,14 +72,15 @@ pub(super) struct Matcher<'a, DB: Database> {
     connections: &'a Connections<DB>,
     plans: &'a [Arc<Plan>],
     next_sweep: Instant,
-    /// The instances that could not move lately, and since when.
-    failing: (HashSet<String>, Instant),
+    /// The instances that have failed to move since `failing_since`.
+    failing: HashSet<String>,
+    failing_since: Instant,
 }
 
 impl<'a, DB: Database> Matcher<'a, DB> {
     pub fn new(connections: &'a Connections<DB>, plans: &'a [Arc<Plan>]) -> Self {
         let now = Instant::now();
-        Self { connections, plans, next_sweep: now, failing: (HashSet::new(), now) }
+        Self { connections, plans, next_sweep: now, failing: HashSet::new(), failing_since: now }
     }
 
     /// Returns whether any instance moved.
@@ -91,22 +92,22 @@ impl<'a, DB: Database> Matcher<'a, DB> {
                 self.next_sweep = Instant::now();
             }
         }
-        if self.failing.1.elapsed() > FAILURE_PAUSE {
-            self.failing = (HashSet::new(), Instant::now());
+        if self.failing_since.elapsed() > FAILURE_PAUSE {
+            (self.failing, self.failing_since) = (HashSet::new(), Instant::now());
         }
         if !waits::settle(self.connections, saga).await? {
             return Ok(false);
         }
         for plan in self.plans {
             for uid in waits::matched(self.connections, plan).await? {
-                if self.failing.0.contains(&uid) {
+                if self.failing.contains(&uid) {
                     continue;
                 }
                 match in_time(self.deliver_to(plan, &uid)).await {
                     Ok(moved) => has_moved |= moved,
                     Err(error) => {
                         tracing::warn!(%error, saga, uid, "a saga cannot take its event yet");
-                        self.failing.0.insert(uid);
+                        self.failing.insert(uid);
                     }
                 }
             }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use sqlx::Transaction;
 
 use crate::outbox::OutboxExt;
-use crate::saga::machine::{Cancel, Effects, Input, Machine, Note, Outgoing};
+use crate::saga::machine::{Cancel, Input, Machine, Note, Outgoing};
 use crate::saga::plan::{Due, Plan};
 use crate::saga::{waits, wire};
 
@@ -61,6 +61,20 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
         .map_err(|cause| Error::new(ErrorKind::Format, format!("cannot read a saga: {cause}")))
 }
 
+/// Format 2 is `[2, {...}]`. A running process of the first release cannot read that, and so leaves
+/// the instance whole.
+fn write_progress(machine: &Machine) -> Result<String> {
+    if machine.needs_format_2() { to_json(&(2, machine)) } else { to_json(machine) }
+}
+
+fn read_progress(json: &str) -> Result<Machine> {
+    if json.starts_with("[2,") {
+        from_json::<(u8, _)>(json).map(|it| it.1)
+    } else {
+        from_json(json)
+    }
+}
+
 pub(crate) struct Locked {
     pub uid: String,
     pub name: String,
@@ -80,7 +94,7 @@ impl Locked {
     ) -> Result<Option<Self>> {
         let statement = values(Statement::new(DB::dialect(tx).pick(sql[0], sql[1])));
         let Some(row) = statement.on::<DB>(tx).await?.pop() else { return Ok(None) };
-        let mut machine: Machine = from_json(&row.string(4)?)?;
+        let mut machine = read_progress(&row.string(4)?)?;
         machine.data = row.string(5)?;
         Ok(Some(Self {
             uid: row.string(0)?,
@@ -130,7 +144,8 @@ impl Locked {
         let signal = self.signal.as_ref().map(to_json).transpose()?;
         let update =
             Statement::new(sql).text(&*self.uid).number(self.entries).text(signal.as_deref());
-        let update = update.text(self.machine.status().as_str()).text(&*to_json(&self.machine)?);
+        let update =
+            update.text(self.machine.status().as_str()).text(&*write_progress(&self.machine)?);
         update.on::<DB>(tx).await.map(drop)
     }
 
@@ -149,40 +164,44 @@ impl Locked {
         tx: &mut Transaction<'_, DB>,
         plan: &Plan,
     ) -> Result<bool> {
-        let is_spoken_for = self.signal.is_some() || self.machine.cancel != Cancel::No;
-        if is_spoken_for || self.machine.listening_place().is_none() {
+        let is_signalled = self.signal.is_some() || self.machine.cancel != Cancel::No;
+        if is_signalled || self.machine.listening_place().is_none() {
             return Ok(false);
         }
         let Some((id, payload)) = waits::find_event::<DB>(tx, &self.uid).await? else {
             return Ok(false);
         };
-        if self.step(tx, plan, Input::Event(payload)).await?.has_taken_event {
-            waits::delete_event(&id).on::<DB>(tx).await?;
-        }
-        Ok(true)
+        self.machine.held_event = Some(id);
+        self.advance(tx, plan, Input::Event(payload)).await.map(|()| true)
     }
 
     /// Stores the new state, its history, its command or its wait, and its deadline.
     pub async fn advance<DB: Database>(
-        mut self,
-        tx: &mut Transaction<'_, DB>,
-        plan: &Plan,
-        input: Input,
-    ) -> Result<()> {
-        self.step(tx, plan, input).await.map(drop)
-    }
-
-    async fn step<DB: Database>(
         &mut self,
         tx: &mut Transaction<'_, DB>,
         plan: &Plan,
         input: Input,
-    ) -> Result<Effects> {
+    ) -> Result<()> {
         let (is_reply, listened) =
             (matches!(input, Input::Reply(..)), self.machine.listening_place());
+        let held = self.machine.held_event.clone();
         let mut effects = self.machine.advance(plan, input);
+        if let Some(id) = held.as_ref().filter(|_| effects.has_taken_event) {
+            waits::delete_event(id).on::<DB>(tx).await?;
+        }
         let listening = self.machine.listening_place();
         if let Some(place) = listened.filter(|_| listened != listening) {
+            if held.is_none() && waits::find_event::<DB>(tx, &self.uid).await?.is_some() {
+                tracing::warn!(
+                    saga = self.name,
+                    uid = self.uid,
+                    "a wait has ended without its event"
+                );
+                let detail = "its event had come, and was not taken".to_owned();
+                effects
+                    .notes
+                    .insert(0, Note { step: plan.steps[place].name, what: "late", detail });
+            }
             waits::close(&self.uid, place, effects.has_taken_event).on::<DB>(tx).await?;
         }
         if let Some((place, (event, key))) = listening.zip(effects.listens_for.as_ref()) {
@@ -223,7 +242,7 @@ impl Locked {
             .text(self.machine.status().as_str())
             .text(self.machine.step_name(plan))
             .number(i64::from(self.machine.failures))
-            .text(&*to_json(&self.machine)?)
+            .text(&*write_progress(&self.machine)?)
             .text(&*self.machine.data)
             .number(self.entries)
             // Rounded up, so that it is never early.
@@ -231,7 +250,7 @@ impl Locked {
             .number(time.map(|time| millis(time) + 1))
             .on::<DB>(tx)
             .await
-            .map(|_| effects)
+            .map(drop)
     }
 
     /// A resend is the same message whichever program sends it, so that an inbox knows it.

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrybus_runtime::{Bus, GroupStatus};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::saga::plan::Plan;
 use crate::saga::wire;
 
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
+const IDLE_CHECK: Duration = Duration::from_millis(100);
 /// A busy queue may never be seen empty. Where its age is unknown, deadlines wait at most so long.
 const LONGEST_GUESS: Duration = Duration::from_secs(600);
 
@@ -66,12 +67,13 @@ impl<'a> Lag<'a> {
     }
 
     /// A count may cost money, so this is only for when a deadline is held back.
-    pub async fn check(&mut self) {
+    /// `idle` ends once this process holds no event, which a backlog may leave out.
+    pub async fn check(&mut self, idle: impl Future) {
         if self.checked_at.is_some_and(|at| at.elapsed() < CHECK_PERIOD) {
             return;
         }
-        for progress in &mut self.topics {
-            let asked_at = Instant::now();
+        let (asked_at, mut lags) = (Instant::now(), Vec::new());
+        for progress in &self.topics {
             let lag = match self.bus.group_status(progress.topic, &self.group).await {
                 Ok(GroupStatus { oldest: Some(time), .. }) => {
                     Some(time.elapsed().unwrap_or_default())
@@ -81,7 +83,11 @@ impl<'a> Lag<'a> {
                 // Nothing waits, or this broker or this login will never tell.
                 _ => Some(Duration::ZERO),
             };
-            progress.note(lag, asked_at);
+            lags.push(lag);
+        }
+        let is_idle = timeout(IDLE_CHECK, idle).await.is_ok();
+        for (progress, lag) in self.topics.iter_mut().zip(lags) {
+            progress.note(lag.filter(|lag| is_idle || !lag.is_zero()), asked_at);
         }
         self.checked_at = Some(Instant::now());
     }

@@ -11,6 +11,7 @@ use futures_util::future::{join_all, select_all};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::{Pool, Transaction};
+use tokio::time::timeout;
 
 use crate::id::check_id;
 use crate::inbox::Inbox;
@@ -98,7 +99,7 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
                 return Ok(false);
             }
             let (name, version, machine) = (plan.name.to_owned(), plan.version, Machine::new(data));
-            let instance = Locked {
+            let mut instance = Locked {
                 uid,
                 name,
                 version,
@@ -188,7 +189,7 @@ impl<DB: Database, D> Orchestrator<DB, D> {
         let caught_up = join_all(consumers.iter().map(|it| it.idle_for(CAUGHT_UP_AFTER)));
         let is_stopped = tokio::select! {
             _ = &mut stop => true,
-            _ = tokio::time::timeout(LONGEST_CATCHING_UP, caught_up) => false,
+            _ = timeout(LONGEST_CATCHING_UP, caught_up) => false,
         };
         if is_stopped {
             return stop_all(consumers).await;
@@ -199,7 +200,8 @@ impl<DB: Database, D> Orchestrator<DB, D> {
         loop {
             let is_receiving = consumers.iter().all(|it| it.ready().now_or_never().is_some());
             let moving = async {
-                let has_fired = timers.fire_due(is_receiving).await?;
+                let idle = consumers[0].idle_for(Duration::ZERO);
+                let has_fired = timers.fire_due(is_receiving, idle).await?;
                 let Some(matcher) = &mut matcher else { return Ok::<_, Error>(has_fired) };
                 Ok(matcher.deliver().await? || has_fired)
             };

@@ -26,20 +26,20 @@ const SWEEP: &str = "DELETE FROM ferrybus_saga_answers WHERE expires_at < {now} 
     (SELECT command_id FROM ferrybus_saga_answers WHERE expires_at < {now} LIMIT 1000) RETURNING expires_at";
 const RUNNING: &str = "running";
 const FORBIDDEN: &str = "forbidden";
-/// Its `reply` is a `Promise`.
+/// Its `reply` is a `DeferredReply`.
 const LATER: &str = "later";
 /// Its compensation came while it was `later`.
 const WITHDRAWN: &str = "withdrawn";
 
 /// What an answer that comes later needs of its command.
 #[derive(Serialize, Deserialize)]
-struct Promise {
+struct DeferredReply {
     saga: String,
     command: String,
     correlation_id: Option<String>,
 }
 
-impl Promise {
+impl DeferredReply {
     fn of<C: Command>(saga: &str, command: &Message) -> Result<String> {
         let correlation_id = command.correlation_id().map(str::to_owned);
         to_json(&Self { saga: saga.to_owned(), command: C::NAME.to_owned(), correlation_id })
@@ -195,8 +195,8 @@ impl<DB: Database> Participant<DB> {
                             }
                         };
                         let Some((outcome, json)) = answer else {
-                            let promise = Promise::of::<C>(saga, message).permanent()?;
-                            keep(id, LATER, &promise).on::<DB>(tx).await?;
+                            let deferred = DeferredReply::of::<C>(saga, message).permanent()?;
+                            keep(id, LATER, &deferred).on::<DB>(tx).await?;
                             return admitted.commit().await;
                         };
                         keep(id, outcome.name(), &json).on::<DB>(tx).await?;
@@ -244,11 +244,11 @@ impl<DB: Database> Participant<DB> {
         if known.string(0)? != LATER {
             return Ok(false);
         }
-        let Promise { saga, command, correlation_id } = from_json(&known.string(1)?)?;
+        let DeferredReply { saga, command, correlation_id } = from_json(&known.string(1)?)?;
         if command != C::NAME {
             return Err(refuse(
                 ErrorKind::Config,
-                &format!("it is a `{command}`, and no `{}`", C::NAME),
+                &format!("it is a `{command}`, and not a `{}`", C::NAME),
             ));
         }
         keep(command_id, outcome.name(), &json).on::<DB>(tx).await?;

@@ -19,10 +19,11 @@ pub(crate) type Deadline = Ask<Due>;
 type KeyOfEvent = Box<dyn Fn(&[u8]) -> Result<String, BoxError> + Send + Sync>;
 /// An event's type and version.
 pub(crate) type EventType = (&'static str, u32);
-type Keep = dyn Fn(EventType, Context<Keeper>) -> BoxFuture<'static, HandlerResult> + Send + Sync;
+type Keep =
+    dyn Fn(EventType, Context<EventSink>) -> BoxFuture<'static, HandlerResult> + Send + Sync;
 
 /// Stores an event for the waits of a saga.
-pub(crate) struct Keeper(pub Arc<Keep>);
+pub(crate) struct EventSink(pub Arc<Keep>);
 
 pub(crate) fn read<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T, BoxError> {
     serde_json::from_slice(json).map_err(|cause| format!("cannot read {what}: {cause}").into())
@@ -112,7 +113,7 @@ pub(crate) struct Awaited {
     pub key_of_event: KeyOfEvent,
     pub on_event: Option<Absorb>,
     /// Adds its handler, which needs its type.
-    pub subscribe: fn(Consumer<Keeper>) -> Consumer<Keeper>,
+    pub subscribe: fn(Consumer<EventSink>) -> Consumer<EventSink>,
 }
 
 impl Awaited {

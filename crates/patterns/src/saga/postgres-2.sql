@@ -11,7 +11,7 @@ CREATE TABLE ferrybus_saga_waits (
     -- It takes no event that arrived before this.
     not_before bigint NOT NULL,
     is_live    bigint NOT NULL,
-    -- 1 until a look has found no event for it.
+    -- 1 until a poll has found no event for it.
     is_new     bigint NOT NULL,
     PRIMARY KEY (uid, place)
 );
@@ -26,7 +26,7 @@ CREATE TABLE ferrybus_saga_events (
     event      text NOT NULL,
     key        text NOT NULL,
     arrived_at bigint NOT NULL,
-    -- 1 until a look has found no wait for it.
+    -- 1 until a poll has found no wait for it.
     is_new     bigint NOT NULL,
     payload    bytea NOT NULL
 );

@@ -11,7 +11,7 @@ CREATE TABLE ferrybus_saga_waits (
     -- It takes no event that arrived before this.
     not_before INTEGER NOT NULL,
     is_live    INTEGER NOT NULL,
-    -- 1 until a look has found no event for it.
+    -- 1 until a poll has found no event for it.
     is_new     INTEGER NOT NULL,
     PRIMARY KEY (uid, place)
 ) STRICT;
@@ -26,7 +26,7 @@ CREATE TABLE ferrybus_saga_events (
     event      TEXT NOT NULL,
     key        TEXT NOT NULL,
     arrived_at INTEGER NOT NULL,
-    -- 1 until a look has found no wait for it.
+    -- 1 until a poll has found no wait for it.
     is_new     INTEGER NOT NULL,
     payload    BLOB NOT NULL
 ) STRICT;

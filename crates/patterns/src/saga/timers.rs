@@ -54,6 +54,11 @@ struct Check {
     has_pinged: bool,
 }
 
+struct DueInstance {
+    uid: String,
+    awaits_event: bool,
+}
+
 pub(super) struct Timers<'a, DB: Database> {
     connections: &'a Connections<DB>,
     bus: &'a Bus,
@@ -69,8 +74,9 @@ impl<'a, DB: Database> Timers<'a, DB> {
         Self { connections, bus, plans, hold, checked: None, lag }
     }
 
-    /// Returns whether any instance moved. `gets_replies` says whether their consumer is receiving.
-    pub async fn fire_due(&mut self, gets_replies: bool) -> Result<bool> {
+    /// Returns whether any instance moved. `gets_replies` says whether their consumer is receiving,
+    /// and `idle` ends once that of events holds none.
+    pub async fn fire_due(&mut self, gets_replies: bool, idle: impl Future) -> Result<bool> {
         self.connections.require_primary().await?;
         let mut due = Vec::new();
         for plan in self.plans {
@@ -79,16 +85,16 @@ impl<'a, DB: Database> Timers<'a, DB> {
         let is_up = gets_replies && self.can_send(!due.is_empty()).await?;
         self.hold.note(is_up, Instant::now());
         let (with_timers, mut has_fired) = (self.hold.is_over(Instant::now()), false);
-        if with_timers && due.iter().any(|(_, (_, awaits_event))| *awaits_event) {
-            self.lag.check().await;
+        if with_timers && due.iter().any(|(_, oldest)| oldest.awaits_event) {
+            self.lag.check(idle).await;
         }
         for (plan, oldest) in due {
             // An operator's word needs no broker.
-            let next = match with_timers && !oldest.1 {
+            let next = match with_timers && !oldest.awaits_event {
                 true => Some(oldest),
                 false => self.oldest_due(plan, with_timers, self.lag.known()).await?,
             };
-            let Some((uid, _)) = next else { continue };
+            let Some(DueInstance { uid, .. }) = next else { continue };
             match in_time(self.fire_one(plan, with_timers)).await {
                 Ok(fired) => has_fired |= fired,
                 Err(error) => {
@@ -122,20 +128,22 @@ impl<'a, DB: Database> Timers<'a, DB> {
         Ok(self.checked.insert(check).is_up)
     }
 
-    /// Returns its uid, and whether it waits for an event. On SQLite, a look must not take the write lock.
+    /// On SQLite, a look must not take the write lock.
     async fn oldest_due(
         &self,
         plan: &Plan,
         with_timers: bool,
         lag: Duration,
-    ) -> Result<Option<(String, bool)>> {
+    ) -> Result<Option<DueInstance>> {
         let sql = "SELECT uid, waits FROM (
                 SELECT *, (SELECT count(*) FROM ferrybus_saga_waits AS w WHERE w.uid = ferrybus_sagas.uid AND is_live = 1) AS waits
                 FROM ferrybus_sagas WHERE name = $1 AND version = $2 AND due_at <= {now}
             ) AS due WHERE signal IS NOT NULL OR $3 = 1 AND (due_at <= {now} - $4 OR waits = 0) ORDER BY due_at LIMIT 1";
         let rows =
             self.connections.run(of_plan(Statement::new(sql), plan, with_timers, lag)).await?;
-        rows.first().map(|row| Ok((row.string(0)?, row.number(1)? > 0))).transpose()
+        rows.first()
+            .map(|row| Ok(DueInstance { uid: row.string(0)?, awaits_event: row.number(1)? > 0 }))
+            .transpose()
     }
 
     async fn fire_one(&self, plan: &Plan, with_timers: bool) -> Result<bool> {

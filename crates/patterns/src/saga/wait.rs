@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::saga::plan::{
-    Awaited, Deadline, Due, Keeper, OnTimeout, Waiting, absorb, ask, change_data,
+    Awaited, Deadline, Due, EventSink, OnTimeout, Waiting, absorb, ask, change_data,
 };
 
 /// A step that waits for an event `E`, or only for a time. Add it with
@@ -65,8 +65,8 @@ fn decode<E: IntegrationEvent>(payload: &[u8]) -> Result<E, BoxError> {
         .map_err(|cause| format!("cannot read the event: {cause}").into())
 }
 
-fn subscribe<E: IntegrationEvent>(consumer: Consumer<Keeper>) -> Consumer<Keeper> {
-    consumer.on(|_: E, cx: Context<Keeper>| (cx.state().0)((E::NAME, E::VERSION), cx.clone()))
+fn subscribe<E: IntegrationEvent>(consumer: Consumer<EventSink>) -> Consumer<EventSink> {
+    consumer.on(|_: E, cx: Context<EventSink>| (cx.state().0)((E::NAME, E::VERSION), cx.clone()))
 }
 
 impl<D: Serialize + DeserializeOwned, E: IntegrationEvent> Wait<D, E> {

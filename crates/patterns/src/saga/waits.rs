@@ -1,7 +1,10 @@
 //! The rows of waits for events, and of the events that no wait has taken.
 //!
-//! Either may come first, and neither's transaction may see the other's. So each starts as new, and
-//! stays new until a look finds no partner for it. The later of two is therefore new when they meet.
+//! A wait and its event can commit in either order, without seeing each other. So each row is stored
+//! with `is_new`, which is cleared only by a poll that finds no match for it. The row that commits
+//! second therefore still has the flag, and polls need to join only the flagged rows.
+//!
+//! `+ 0` and `|| ''` keep SQLite off an index that would read every event or every instance.
 
 use std::time::Duration;
 
@@ -15,7 +18,7 @@ const EARLIEST: Duration = Duration::from_secs(31 * 86_400);
 
 macro_rules! pair {
     () => {
-        " w.name = e.name AND w.event = e.event AND w.key = e.key AND w.is_live = 1 AND e.arrived_at >= w.not_before "
+        " w.name = e.name AND w.event = e.event AND w.key = e.key AND w.is_live = 1 AND e.arrived_at + 0 >= w.not_before "
     };
 }
 
@@ -62,7 +65,7 @@ macro_rules! settle {
 
 /// An event stays for as long as an unfinished instance could take it.
 const SWEEP: &str = "DELETE FROM ferrybus_saga_events WHERE id IN (SELECT id FROM ferrybus_saga_events WHERE name = $1
-    AND arrived_at < coalesce((SELECT started_at FROM ferrybus_sagas WHERE name = $1
+    AND arrived_at < coalesce((SELECT started_at FROM ferrybus_sagas WHERE name || '' = $1
         AND status IN ('running', 'compensating', 'parked') ORDER BY uid LIMIT 1), {now}) - $2 LIMIT 1000) RETURNING 1";
 
 pub(super) fn open(uid: &str, place: usize, event: &str, key: &str) -> Statement {
@@ -90,7 +93,9 @@ pub(super) fn close(uid: &str, place: usize, has_its_event: bool) -> Statement {
 /// Stores an event. If nothing waits for it, returns the latest instance that has waited in vain.
 pub(super) async fn keep<DB: Database>(
     tx: &mut DB::Connection,
-    [saga, event, key]: [&str; 3],
+    saga: &str,
+    event: &str,
+    key: &str,
     payload: &[u8],
 ) -> Result<Option<String>> {
     let about = |sql| Statement::new(sql).text(saga).text(event).text(key);
@@ -127,7 +132,7 @@ pub(super) async fn settle<DB: Database>(
     connections: &Connections<DB>,
     saga: &str,
 ) -> Result<bool> {
-    // On SQLite, a look must not take the write lock.
+    // On SQLite, a poll must not take the write lock.
     if connections.run(Statement::new(HAS_NEW).text(saga)).await?.is_empty() {
         return Ok(false);
     }

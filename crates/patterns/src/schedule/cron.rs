@@ -55,7 +55,7 @@ pub struct Cron {
 
 impl Cron {
     /// `expression` has five fields, from the minute to the day of the week, or six with the second
-    /// in front. `zone` is an IANA name, such as `Europe/Berlin` or `UTC`.
+    /// in front. A seventh names years. `zone` is an IANA name, such as `Europe/Berlin` or `UTC`.
     ///
     /// # Errors
     /// `Config`, if either is wrong or the expression matches no day.
@@ -104,7 +104,7 @@ impl Cron {
         )
     }
 
-    fn next_after(&self, time: i64) -> Option<i64> {
+    pub(super) fn next_after(&self, time: i64) -> Option<i64> {
         let next = self.pattern.find_next_occurrence(&self.local(time)?, false).ok()?;
         Some(next.timestamp().as_millisecond())
     }
@@ -168,8 +168,7 @@ mod tests {
     fn a_late_look_in_a_repeated_hour_does_not_fire_a_fixed_time_twice() {
         let cron = Cron::new("30 2 * * *", "Europe/Berlin").unwrap().missed(Missed::Latest);
         let (run, next) = cron.step(at("10-30T00:30"), at("10-31T01:45"));
-        assert!(run >= Some(at("10-31T00:30")));
-        assert_eq!(next, Some(at("11-01T01:30")));
+        assert_eq!((run, next), (Some(at("10-31T00:30")), Some(at("11-01T01:30"))));
     }
 
     #[test]

@@ -41,7 +41,7 @@ pub trait ScheduleExt: sealed::Sealed {
         store::put::<Self::DB>(self.connection(), key, when.into(), topic, Ok(message))
     }
 
-    /// Moves a schedule's next run. A recurring one follows its expression from there on. Returns
+    /// Moves a schedule's next run. A recurring one goes on after the later of the two times. Returns
     /// `false` if the key has no schedule, as when it has fired already.
     fn reschedule(&mut self, key: &str, time: SystemTime) -> BoxFuture<'_, Result<bool>> {
         store::reschedule::<Self::DB>(self.connection(), key, time)

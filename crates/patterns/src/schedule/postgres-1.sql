@@ -5,6 +5,8 @@ CREATE TABLE ferrybus_schedules (
     due_at          bigint NOT NULL,
     -- When to look at it: at due_at, or later if it is behind or has an error.
     check_at        bigint NOT NULL,
+    -- The time that the next run had, if it has been moved.
+    moved_from      bigint,
     -- These three are NULL unless it recurs. `missed` is 'all', 'latest' or 'skip'.
     cron            text,
     zone            text,

@@ -27,10 +27,10 @@ macro_rules! due {
 }
 
 const READ: &str = "SELECT due_at, {now}, (SELECT outbox_id FROM ferrybus_outbox_limits), cron, zone, missed, topic,
-        is_ordered, partitions, retention_ms, allows_no_group, key, headers, payload
+        is_ordered, partitions, retention_ms, allows_no_group, key, headers, payload, moved_from
     FROM ferrybus_schedules WHERE name = $1";
 /// One that is behind goes to the back of the line, so that it holds up no other.
-const MOVE_ON: &str = "UPDATE ferrybus_schedules SET due_at = $2, error = NULL,
+const MOVE_ON: &str = "UPDATE ferrybus_schedules SET due_at = $2, moved_from = NULL, error = NULL,
     check_at = CASE WHEN $2 > {now} THEN $2 ELSE {now} END WHERE name = $1";
 const PUT_OFF: &str =
     "UPDATE ferrybus_schedules SET error = $2, check_at = {now} + 60000 WHERE name = $1";
@@ -70,7 +70,11 @@ impl Firing {
             return Ok(Self { run: Some((topic, dated(message, due, now), due)), next: None });
         };
         let cron = Cron::new(&expression, &row.string(4)?)?.missed(Missed::parse(&row.string(5)?)?);
-        let (time, next) = cron.step(due, now);
+        let (time, mut next) = cron.step(due, now);
+        // A run that was moved to an earlier time does not fire again at its old one.
+        if let Some(old) = row.optional_number(14)?.filter(|old| next <= Some(*old)) {
+            next = cron.next_after(old);
+        }
         if time != Some(due) {
             tracing::warn!(key, since = ?system_time(due), "a schedule's missed runs are skipped");
         }

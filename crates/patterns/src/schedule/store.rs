@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use super::cron::{Cron, Missed};
 use super::occurrence::template;
 use crate::id::check_id;
+use crate::lock::lock_for_writing;
 use crate::outbox::check_fits;
 
 /// A recurring one that is declared again as it was keeps its due time, and so its missed runs.
@@ -18,6 +19,7 @@ const PUT: &str = "INSERT INTO ferrybus_schedules AS old (name, due_at, check_at
     ON CONFLICT (name) DO UPDATE SET
         due_at = CASE WHEN old.cron = $3 AND old.zone = $4 THEN old.due_at ELSE $2 END,
         check_at = CASE WHEN old.cron = $3 AND old.zone = $4 THEN old.due_at ELSE $2 END,
+        moved_from = CASE WHEN old.cron = $3 AND old.zone = $4 THEN old.moved_from END,
         cron = $3, zone = $4, missed = $5, error = NULL, topic = $6, is_ordered = $7, partitions = $8,
         retention_ms = $9, allows_no_group = $10, key = $11, headers = $12, payload = $13";
 
@@ -107,6 +109,8 @@ pub(super) fn put<'a, DB: Database>(
     let (key, topic) = (key.to_owned(), topic.clone());
     let putting = async move {
         let message = message?;
+        lock_for_writing::<DB>(connection, "UPDATE ferrybus_schedules SET due_at = 0 WHERE false")
+            .await?;
         check_fits::<DB>(connection, &message).await?;
         let (due, columns) = match &when {
             When::At(time) => (due_at(*time), [None; 3]),
@@ -148,7 +152,8 @@ pub(super) fn reschedule<'a, DB: Database>(
     time: SystemTime,
 ) -> BoxFuture<'a, Result<bool>> {
     // A recurring one that went back in time would fire its past runs again.
-    let sql = "UPDATE ferrybus_schedules SET check_at = $2,
+    let sql =
+        "UPDATE ferrybus_schedules SET check_at = $2, moved_from = coalesce(moved_from, due_at),
                    due_at = CASE WHEN cron IS NOT NULL AND $2 < {now} THEN {now} ELSE $2 END
                WHERE name = $1 RETURNING 1";
     change::<DB>(connection, key, Statement::new(sql).text(key).number(due_at(time)))

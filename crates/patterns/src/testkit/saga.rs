@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::saga::machine::{Cancel, Input, Machine, Note, Outgoing};
-use crate::saga::plan::{Kind, Plan, PlannedStep};
+use crate::saga::plan::{Action, Kind, Plan, PlannedStep};
 use crate::saga::wire::Outcome;
 use crate::saga::{Command, Saga, Status};
 
@@ -30,7 +30,7 @@ pub enum Fault {
 
 /// How a run departs from the plain one at a step.
 #[derive(Clone, Copy)]
-enum Twist {
+enum Injection {
     Fault(Fault),
     /// Another of the events that were given for a wait.
     Event(usize),
@@ -136,8 +136,8 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
         for start in &self.starts {
             let (mut scripts, mut visited) = (VecDeque::from([Vec::new()]), HashSet::new());
             while let Some(script) = scripts.pop_front() {
-                let mut notes = Vec::new();
-                let checked = self.run(start, &script, &mut notes).and_then(|run| {
+                let (mut notes, mut path) = (Vec::new(), Vec::new());
+                let checked = self.run(start, &script, &mut notes, &mut path).and_then(|run| {
                     let passed = catch_unwind(AssertUnwindSafe(|| check(&run)));
                     passed.map(|()| run).map_err(|_| "its check failed, as shown above".to_owned())
                 });
@@ -145,38 +145,46 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
                     Ok(run) => runs.push(run),
                     Err(problem) => panic!("{}", report(plan, &script, &problem, &notes)),
                 }
-                let is_reached =
-                    |step: &PlannedStep| notes.iter().any(|note| note.step == step.name);
-                for (place, step) in plan.steps.iter().enumerate() {
-                    if is_reached(step) && visited.insert(place) {
-                        let extended = |twist| [&script[..], &[(place, twist)]].concat();
-                        scripts.extend(self.twists_at(step).into_iter().map(extended));
+                path.dedup();
+                // A step gets its faults once for each way that leads to it.
+                for (index, &place) in path.iter().enumerate() {
+                    if visited.insert(path[..=index].to_vec()) {
+                        let extended = |injection| [&script[..], &[(place, injection)]].concat();
+                        scripts.extend(
+                            self.injections_at(&plan.steps[place]).into_iter().map(extended),
+                        );
                     }
                 }
+                reached.extend(path);
             }
-            reached.extend(visited);
         }
         if let Some(place) = (0..plan.steps.len()).find(|place| !reached.contains(place)) {
-            let name = plan.steps[place].name;
-            panic!("no run reaches `{name}`; add data that leads there with `or`, or an `event`");
+            let PlannedStep { name, action, .. } = &plan.steps[place];
+            let what = if matches!(action, Action::Abort) { "the `abort` of " } else { "" };
+            panic!(
+                "no run reaches {what}`{name}`; add data that leads there with `or`, or an `event`"
+            );
         }
         runs
     }
 
-    fn twists_at(&self, step: &PlannedStep) -> Vec<Twist> {
-        let mut twists = Vec::new();
+    fn injections_at(&self, step: &PlannedStep) -> Vec<Injection> {
+        let mut injections = Vec::new();
         if step.command().is_some() {
-            twists.extend([Fault::Refused, Fault::CommandLost, Fault::ReplyLost].map(Twist::Fault));
+            injections.extend(
+                [Fault::Refused, Fault::CommandLost, Fault::ReplyLost].map(Injection::Fault),
+            );
         } else if let Some(event) = step.waiting().and_then(|it| it.event.as_ref()) {
-            twists.push(Twist::Fault(Fault::TimedOut));
-            twists.extend((1..self.events.get(event.name).map_or(0, Vec::len)).map(Twist::Event));
+            injections.push(Injection::Fault(Fault::TimedOut));
+            injections
+                .extend((1..self.events.get(event.name).map_or(0, Vec::len)).map(Injection::Event));
         }
         // But for `on_cancelled`, a cancel during a command does what a timeout does.
         let differs = step.command().is_some() && self.saga.0.on_cancelled.is_some();
         if step.kind == Kind::Reversible && (differs || step.waiting().is_some()) {
-            twists.push(Twist::Fault(Fault::Cancelled));
+            injections.push(Injection::Fault(Fault::Cancelled));
         }
-        twists
+        injections
     }
 
     fn make_event(&self, number: usize, machine: &Machine, world: &mut W) -> Result<Input, String> {
@@ -198,8 +206,9 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
     fn run(
         &self,
         (data, world): &(String, W),
-        script: &[(usize, Twist)],
+        script: &[(usize, Injection)],
         notes: &mut Vec<Note>,
+        path: &mut Vec<usize>,
     ) -> Result<Run<D, W>, String> {
         let (plan, mut pending) =
             (&*self.saga.0, HashMap::<_, _>::from_iter(script.iter().copied()));
@@ -217,25 +226,28 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
             }
             let effects = machine.advance(plan, std::mem::replace(&mut input, Input::Due));
             notes.extend(effects.notes);
-            let twist = machine.forward_place().and_then(|place| pending.remove(&place));
+            path.extend(effects.begun);
+            let injection = machine.forward_place().and_then(|place| pending.remove(&place));
             let Some(Outgoing { message, number, undoes, acts, .. }) = effects.outgoing else {
-                input = match twist {
-                    Some(Twist::Fault(Fault::TimedOut)) => Input::Due,
-                    Some(Twist::Fault(Fault::Cancelled)) => Input::Cancel,
-                    Some(Twist::Event(number)) => self.make_event(number, &machine, &mut world)?,
+                input = match injection {
+                    Some(Injection::Fault(Fault::TimedOut)) => Input::Due,
+                    Some(Injection::Fault(Fault::Cancelled)) => Input::Cancel,
+                    Some(Injection::Event(number)) => {
+                        self.make_event(number, &machine, &mut world)?
+                    }
                     _ => {
-                        pending.extend(machine.forward_place().zip(twist));
+                        pending.extend(machine.forward_place().zip(injection));
                         self.make_event(0, &machine, &mut world)?
                     }
                 };
                 continue;
             };
             let name = message.event_type().unwrap_or_default();
-            let (outcome, reply) = match twist {
-                Some(Twist::Fault(Fault::CommandLost)) => continue,
-                Some(Twist::Fault(Fault::Refused)) => {
+            let (outcome, reply) = match injection {
+                Some(Injection::Fault(Fault::CommandLost)) => continue,
+                Some(Injection::Fault(Fault::Refused)) => {
                     let is_for_good = |place: &usize| plan.steps[*place].remedy().is_some();
-                    pending.extend(acts.filter(is_for_good).zip(twist));
+                    pending.extend(acts.filter(is_for_good).zip(injection));
                     (Outcome::Refused, self.refusals.get(name).cloned())
                 }
                 _ if self.is_database_only
@@ -252,9 +264,9 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
                     (Outcome::Done, reply.clone())
                 }
             };
-            input = match twist {
-                Some(Twist::Fault(Fault::ReplyLost)) => Input::Due,
-                Some(Twist::Fault(Fault::Cancelled)) => Input::Cancel,
+            input = match injection {
+                Some(Injection::Fault(Fault::ReplyLost)) => Input::Due,
+                Some(Injection::Fault(Fault::Cancelled)) => Input::Cancel,
                 _ => Input::Reply(number, outcome, reply.unwrap_or("null".into())),
             };
         }
@@ -269,18 +281,20 @@ impl<'a, D: Serialize + DeserializeOwned, W: Clone> SagaTest<'a, D, W> {
         }
         let data = serde_json::from_str(&machine.data)
             .map_err(|cause| format!("its data is unreadable: {cause}"))?;
-        let fault = script.iter().rev().find_map(|(place, twist)| match twist {
-            Twist::Fault(fault) => Some((plan.steps[*place].name, *fault)),
-            Twist::Event(_) => None,
+        let fault = script.iter().rev().find_map(|(place, injection)| match injection {
+            Injection::Fault(fault) => Some((plan.steps[*place].name, *fault)),
+            Injection::Event(_) => None,
         });
         Ok(Run { fault, status: machine.status(), done, data, world })
     }
 }
 
-fn report(plan: &Plan, script: &[(usize, Twist)], problem: &str, notes: &[Note]) -> String {
-    let name = |(place, twist): &(usize, Twist)| match twist {
-        Twist::Fault(fault) => format!("{fault:?} at `{}`", plan.steps[*place].name),
-        Twist::Event(number) => format!("event {} at `{}`", number + 1, plan.steps[*place].name),
+fn report(plan: &Plan, script: &[(usize, Injection)], problem: &str, notes: &[Note]) -> String {
+    let name = |(place, injection): &(usize, Injection)| match injection {
+        Injection::Fault(fault) => format!("{fault:?} at `{}`", plan.steps[*place].name),
+        Injection::Event(number) => {
+            format!("event {} at `{}`", number + 1, plan.steps[*place].name)
+        }
     };
     let names = Vec::from_iter(script.iter().map(name)).join(" and ");
     let names = if names.is_empty() { "no fault" } else { &names };

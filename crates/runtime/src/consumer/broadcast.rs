@@ -16,17 +16,25 @@ use tokio_util::task::TaskTracker;
 
 use super::engine::Engine;
 use super::gaps::Gap;
-use crate::support::{Backoff, close_listener, within};
+use crate::support::{Backoff, close_listener, receive_from, within};
 
 /// What a message costs in memory beside its own bytes.
 const OVERHEAD_BYTES: usize = 256;
 
-/// What has been read, each with its topic's place.
+struct Received {
+    /// The index of its topic among the consumer's.
+    topic: usize,
+    message: Message,
+}
+
+/// The messages that have been read and not yet given to the engine.
 #[derive(Default)]
 struct Backlog {
-    messages: VecDeque<(usize, Message)>,
+    messages: VecDeque<Received>,
     bytes: usize,
+    /// How many the engine has been given, and how many of those it has finished.
     taken: u64,
+    finished: u64,
 }
 
 pub(super) struct Broadcast {
@@ -43,7 +51,8 @@ fn report_gap(engine: &Engine, topic: usize, cause: String) {
     let gap = Gap { topic: origin.topic.clone(), cause };
     let text = gap.to_string();
     origin.metrics.lost(None);
-    if engine.gaps.add(gap) {
+    // With no hook, nothing need wait for it.
+    if !engine.gaps.has_hooks() || engine.gaps.add(gap) {
         engine.status.report_gap(text);
     }
 }
@@ -78,8 +87,11 @@ impl Broadcast {
 
     fn take(&self, mut demand: Demand) -> Vec<Delivery> {
         let (mut backlog, mut deliveries) = (self.backlog.lock(), Vec::new());
+        if self.engine.gaps.has_untold() {
+            return deliveries;
+        }
         while demand.is_open()
-            && let Some((topic, message)) = backlog.messages.pop_front()
+            && let Some(Received { topic, message }) = backlog.messages.pop_front()
         {
             demand.take(&message);
             backlog.bytes -= message.size() + OVERHEAD_BYTES;
@@ -89,6 +101,19 @@ impl Broadcast {
         }
         deliveries
     }
+
+    fn finish(&self, count: usize) -> Vec<Result<()>> {
+        self.backlog.lock().finished += count as u64;
+        if self.engine.gaps.has_untold() {
+            self.engine.gaps.changed.notify_one();
+        }
+        vec![Ok(()); count]
+    }
+
+    fn is_drained(&self) -> bool {
+        let backlog = self.backlog.lock();
+        backlog.finished >= backlog.taken
+    }
 }
 
 #[async_trait]
@@ -96,10 +121,13 @@ impl Subscription for Broadcast {
     async fn receive(&self, demand: Demand) -> Result<Vec<Delivery>> {
         let (engine, mut backoff) = (&self.engine, Backoff::default());
         loop {
-            let failure = engine.gaps.tell(engine.settings.handler_timeout).await.err();
-            engine.status.report("run its `on_gap` hook", failure.as_ref());
-            if failure.is_some() {
-                backoff.wait().await;
+            // A message from before a gap must not be handled after the hook has reloaded.
+            if engine.gaps.has_untold() && self.is_drained() {
+                let failure = engine.gaps.tell(engine.settings.handler_timeout).await.err();
+                engine.status.report("run its `on_gap` hook", failure.as_ref());
+                if failure.is_some() {
+                    backoff.wait().await;
+                }
                 continue;
             }
             match self.take(demand) {
@@ -110,14 +138,14 @@ impl Subscription for Broadcast {
     }
 
     async fn acknowledge(&self, batch: &[Receipt]) -> Vec<Result<()>> {
-        vec![Ok(()); batch.len()]
+        self.finish(batch.len())
     }
 
     async fn bury(&self, batch: &[Burial]) -> Vec<Result<()>> {
         for Burial { topic, .. } in batch {
             report_gap(&self.engine, *topic, "a message failed for good, and was dropped".into());
         }
-        vec![Ok(()); batch.len()]
+        self.finish(batch.len())
     }
 
     async fn close(&self) {
@@ -136,7 +164,7 @@ struct Reader {
 
 impl Reader {
     async fn run(self, mut listener: Box<dyn Listener>, closing: CancellationToken) {
-        while let Some(received) = closing.run_until_cancelled(listener.receive()).await {
+        while let Some(received) = closing.run_until_cancelled(receive_from(&mut *listener)).await {
             match received {
                 Ok(messages) => self.keep(messages),
                 Err(error) => {
@@ -154,7 +182,7 @@ impl Reader {
         let (mut backlog, limit) = (self.backlog.lock(), self.engine.settings.prefetch_bytes);
         for message in messages {
             if backlog.bytes >= limit {
-                let mut topics = Vec::from_iter(backlog.messages.drain(..).map(|it| it.0));
+                let mut topics = Vec::from_iter(backlog.messages.drain(..).map(|it| it.topic));
                 topics.sort_unstable();
                 topics.dedup();
                 backlog.bytes = 0;
@@ -162,7 +190,7 @@ impl Reader {
                 topics.into_iter().for_each(|topic| report_gap(&self.engine, topic, cause.clone()));
             }
             backlog.bytes += message.size() + OVERHEAD_BYTES;
-            backlog.messages.push_back((self.place, message));
+            backlog.messages.push_back(Received { topic: self.place, message });
         }
         self.engine.gaps.changed.notify_one();
     }

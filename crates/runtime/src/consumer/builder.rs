@@ -295,8 +295,8 @@ impl<S: Send + Sync + 'static> Consumer<S> {
     }
 
     /// Calls `hook` when a [broadcast](Self::broadcast) consumer may have missed messages, once it
-    /// is listening again. No more messages are fetched until it has succeeded, and a failure is
-    /// tried again. Gaps of one topic that come together share a call.
+    /// is listening again and has finished the messages from before. No more are handled until it has
+    /// succeeded, and a failure is tried again. Gaps of one topic that come together share a call.
     pub fn on_gap<F, Fut>(mut self, hook: F) -> Self
     where
         F: FnOnce(Gap) -> Fut + Clone + Send + Sync + 'static,

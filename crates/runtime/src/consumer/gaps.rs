@@ -70,6 +70,14 @@ impl Gaps {
         is_new
     }
 
+    pub fn has_hooks(&self) -> bool {
+        !self.hooks.is_empty()
+    }
+
+    pub fn has_untold(&self) -> bool {
+        !self.untold.lock().is_empty()
+    }
+
     /// A gap leaves the list before its hooks run, so that one which opens meanwhile is told too.
     /// If this is dropped, the subscription is ending, and the next brings a gap of its own.
     pub async fn tell(&self, limit: Duration) -> Result<()> {

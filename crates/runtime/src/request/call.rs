@@ -114,7 +114,10 @@ impl<R: Request> Call<R> {
             let publishing = bus.enqueue(topic, message, cause);
             let refusal = async {
                 match publishing.await {
-                    Err(error) if error.kind() != ErrorKind::Timeout => error,
+                    Err(error) if error.kind() != ErrorKind::Timeout => {
+                        *is_sent = !is_refusal(&error);
+                        error
+                    }
                     // The broker has it, or may have.
                     _ => pending().await,
                 }
@@ -155,13 +158,22 @@ impl<R: Request> Call<R> {
             Some(wire::FAILURE) => {
                 let kind: String = from_json("failure", &reply)?;
                 let text =
-                    format!("the responder failed ({}); see its dead letters", kind.escape_debug());
+                    format!("it is among the responder's dead letters ({})", kind.escape_debug());
                 Err(Error::new(ErrorKind::Other, text))
             }
             // A plain client's reply has no type of ours.
             _ => from_json("reply", &reply).map(Ok),
         }
     }
+}
+
+/// Whether no queue can have the message. RabbitMQ says `Overloaded` even if only one of them is full.
+fn is_refusal(error: &Error) -> bool {
+    use ErrorKind::{Config, Denied, InvalidMessage, NoGroup, NotFound, OrderMismatch, TooLarge};
+    matches!(
+        error.kind(),
+        Config | Denied | InvalidMessage | NoGroup | NotFound | OrderMismatch | TooLarge
+    )
 }
 
 /// A plain client may send nothing where there is nothing to say.
@@ -186,6 +198,10 @@ impl<R: Request> IntoFuture for Call<R> {
             let mut is_sent = false;
             let answer = match self.exchange(&mut is_sent).await {
                 Ok(Some(reply)) => self.read(reply).await,
+                Ok(None) if !is_sent => {
+                    return Err(RequestError::NotSent(explain(self.explain_silence(is_sent))));
+                }
+                Err(error) if !is_sent => return Err(RequestError::NotSent(explain(error))),
                 Ok(None) => {
                     return Err(RequestError::Timeout(explain(self.explain_silence(is_sent))));
                 }

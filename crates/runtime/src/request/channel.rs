@@ -7,12 +7,13 @@ use ferrybus_core::adapter::{Adapter, Listener};
 use ferrybus_core::{Error, ErrorKind, Message, Result, Topic};
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use super::wire;
-use crate::support::{Backoff, close_listener, within};
+use crate::support::{Backoff, close_listener, receive_from, within};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -41,6 +42,8 @@ struct Shared {
 pub(crate) struct ReplyChannel {
     shared: Arc<Shared>,
     tasks: TaskTracker,
+    /// The bus's, since a caller's own may end sooner.
+    runtime: Handle,
     started: Once,
     _close_on_drop: DropGuard,
 }
@@ -62,18 +65,21 @@ impl ReplyChannel {
         topic: Topic,
         bus_closing: &CancellationToken,
         tasks: TaskTracker,
+        runtime: Handle,
     ) -> Self {
         let (closing, (state, waiting, wanted)) = (bus_closing.child_token(), Default::default());
         Self {
             _close_on_drop: closing.clone().drop_guard(),
             shared: Arc::new(Shared { adapter, topic, state, waiting, wanted, closing }),
             tasks,
+            runtime,
             started: Once::new(),
         }
     }
 
     pub(super) fn wait_for<'a>(&'a self, id: &'a str) -> Waiter<'a> {
-        self.started.call_once(|| drop(self.tasks.spawn(self.shared.clone().run())));
+        self.started
+            .call_once(|| drop(self.tasks.spawn_on(self.shared.clone().run(), &self.runtime)));
         let (sender, reply) = oneshot::channel();
         self.shared.waiting.lock().insert(id.into(), sender);
         Waiter { shared: &self.shared, id, reply }
@@ -164,7 +170,7 @@ impl Shared {
     async fn pass_on(&self, listener: &mut dyn Listener) -> Error {
         let correlation = wire::headers(&*self.adapter).correlation;
         loop {
-            let replies = match listener.receive().await {
+            let replies = match receive_from(listener).await {
                 Ok(replies) => replies,
                 Err(error) => return error,
             };

@@ -24,15 +24,19 @@ pub trait Request: IntegrationEvent {
 pub type Answer<R> = Result<Result<<R as Request>::Reply, <R as Request>::Error>, HandlerError>;
 
 /// Why a request has no reply. `E` is its [`Request::Error`].
+///
+/// After `Timeout` or `Failed` it **may have taken effect**, so repeat it only if it is idempotent.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum RequestError<E> {
     /// The responder answered with its error.
     Refused(E),
-    /// No reply came in time. The request **may have been handled**, and no handler starts on it from now on.
+    /// The broker has not stored it, so it is safe to repeat. The kind is `NoGroup` if nothing
+    /// consumes its topic.
+    NotSent(Error),
+    /// No reply came in time. No handler starts on it from now on, if the clocks agree.
     Timeout(Error),
-    /// The request was not sent, its handler failed for good, or the reply cannot be read. The kind
-    /// is `NoGroup` if nothing consumes its topic.
+    /// It was dead-lettered, its reply cannot be read, or the bus failed after sending it.
     Failed(Error),
 }
 
@@ -40,7 +44,7 @@ impl<E: fmt::Debug> fmt::Display for RequestError<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Refused(error) => write!(f, "the responder refused the request: {error:?}"),
-            Self::Timeout(error) | Self::Failed(error) => error.fmt(f),
+            Self::NotSent(error) | Self::Timeout(error) | Self::Failed(error) => error.fmt(f),
         }
     }
 }

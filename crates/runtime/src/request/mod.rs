@@ -10,4 +10,4 @@ pub use call::Call;
 pub(crate) use channel::ReplyChannel;
 pub use contract::{Answer, Request, RequestError};
 pub(crate) use responder::{report_failure, respond};
-pub(crate) use wire::reply_topic;
+pub(crate) use wire::{reply_topic, reply_topic_of};

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use ferrybus_core::envelope::set_in_order;
+use ferrybus_core::envelope::{DEADLINE, set_in_order};
 use ferrybus_core::{DeadLetter, Message, Result, Topic};
+use tokio::time::Instant;
 
 use super::contract::Request;
 use super::wire;
@@ -23,6 +24,13 @@ fn address<'a>(bus: &Bus, request: &'a Message) -> Option<&'a str> {
     request.headers().get_str(wire::headers(&*bus.shared.adapter).address)
 }
 
+fn check_address(bus: &Bus, address: &str) -> Result<()> {
+    match bus.shared.adapter.direct_replies() {
+        Some(direct) => direct.check_address(address),
+        None => wire::topic_at(address).map(drop),
+    }
+}
+
 pub(crate) async fn respond<Q, S, Fut, R>(
     handler: impl FnOnce(Q, Context<S>) -> Fut,
     request: Q,
@@ -33,11 +41,15 @@ where
     Fut: Future<Output = Result<Result<Q::Reply, Q::Error>, R>>,
     R: Into<HandlerError>,
 {
-    let (bus, message) = (cx.bus(), cx.message());
-    if address(bus, message).is_none() {
+    let (bus, message, began) = (cx.bus(), cx.message(), Instant::now());
+    let Some(address) = address(bus, message) else {
         let text =
             "the request has no address for its reply; send it with `request`, not `publish`";
         return Err(HandlerError::permanent(text));
+    };
+    check_address(bus, address).map_err(HandlerError::permanent)?;
+    if message.deadline().is_none() && message.headers().get(DEADLINE).is_some() {
+        return Err(HandlerError::permanent("the request's deadline is no time in RFC 3339"));
     } else if time_left(bus, message).is_none() {
         cx.incoming().received.origin.metrics.expired();
         tracing::warn!(id = message.id(), "a request is past its deadline, and is dropped");
@@ -47,7 +59,9 @@ where
         Ok(reply) => wire::reply(wire::REPLY, &reply),
         Err(error) => wire::reply(wire::REFUSAL, &error),
     };
-    match async { send(bus, cx.topic(), message, reply?).await }.await {
+    // It ends before the handler's timeout, at which the request would be handled again.
+    let limit = cx.handler_timeout().saturating_sub(began.elapsed()) / 10 * 9;
+    match within(limit, async { send(bus, cx.topic(), message, reply?).await }).await {
         Ok(()) => Ok(()),
         // Another attempt would repeat the handler's effects for a caller that has given up.
         Err(error) if error.is_temporary() => {
@@ -76,6 +90,7 @@ async fn send(bus: &Bus, topic: &Topic, request: &Message, reply: Message) -> Re
     let Some((address, limit)) = address(bus, request).zip(time_left(bus, request)) else {
         return Ok(());
     };
+    check_address(bus, address)?;
     let (adapter, mut reply) = (&*bus.shared.adapter, in_current_trace(reply).caused_by(request));
     Outgoing::pass_through(&bus.hooks, topic, &mut reply, Some(request));
     stamp(Some(bus.capabilities().system), topic, &mut reply, &bus.source);

@@ -15,6 +15,9 @@ use crate::rpc::Rpc;
 
 /// More than any listing here has.
 const PAGE_ROWS: u32 = 100_000;
+/// Artemis's words when a queue, such as a broadcast consumer's, goes while it is being listed.
+const GONE_MEANWHILE: &str = "is null";
+const LISTING_TRIES: usize = 20;
 
 pub(super) struct Artemis {
     peer: Arc<Peer>,
@@ -32,7 +35,7 @@ fn failure_from_text(text: &str) -> Error {
         ErrorKind::NotFound
     } else if says(&["AMQ229032", "AMQ229213"]) {
         ErrorKind::Denied
-    } else if says(&["not started", "is stopped"]) {
+    } else if says(&["not started", "is stopped", GONE_MEANWHILE]) {
         ErrorKind::Unavailable
     } else {
         ErrorKind::Other
@@ -86,7 +89,14 @@ impl Artemis {
         [field, operation, value]: [&str; 3],
     ) -> Result<Vec<Value>> {
         let filter = json!({"field": field, "operation": operation, "value": value}).to_string();
-        let text = self.order(listing, json!([filter, 1, PAGE_ROWS])).await?;
+        let mut tries = 1..LISTING_TRIES;
+        let text = loop {
+            match self.order(listing, json!([filter, 1, PAGE_ROWS])).await {
+                Err(error)
+                    if error.to_string().contains(GONE_MEANWHILE) && tries.next().is_some() => {}
+                listed => break listed?,
+            }
+        };
         let mut page: Value =
             serde_json::from_str(text.as_str().unwrap_or_default()).map_err(unreadable)?;
         serde_json::from_value(page["data"].take()).map_err(unreadable)

@@ -59,7 +59,7 @@ async function showList(after) {
  * @param {string} done
  * @param {string} success
  */
-function conclude(change, done, success) {
+function reportOutcome(change, done, success) {
   const end = (/** @type {string} */ outcome, isFailure = false) => {
     confirmation.close();
     cancellation.close();
@@ -94,12 +94,12 @@ async function showDetail() {
   byId('confirm-form').onsubmit = (event) => {
     event.preventDefault();
     const asked = { saga, id, updated: shown.updated, verdict: byId('verdict', HTMLSelectElement).value, visitor: visitor() };
-    conclude(call('resume', asked), 'resumed', `Resumed ${saga} ${id}. An orchestrator moves it on from here.`);
+    reportOutcome(call('resume', asked), 'resumed', `Resumed ${saga} ${id}. An orchestrator moves it on from here.`);
   };
   byId('cancel-saga').hidden = shown.status !== 'running' && shown.status !== 'parked';
   byId('cancel-form').onsubmit = (event) => {
     event.preventDefault();
-    conclude(call('cancel-saga', { saga, id, visitor: visitor() }), 'cancelled', `Cancelled ${saga} ${id}. An orchestrator undoes its steps.`);
+    reportOutcome(call('cancel-saga', { saga, id, visitor: visitor() }), 'cancelled', `Cancelled ${saga} ${id}. An orchestrator undoes its steps.`);
   };
   if (!drawer.open) drawer.showModal();
 }

@@ -5,5 +5,5 @@ mod state;
 mod tests;
 mod turn;
 
-pub(crate) use state::{Cancel, Effects, Input, Machine, Note, Outgoing};
+pub(crate) use state::{Cancel, Input, Machine, Note, Outgoing};
 pub use state::{Resume, Status};

@@ -109,6 +109,8 @@ pub(crate) struct Machine {
     pub(super) skipped: Vec<Range<usize>>,
     /// An event would end its wait.
     pub(super) is_listening: bool,
+    /// The stored event that `on_event` has failed on.
+    pub(crate) held_event: Option<String>,
     pub(crate) cancel: Cancel,
 }
 
@@ -149,8 +151,10 @@ pub(crate) struct Effects {
     pub due: Option<Due>,
     /// The type and the key of the event that it begins to wait for.
     pub listens_for: Option<(String, String)>,
-    /// The event of the input is in the data now.
+    /// The held event has ended its wait.
     pub has_taken_event: bool,
+    /// The places of the steps that it has begun, in order.
+    pub begun: Vec<usize>,
 }
 
 impl Machine {
@@ -194,6 +198,11 @@ impl Machine {
     pub(crate) fn ends_undone(&self) -> bool {
         self.cancel != Cancel::No
             || matches!(self.stage, Stage::Undo | Stage::Last | Stage::Aborted)
+    }
+
+    /// Whether it has what the first release would drop when it rewrites an instance.
+    pub(crate) fn needs_format_2(&self) -> bool {
+        self.cancel != Cancel::No || !self.skipped.is_empty()
     }
 
     pub(crate) fn skips(&self, place: usize) -> bool {

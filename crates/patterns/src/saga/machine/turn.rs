@@ -94,6 +94,7 @@ impl<'a> Turn<'a> {
     /// Starts on the present step, or on its remedy.
     fn begin(&mut self) -> Result<(), BoxError> {
         let Some(place) = self.machine.forward_place() else { return self.send() };
+        self.effects.begun.push(place);
         match &self.step().action {
             Action::Send(_) => self.send(),
             Action::Wait(waiting) => self.begin_wait(waiting),
@@ -128,11 +129,12 @@ impl<'a> Turn<'a> {
     }
 
     fn waiting(&self) -> Result<&'a Waiting, BoxError> {
-        Ok(self.step().waiting().ok_or("this step is no wait")?)
+        Ok(self.step().waiting().ok_or("this step is not a wait")?)
     }
 
     fn begin_wait(&mut self, waiting: &Waiting) -> Result<(), BoxError> {
         (self.machine.stage, self.machine.is_listening) = (Stage::Wait, false);
+        self.machine.held_event = None;
         let (due, mut words) = (waiting.deadlines[0](&self.machine.data)?, String::new());
         if let Some(event) = &waiting.event {
             let key = (event.key_of_data)(&self.machine.data)?;
@@ -190,6 +192,9 @@ impl<'a> Turn<'a> {
             return Err("this wait comes after the pivot, so it cannot be taken as refused".into());
         }
         self.note(outcome.name(), "");
+        // Otherwise a later wait would take the same event again.
+        self.effects.has_taken_event =
+            outcome == Outcome::Done && self.machine.held_event.is_some();
         if outcome == Outcome::Refused { self.give_up() } else { self.go_on() }
     }
 
