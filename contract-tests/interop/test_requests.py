@@ -53,7 +53,7 @@ def test_a_caller_cannot_have_its_reply_put_in_a_groups_queue(channel, namespace
     channel.basic_publish(f"{namespace}--prices", "", '{"article": "teapot"}', properties)
     properties, body = next_message(channel, dead)
     assert body == {"article": "teapot"}
-    assert "may be a group's" in str(properties.headers)
+    assert "may be a group's" in properties.headers["ferrybus-failure"]
 
 
 @pytest.mark.parametrize(

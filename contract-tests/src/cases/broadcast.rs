@@ -29,11 +29,13 @@ async fn every_instance_gets_each_message_from_its_start_on(t: Fixture) -> Resul
     t.has_listeners()?;
     for topic in [&ORDERS, &JOBS] {
         let (grouped, probes, messages) = (t.probe(), [t.probe(), t.probe()], numbered(5, 6));
-        let group = t.group(topic, GROUP).await?.on_raw(topic, grouped.accepting()).start().await?;
+        // The group starts last, so that the broker still has the early message.
+        let group = t.group(topic, GROUP).await?.on_raw(topic, grouped.accepting());
         t.publish(topic, &[keyed("early", "early:0")]).await?;
         let other = t.connect("").await?;
         let first = watcher(t.bus(), topic, &probes[0]).start().await?;
         let second = watcher(&other, topic, &probes[1]).start().await?;
+        let group = group.start().await?;
         t.publish(topic, &messages).await?;
         try_join_all(probes.iter().map(|probe| probe.count(messages.len()))).await?;
         grouped.count(1 + messages.len()).await?;

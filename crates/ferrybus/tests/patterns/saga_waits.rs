@@ -396,6 +396,7 @@ async fn a_cancel_and_a_schedule_wait_for_another_writer_in_a_plain_transaction(
         let agency = open(&pool, only(|it| it.wait(visa("visa").timeout(THREE_DAYS)))).await;
         Schedules::open(pool.clone()).await.unwrap();
         agency.start(&agency.trips, "a").await;
+        let pool = crate::widened(&pool, 2).await;
         for cancels in [true, false] {
             let (mut other, mut tx) = (pool.begin().await.unwrap(), pool.begin().await.unwrap());
             effect(&mut other, "first").await.unwrap();
