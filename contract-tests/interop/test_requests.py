@@ -64,10 +64,8 @@ def test_a_caller_cannot_have_its_reply_put_in_a_groups_queue(channel, namespace
     ],
 )
 def test_pika_answers_ferrybus(channel, namespace, programs, url_of, headers, answer, output):
-    exchange, queue = f"rpc-{namespace}", channel.queue_declare("", exclusive=True).method.queue
-    channel.exchange_declare(exchange, "topic", durable=True)
-    channel.queue_bind(queue, exchange, "#")
-    url = f"{url_of('amqp')}&alias=prices:{exchange}"
+    queue = channel.queue_declare(f"rpc-{namespace}", exclusive=True).method.queue
+    url = f"{url_of('amqp')}&alias=prices:amq.default&routing_key=prices:{queue}"
     command = [programs / "examples/requests", url, "kettle"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as caller:
         request, body = next_message(channel, queue)

@@ -186,15 +186,19 @@ pub async fn run(Options { database, command }: Options) -> Result<()> {
         Command::Resume { saga, id, verdict, yes, operator } => {
             let instance = sagas.get(&saga, &id).await?;
             if !yes && !matches!(verdict, Verdict::Retry) && instance.status == Status::Parked {
-                say!("{}\nThis does not stop the command, if it is still queued.", line(&instance));
+                say!(
+                    "{}\nThis does not stop a command or an event that is on its way.",
+                    line(&instance)
+                );
                 confirm("answer in the service's place")?;
             }
             sagas.resume(&instance, verdict.into(), &operator.unwrap_or_else(login)).await?;
             Ok(writeln!(io::stdout(), "resumed; an orchestrator takes it from here")?)
         }
         Command::Cancel { saga, id, yes, operator } => {
-            if !yes {
-                say!("{}", line(&sagas.get(&saga, &id).await?));
+            let instance = sagas.get(&saga, &id).await?;
+            if !yes && matches!(instance.status, Status::Running | Status::Parked) {
+                say!("{}", line(&instance));
                 confirm("cancel it, and undo its steps")?;
             }
             cancel(&sagas, &saga, &id, &operator.unwrap_or_else(login)).await?;

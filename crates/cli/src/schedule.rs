@@ -1,9 +1,9 @@
 //! `ferrybus schedule`
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use ferrybus::schedule::{Scheduled, Schedules};
 use ferrybus::sqlx::Any;
@@ -37,12 +37,18 @@ enum Command {
     },
     /// Delete a schedule; it fails if the message has fired already
     Cancel { key: String },
-    /// Move a schedule's next run
+    /// Move a schedule's next run; a recurring one does not also fire at its old time
     Move {
         key: String,
         /// A time with its offset, such as 2030-01-31T09:00:00+01:00
-        time: jiff::Timestamp,
+        #[arg(value_parser = parse_time)]
+        time: SystemTime,
     },
+}
+
+fn parse_time(text: &str) -> Result<SystemTime> {
+    let time = text.parse::<jiff::Timestamp>().ok().and_then(|time| time.try_into().ok());
+    time.context("write a time with its offset, like 2030-01-31T09:00:00+01:00")
 }
 
 fn line(scheduled: &Scheduled, json: bool) -> String {
@@ -87,9 +93,7 @@ pub async fn run(Options { database, command }: Options) -> Result<()> {
             return list(&schedules, &prefix.unwrap_or_default(), json).await;
         }
         Command::Cancel { key } => (schedules.cancel(&key).await?, key, "cancelled"),
-        Command::Move { key, time } => {
-            (schedules.reschedule(&key, time.try_into()?).await?, key, "moved")
-        }
+        Command::Move { key, time } => (schedules.reschedule(&key, time).await?, key, "moved"),
     };
     let key = printable(key.as_bytes());
     ensure!(has_won, "{key} is not {outcome}: it has fired already, or was never scheduled");

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ferrybus::{Filter, Message, RetryPolicy};
 use ferrybus_contract_tests::{Fixture, JOBS, ORDERS};
+use lapin::ExchangeKind;
 
 use super::tampering::{Tamperer, find};
 use super::{channel, ready_count, send};
@@ -12,6 +13,7 @@ use super::{channel, ready_count, send};
 crate::native_cases!(
     a_consumer_never_widens_the_bindings_that_were_provisioned,
     a_group_binds_again_when_its_exchange_is_recreated,
+    a_broadcast_waits_for_the_owner_of_a_deleted_exchange,
     a_lost_binding_is_reported_where_provisioning_is_off,
     the_least_rights_suffice_where_a_passive_declare_needs_one,
 );
@@ -29,6 +31,27 @@ async fn a_consumer_never_widens_the_bindings_that_were_provisioned(t: Fixture) 
     }
     ensure!(ready_count(&channel, &format!("{name}--workers--main")).await? == 1);
     Ok(())
+}
+
+async fn a_broadcast_waits_for_the_owner_of_a_deleted_exchange(t: Fixture) -> Result<()> {
+    let (channel, name, probe) = (channel(&t).await?, format!("logs.{}", t.namespace()), t.probe());
+    let declare = || {
+        let (options, arguments) = Default::default();
+        channel.exchange_declare(name.as_str().into(), ExchangeKind::Topic, options, arguments)
+    };
+    declare().await?;
+    let bus = t.connect(&format!("alias=jobs:{name}")).await?;
+    let running =
+        bus.consumer("cache").broadcast().on_raw(&JOBS, probe.accepting()).start().await?;
+    channel.exchange_delete(name.as_str().into(), Default::default()).await?;
+    t.complaint(&bus, "provision it").await?;
+    // This would fail if the exchange had been made again as a fanout.
+    declare().await?;
+    t.complaint(&bus, "may have missed").await?;
+    send(&channel, &name, "info", "later", Default::default()).await?;
+    probe.text("later").await?;
+    running.stop().await?;
+    Ok(channel.exchange_delete(name.as_str().into(), Default::default()).await?)
 }
 
 /// Deletes the exchange under a running group, and has another group create it again.

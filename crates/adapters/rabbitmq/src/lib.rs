@@ -78,13 +78,17 @@ impl Adapter for RabbitMq {
 
     async fn sender(&self, topic: &Topic) -> Result<Box<dyn Sender>> {
         let (layout, exchange) =
-            (topology::layout(self, topic, None).await?, self.names.plain(topic.name()).into());
+            (topology::layout(self, topic, None).await?, self.names.plain(topic.name()));
         Ok(Box::new(TopicSender {
-            is_foreign: self.names.is_alias(&self.names.plain(topic.name())),
+            is_foreign: self.names.is_alias(&exchange),
             link: self.link.clone(),
             topic: topic.clone(),
             pattern: self.routing.pattern(topic).map(str::to_owned),
-            exchange,
+            exchange: if exchange == topology::DEFAULT_EXCHANGE {
+                "".into()
+            } else {
+                exchange.into()
+            },
             layout,
         }))
     }

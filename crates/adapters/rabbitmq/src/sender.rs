@@ -44,6 +44,9 @@ impl Sender for TopicSender {
         let unroutable = |_: &str| {
             if self.topic.allows_no_group() {
                 Ok(())
+            } else if self.is_foreign {
+                let advice = "no queue takes its routing key, which the URL's `routing_key` sets";
+                Err(errors::no_group(self.topic.name()).context(advice))
             } else {
                 Err(errors::no_group(self.topic.name()))
             }

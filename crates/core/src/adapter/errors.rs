@@ -5,7 +5,7 @@ use crate::{Error, ErrorKind, Topic};
 
 /// The topic does not exist, and may not be created.
 pub fn missing_topic(topic: &str) -> Error {
-    let advice = "provision it, or drop `provision=false` from the URL";
+    let advice = "provision it, or drop the `provision` option from the URL";
     Error::new(ErrorKind::NotFound, format!("topic `{topic}` does not exist; {advice}"))
 }
 

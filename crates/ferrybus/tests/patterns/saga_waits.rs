@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
+use ferrybus::adapter::Adapter;
+use ferrybus::format::TypeFrom;
 use ferrybus::saga::{
     Orchestrator, Participant, Reply, Resume, Saga, SagaBuilder, Status, Step, Wait,
 };
 use ferrybus::schedule::{ScheduleExt, Schedules};
 use ferrybus::sqlx::{self, Any, AnyPool};
-use ferrybus::{Context, ErrorKind, HandlerError, Message};
+use ferrybus::{Context, ErrorKind, HandlerError, IntegrationEvent, Memory, Message, Topic};
 use futures_util::future::join_all;
 
 use crate::agency::{Agency, serve};
@@ -18,6 +20,11 @@ use crate::trip::*;
 use crate::{Tx, count, effect, effects, load_version_1, on_each, run};
 
 const EVENTS: &str = "saga.trip.events";
+const PLAIN: Topic = Topic::unordered("plain").with_format(&TypeFrom::Always("plain"));
+
+#[derive(serde::Serialize, serde::Deserialize, IntegrationEvent)]
+#[event(name = "plain", topic = PLAIN)]
+struct Plain(String);
 
 async fn open(pool: &AnyPool, saga: Saga<Trip>) -> Agency {
     let mut agency = Agency::open(pool, &[]).await.expect("an agency");
@@ -161,6 +168,26 @@ async fn a_deadline_does_not_overtake_an_event_that_waits_at_the_broker() {
         drop(release);
         slow.stop().await.unwrap();
         agency.reaches("paid", Status::Completed).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_event_with_no_id_counts_once_by_the_id_that_the_orchestrator_finds() {
+    on_each(async |pool| {
+        let wait = Wait::for_event("visa", |it: &Trip| it.id.clone(), |it: &Plain| it.0.clone());
+        let broker = format!("memory://b{}", fastrand::u64(..));
+        let agency = Agency::on(&pool, &broker, &[]).await.unwrap();
+        let trips = Orchestrator::open(pool.clone(), only(|it| it.wait(wait.timeout(THREE_DAYS))));
+        let by_body = |event: &Message| String::from_utf8(event.body().to_vec()).ok();
+        agency.bus.provision(&PLAIN, EVENTS).await.unwrap();
+        let _running = agency.orchestrate(&trips.await.unwrap().identify_by(by_body));
+        let sender = Memory::open(&broker).unwrap().sender(&PLAIN).await.unwrap();
+        sender.send(&[r#""a""#, r#""a""#, r#""b""#].map(Message::new)).await;
+        let is_drained =
+            async || agency.bus.counts("plain", EVENTS).await.unwrap().backlog == Some(0);
+        eventually("the events", is_drained).await;
+        assert_eq!(count(&pool, "ferrybus_saga_events").await, 2);
     })
     .await;
 }

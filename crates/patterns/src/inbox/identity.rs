@@ -34,7 +34,7 @@ impl Identity {
             new("\0position", &format!("{position}-{}", fingerprint(message)), None)
         } else {
             Err(HandlerError::permanent(
-                "the message has no id, so a duplicate cannot be told; give it one, or use `Inbox::identify_by`",
+                "the message has no id, so a duplicate cannot be told; give it one, or use `identify_by` on the inbox or the orchestrator",
             ))
         }
     }

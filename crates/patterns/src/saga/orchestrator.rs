@@ -70,6 +70,16 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         Ok(self)
     }
 
+    /// Finds an id for an awaited event that is no CloudEvent, as
+    /// [`Inbox::identify_by`](crate::inbox::Inbox::identify_by) does.
+    #[must_use]
+    pub fn identify_by(
+        self,
+        identify: impl Fn(&Message) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self { inbox: self.inbox.identify_by(identify), ..self }
+    }
+
     /// Starts an instance in your transaction. It returns `false`, and does nothing, if this saga has
     /// ever had one with this id.
     ///

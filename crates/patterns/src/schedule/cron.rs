@@ -6,6 +6,7 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
 const LONGEST_TEXT: usize = 256;
+const FIELDS: &str = "its fields are the minute 0-59, the hour 0-23, the day 1-31, the month 1-12 and the weekday 0-7";
 /// How late a run may be that [`Missed::Skip`] still lets go.
 const TOLERANCE_MS: i64 = 60_000;
 
@@ -68,7 +69,8 @@ impl Cron {
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let pattern = parser.parse(expression).map_err(|cause| {
             let cause = cause.to_string();
-            refuse(format!("bad cron expression {expression:?}: {}", cause.escape_debug()))
+            let cause = cause.trim_end_matches('.').escape_debug();
+            refuse(format!("bad cron expression {expression:?}: {cause}; {FIELDS}"))
         })?;
         let found = TimeZone::get(zone).ok().filter(|it| !it.is_unknown()).ok_or_else(|| {
             refuse(format!(

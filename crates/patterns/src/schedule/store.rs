@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use ferrybus_core::{Headers, Message, Result, Topic};
+use ferrybus_core::{Error, Headers, Message, Result, Topic};
 use ferrybus_database::{Database, Row, Statement, millis};
 use futures_util::future::BoxFuture;
 
@@ -83,6 +83,11 @@ impl Scheduled {
     }
 }
 
+fn check_key(key: &str) -> Result<()> {
+    let text = "a schedule's key needs 1 to 512 bytes, and no NUL";
+    check_id("a schedule", key).map_err(|error| Error::new(error.kind(), text))
+}
+
 /// It is rounded up, so that it is never early.
 fn due_at(time: SystemTime) -> i64 {
     let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -104,7 +109,7 @@ pub(super) fn put<'a, DB: Database>(
     message: Result<Message>,
 ) -> BoxFuture<'a, Result<()>> {
     let recurs = matches!(when, When::Recurring(_));
-    let message = check_id("a schedule", key).and(message);
+    let message = check_key(key).and(message);
     let message = message.and_then(|message| template(topic, message, recurs));
     let (key, topic) = (key.to_owned(), topic.clone());
     let putting = async move {
@@ -139,7 +144,7 @@ fn change<'a, DB: Database>(
     key: &str,
     statement: Statement,
 ) -> BoxFuture<'a, Result<bool>> {
-    let checked = check_id("a schedule", key);
+    let checked = check_key(key);
     Box::pin(async move {
         checked?;
         Ok(!statement.on::<DB>(connection).await?.is_empty())

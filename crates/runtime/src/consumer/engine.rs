@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use ferrybus_core::adapter::{Capabilities, Delivery, GroupRecords};
+use ferrybus_core::adapter::{Capabilities, Delivery, GroupRecords, Provision};
 use ferrybus_core::{Message, PayloadCodec, Result};
 use futures_util::TryFutureExt;
 use parking_lot::Mutex;
@@ -165,8 +165,11 @@ impl Engine {
     /// Creates what the group lacks, or checks for it where provisioning is off.
     pub async fn provision(&self) -> Result<()> {
         let mode = self.bus.shared.adapter.provision();
+        // A topic that has been deleted under a broadcast may be someone else's to create again.
+        let is_reconnecting = self.gaps.interruption.lock().is_some();
         for topic in &self.routes.topics {
             match self.settings.is_broadcast {
+                true if is_reconnecting => self.bus.prepare_topic(topic, Provision::Verify).await?,
                 true => self.bus.prepare_topic(topic, mode).await?,
                 false => self.bus.prepare(topic, &self.group, mode).await?,
             }

@@ -11,6 +11,9 @@ use super::layout::{Layout, MAX_SHARDS};
 use super::queues::{GroupQueues, has_queue};
 use crate::client::RabbitMq;
 
+/// The alias for the exchange with no name, which routes by a queue's name. It is always there.
+pub(crate) const DEFAULT_EXCHANGE: &str = "amq.default";
+
 /// `None` if this user may not ask. From RabbitMQ 4.2.7 on, that takes some right to the exchange.
 pub(super) async fn has_exchange(rabbit: &RabbitMq, name: &str) -> Result<Option<bool>> {
     let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
@@ -27,7 +30,9 @@ pub(crate) async fn find_layout(
     group: Option<&str>,
 ) -> Result<Option<Layout>> {
     let exchange = rabbit.names.plain(topic.name());
-    if has_exchange(rabbit, &exchange).await? == Some(false) {
+    if exchange == DEFAULT_EXCHANGE {
+        return Ok(Some(Layout::Unordered));
+    } else if has_exchange(rabbit, &exchange).await? == Some(false) {
         return Ok(None);
     }
     let likely = [Layout::of(topic), Layout::Unordered, Layout::of(&Topic::ordered(""))];

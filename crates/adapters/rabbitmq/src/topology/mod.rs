@@ -14,8 +14,8 @@ use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
+pub(crate) use self::discovery::{DEFAULT_EXCHANGE, layout, queues_of};
 use self::discovery::{check_order, find_layout};
-pub(crate) use self::discovery::{layout, queues_of};
 use self::layout::MAX_SHARDS;
 pub(crate) use self::layout::{Layout, shard_of};
 use self::queues::absent;
