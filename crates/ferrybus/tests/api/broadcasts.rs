@@ -21,6 +21,7 @@ fn cache(bus: &Bus, seen: &Seen) -> Consumer<Seen> {
         match &*text {
             "slow" => sleep(Duration::from_secs(10)).await,
             "flaky" if cx.attempt() == 1 => return Err("not yet".into()),
+            "stuck" => return Err(HandlerError::retry_after(60 * MINUTE, "later")),
             "broken" => return Err(HandlerError::permanent("never")),
             _ => {}
         }
@@ -102,6 +103,23 @@ async fn a_message_from_before_a_gap_is_not_handled_after_its_hook() -> Result<(
     sleep(MINUTE).await;
     let seen = seen.lock();
     assert!(seen.len() == 2 && seen[0] == "slow", "{seen:?}");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_does_not_finish_is_dropped_so_that_a_gap_is_told() -> Result<()> {
+    let (bus, seen) = (ferrybus::connect("memory://").await?, Seen::default());
+    let _running = noting_gaps(cache(&bus, &seen), &seen).start().await?;
+    bus.publish_message(&CHANGES, Message::new("stuck").with_key("another")).await?;
+    publish(&bus, &["broken"]).await?;
+    sleep(MINUTE).await;
+    publish(&bus, &["next"]).await?;
+    sleep(MINUTE).await;
+    let seen = seen.lock();
+    assert!(
+        seen.len() == 2 && seen[0].contains("may have missed") && seen[1] == "next",
+        "{seen:?}"
+    );
     Ok(())
 }
 

@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use ferrybus::adapter::async_trait;
-use ferrybus::{
-    Answer, Bus, Context, IntegrationEvent, Message, PayloadCodec, Request, RequestError, Result,
-    RetryPolicy, RunningConsumer, Topic,
+use ferrybus::adapter::{
+    Adapter, Capabilities, Listener, Provision, Sender, Subscribe, Subscription, async_trait,
 };
+use ferrybus::{
+    Answer, Bus, Context, Error, ErrorKind, IntegrationEvent, Memory, Message, PayloadCodec,
+    Request, RequestError, Result, RetryPolicy, RunningConsumer, Topic,
+};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -116,6 +119,59 @@ async fn the_channel_for_replies_outlives_the_runtime_of_its_first_request() -> 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::spawn_blocking(move || runtime.block_on(first)).await??;
     assert_eq!(bus.request(&Try(1)).await?, "secret");
+    Ok(())
+}
+
+/// Each send fails with the next of its kinds of error.
+#[derive(Clone)]
+struct Failing(Memory, Arc<Mutex<Vec<ErrorKind>>>);
+
+#[async_trait]
+impl Sender for Failing {
+    async fn send(&self, batch: &[Message]) -> Vec<Result<()>> {
+        vec![Err(Error::new(self.1.lock().remove(0), "as planned")); batch.len()]
+    }
+}
+
+#[async_trait]
+impl Adapter for Failing {
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    async fn provision_topic(&self, topic: &Topic, mode: Provision) -> Result<()> {
+        self.0.provision_topic(topic, mode).await
+    }
+
+    async fn provision_group(&self, topic: &Topic, group: &str, mode: Provision) -> Result<()> {
+        self.0.provision_group(topic, group, mode).await
+    }
+
+    async fn sender(&self, _: &Topic) -> Result<Box<dyn Sender>> {
+        Ok(Box::new(self.clone()))
+    }
+
+    async fn subscribe(&self, request: Subscribe) -> Result<Box<dyn Subscription>> {
+        self.0.subscribe(request).await
+    }
+
+    async fn listen(&self, topic: &Topic) -> Result<Box<dyn Listener>> {
+        self.0.listen(topic).await
+    }
+
+    async fn ping(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_may_follow_a_stored_copy_is_not_called_not_sent() -> Result<()> {
+    use ErrorKind::{Denied, NoGroup, Overloaded, TooLarge, Unavailable};
+    for kinds in [&[Unavailable, NoGroup][..], &[Unavailable, Denied], &[TooLarge], &[Overloaded]] {
+        let bus = Bus::new(Failing(Memory::open("memory://")?, Arc::new(kinds.to_vec().into())));
+        let outcome = bus.request(&Try(1)).await;
+        assert!(matches!(outcome, Err(RequestError::Failed(_))), "{kinds:?}: {outcome:?}");
+    }
     Ok(())
 }
 

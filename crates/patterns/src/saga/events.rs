@@ -54,9 +54,11 @@ async fn keep<DB: Database>(
     let (Some((event, key)), true) = (found.pop_first(), found.is_empty()) else {
         return Err(HandlerError::permanent("the saga's waits find different keys in this event"));
     };
-    // No wait can have such a key.
-    if check_id("an event", &key).is_err() {
+    // An event with no key is for no instance, as one about something else on a shared topic is.
+    if key.is_empty() {
         return Ok(());
+    } else if check_id("an event", &key).is_err() {
+        return Err(HandlerError::permanent("the event's key has over 512 bytes, or a NUL"));
     }
     if let Some(uid) = waits::keep::<DB>(tx, saga, &event, &key, payload).await?
         && let Some(instance) = Locked::find(tx, BY_UID, |it| it.text(saga).text(&*uid)).await?

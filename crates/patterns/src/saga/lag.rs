@@ -73,8 +73,12 @@ impl<'a> Lag<'a> {
             return;
         }
         let (asked_at, mut lags) = (Instant::now(), Vec::new());
+        // RabbitMQ's backlog leaves out what consumers hold.
+        let mut counts_held = self.bus.capabilities().system != "rabbitmq";
         for progress in &self.topics {
-            let lag = match self.bus.group_status(progress.topic, &self.group).await {
+            let status = self.bus.group_status(progress.topic, &self.group).await;
+            counts_held &= status.as_ref().is_ok_and(|it| it.counts.backlog.is_some());
+            let lag = match status {
                 Ok(GroupStatus { oldest: Some(time), .. }) => {
                     Some(time.elapsed().unwrap_or_default())
                 }
@@ -85,9 +89,9 @@ impl<'a> Lag<'a> {
             };
             lags.push(lag);
         }
-        let is_idle = timeout(IDLE_CHECK, idle).await.is_ok();
+        let trusts_zero = counts_held || timeout(IDLE_CHECK, idle).await.is_ok();
         for (progress, lag) in self.topics.iter_mut().zip(lags) {
-            progress.note(lag.filter(|lag| is_idle || !lag.is_zero()), asked_at);
+            progress.note(lag.filter(|lag| trusts_zero || !lag.is_zero()), asked_at);
         }
         self.checked_at = Some(Instant::now());
     }

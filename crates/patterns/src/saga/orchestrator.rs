@@ -34,7 +34,8 @@ const MOST_DATA_BYTES: usize = 1 << 20;
 /// database also needs a [relay](crate::outbox::Relay). Clones are cheap.
 pub struct Orchestrator<DB: Database, D> {
     connections: Connections<DB>,
-    inbox: Inbox<DB>,
+    reply_inbox: Inbox<DB>,
+    event_inbox: Inbox<DB>,
     plans: Plans,
     data: PhantomData<fn(D)>,
 }
@@ -52,7 +53,9 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         register(&connections, &saga.0).await?;
         let mut inbox = Inbox::on(connections.clone()).await?;
         inbox.time_limit = Some(IDLE_LIMIT);
-        Ok(Self { connections, inbox, plans: vec![saga.0], data: PhantomData })
+        // An instance ignores a reply that it has had, however late the repeat comes.
+        let (reply_inbox, event_inbox) = (inbox.clone().apply_old_messages(), inbox);
+        Ok(Self { connections, reply_inbox, event_inbox, plans: vec![saga.0], data: PhantomData })
     }
 
     /// Also moves on the instances of another version, which finish as they began.
@@ -77,7 +80,7 @@ impl<DB: Database, D: Serialize + DeserializeOwned> Orchestrator<DB, D> {
         self,
         identify: impl Fn(&Message) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        Self { inbox: self.inbox.identify_by(identify), ..self }
+        Self { event_inbox: self.event_inbox.identify_by(identify), ..self }
     }
 
     /// Starts an instance in your transaction. It returns `false`, and does nothing, if this saga has
@@ -178,12 +181,11 @@ async fn stop_all(consumers: Consumers) -> Result<()> {
 impl<DB: Database, D> Orchestrator<DB, D> {
     async fn consume(&self, bus: &Bus) -> Result<Consumers> {
         let name = self.plans[0].name;
-        // An instance ignores a reply that it has had, however late the repeat comes.
-        let take = self.inbox.clone().apply_old_messages().handler(take_reply::<DB>);
+        let take = self.reply_inbox.handler(take_reply::<DB>);
         let replies = bus.consumer(&wire::group_of(name)).state(self.plans.clone());
         let mut all = Vec::new();
         // Its group must be there before a reply moves an instance on to what causes an event.
-        if let Some(events) = events::consumer(bus, &self.inbox, &self.plans) {
+        if let Some(events) = events::consumer(bus, &self.event_inbox, &self.plans) {
             all.push(events.start().await?);
         }
         match replies.on_raw(&wire::replies_of(name), take).start().await {
@@ -265,7 +267,8 @@ impl<DB: Database, D> Clone for Orchestrator<DB, D> {
     fn clone(&self) -> Self {
         Self {
             connections: self.connections.clone(),
-            inbox: self.inbox.clone(),
+            reply_inbox: self.reply_inbox.clone(),
+            event_inbox: self.event_inbox.clone(),
             plans: self.plans.clone(),
             ..*self
         }

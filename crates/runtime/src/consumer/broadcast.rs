@@ -4,13 +4,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrybus_core::adapter::{
     Burial, Delivery, Demand, Lease, Listener, Monitor, Receipt, Signal, Subscription, async_trait,
 };
-use ferrybus_core::{ErrorKind, Message, Result};
+use ferrybus_core::{Error, ErrorKind, Message, Result};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
@@ -20,6 +22,7 @@ use crate::support::{Backoff, close_listener, receive_from, within};
 
 /// What a message costs in memory beside its own bytes.
 const OVERHEAD_BYTES: usize = 256;
+const LONGEST_DRAIN: Duration = Duration::from_secs(15);
 
 struct Received {
     /// The index of its topic among the consumer's.
@@ -35,6 +38,8 @@ struct Backlog {
     /// How many the engine has been given, and how many of those it has finished.
     taken: u64,
     finished: u64,
+    /// Since when a gap has been waiting for the rest.
+    draining_since: Option<Instant>,
 }
 
 pub(super) struct Broadcast {
@@ -110,6 +115,20 @@ impl Broadcast {
         vec![Ok(()); count]
     }
 
+    /// Fails once a gap has waited too long for earlier messages. The next subscription has none of them.
+    async fn until_changed(&self) -> Result<()> {
+        let gaps = &self.engine.gaps;
+        if !gaps.has_untold() {
+            gaps.changed.notified().await;
+            return Ok(());
+        }
+        let since = *self.backlog.lock().draining_since.get_or_insert_with(Instant::now);
+        let text = "the messages from before a gap have not finished, and are dropped";
+        let waiting = timeout_at(since + LONGEST_DRAIN, gaps.changed.notified());
+        let is_in_time = since.elapsed() < LONGEST_DRAIN && waiting.await.is_ok();
+        if is_in_time { Ok(()) } else { Err(Error::new(ErrorKind::Unavailable, text)) }
+    }
+
     fn is_drained(&self) -> bool {
         let backlog = self.backlog.lock();
         backlog.finished >= backlog.taken
@@ -123,6 +142,7 @@ impl Subscription for Broadcast {
         loop {
             // A message from before a gap must not be handled after the hook has reloaded.
             if engine.gaps.has_untold() && self.is_drained() {
+                self.backlog.lock().draining_since = None;
                 let failure = engine.gaps.tell(engine.settings.handler_timeout).await.err();
                 engine.status.report("run its `on_gap` hook", failure.as_ref());
                 if failure.is_some() {
@@ -131,7 +151,7 @@ impl Subscription for Broadcast {
                 continue;
             }
             match self.take(demand) {
-                deliveries if deliveries.is_empty() => engine.gaps.changed.notified().await,
+                deliveries if deliveries.is_empty() => self.until_changed().await?,
                 deliveries => return Ok(deliveries),
             }
         }

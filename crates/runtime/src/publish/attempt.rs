@@ -1,5 +1,6 @@
 //! One call to a sender, and which of its messages are sent again.
 
+use std::fmt;
 use std::sync::Arc;
 
 use ferrybus_core::adapter::Sender;
@@ -8,6 +9,18 @@ use tokio::time::Instant;
 
 use super::queue::{Batch, SendQueue};
 use crate::support::Backoff;
+
+/// The source of a `NoGroup` error that followed a try whose outcome is unknown.
+#[derive(Debug)]
+pub(crate) struct MayBeStored;
+
+impl fmt::Display for MayBeStored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an earlier try may have been stored")
+    }
+}
+
+impl std::error::Error for MayBeStored {}
 
 pub(super) struct Attempt<C> {
     pub sender: Arc<dyn Sender>,
@@ -42,6 +55,13 @@ impl<C> Attempt<C> {
     ) -> (Batch<C>, Option<Self>) {
         if results.iter().all(Result::is_ok) {
             return (self.batch, None);
+        }
+        for result in results.iter_mut().filter(|_| self.not_before.is_some()) {
+            if let Err(error) = result
+                && error.kind() == ErrorKind::NoGroup
+            {
+                *error = error.clone().context(MayBeStored).with_source(MayBeStored);
+            }
         }
         let again = to_repeat(&self.batch.messages, results);
         let next_try = now + self.backoff.next(random);

@@ -25,6 +25,7 @@ use tokio::task::coop;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::attempt::MayBeStored;
 use self::checks::check_to_send;
 pub(crate) use self::checks::{check_headers, check_key, check_message, check_size, publishing_to};
 use self::refusals::Refusals;

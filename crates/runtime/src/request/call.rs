@@ -1,5 +1,6 @@
 //! The caller's side of a request.
 
+use std::error::Error as _;
 use std::fmt;
 use std::future::pending;
 use std::marker::PhantomData;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use super::contract::{Request, RequestError};
 use super::wire;
 use crate::handler::{self, Incoming};
+use crate::publish::MayBeStored;
 use crate::telemetry::in_current_trace;
 use crate::{Bus, Context, codecs};
 
@@ -110,8 +112,8 @@ impl<R: Request> Call<R> {
             ] {
                 set_in_order(message.headers_mut(), name, value.as_bytes());
             }
+            let publishing = bus.enqueue(topic, message, cause).unless_refused()?;
             *is_sent = true;
-            let publishing = bus.enqueue(topic, message, cause);
             let refusal = async {
                 match publishing.await {
                     Err(error) if error.kind() != ErrorKind::Timeout => {
@@ -167,13 +169,10 @@ impl<R: Request> Call<R> {
     }
 }
 
-/// Whether no queue can have the message. RabbitMQ says `Overloaded` even if only one of them is full.
+/// Whether no queue can have the message. Any other refusal by a broker may be that of one queue
+/// among several, or of another message in the same batch.
 fn is_refusal(error: &Error) -> bool {
-    use ErrorKind::{Config, Denied, InvalidMessage, NoGroup, NotFound, OrderMismatch, TooLarge};
-    matches!(
-        error.kind(),
-        Config | Denied | InvalidMessage | NoGroup | NotFound | OrderMismatch | TooLarge
-    )
+    error.kind() == ErrorKind::NoGroup && !error.source().is_some_and(|it| it.is::<MayBeStored>())
 }
 
 /// A plain client may send nothing where there is nothing to say.

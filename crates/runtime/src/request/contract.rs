@@ -36,7 +36,7 @@ pub enum RequestError<E> {
     NotSent(Error),
     /// No reply came in time. No handler starts on it from now on, if the clocks agree.
     Timeout(Error),
-    /// It was dead-lettered, its reply cannot be read, or the bus failed after sending it.
+    /// It was dead-lettered, its reply cannot be read, or its sending failed halfway.
     Failed(Error),
 }
 
