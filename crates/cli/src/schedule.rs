@@ -55,7 +55,7 @@ fn line(scheduled: &Scheduled, json: bool) -> String {
     let Scheduled { key, due, cron, zone, missed, topic, event_type, error, .. } = scheduled;
     if json {
         return json_line(&json!({
-            "key": key, "due": humantime::format_rfc3339_millis(*due).to_string(), "cron": cron,
+            "key": key, "due": crate::details::time(*due), "cron": cron,
             "zone": zone, "missed": missed.map(|it| it.as_str()), "topic": topic, "type": event_type,
             "error": error,
         }));

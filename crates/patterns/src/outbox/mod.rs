@@ -2,6 +2,7 @@
 //! and a [`Relay`] publishes them once it has committed.
 
 mod add;
+mod connection;
 mod insert;
 mod inspect;
 mod limits;
@@ -22,7 +23,9 @@ pub use inspect::{Status, Stuck};
 pub use relay::Relay;
 use sqlx::Pool;
 #[cfg(feature = "schedule")]
-pub(crate) use {add::add_due, limits::check_fits, relay::expect_commit};
+pub(crate) use {
+    add::insert_or_refuse, connection::AsConnection, limits::check_fits, relay::expect_commit,
+};
 
 /// The outbox's tables.
 pub const SCHEMA: Schema = Schema::new(

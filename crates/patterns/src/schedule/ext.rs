@@ -1,18 +1,16 @@
 use std::time::SystemTime;
 
 use ferrybus_core::{IntegrationEvent, Message, Result, Topic};
-use ferrybus_database::Database;
 use futures_util::future::BoxFuture;
-use sqlx::Transaction;
-use sqlx::pool::PoolConnection;
 
 use super::store::{self, Scheduled, When};
+use crate::outbox::AsConnection;
 
 /// Scheduling as part of a transaction: if that rolls back, nothing has changed.
 ///
 /// It works on a `Transaction` and on a connection. A key has 1 to 512 bytes, and is yours to choose.
 /// The schedules must have been [opened](crate::schedule::Schedules::open).
-pub trait ScheduleExt: sealed::Sealed {
+pub trait ScheduleExt: AsConnection {
     /// Schedules an event for a `SystemTime`, or by a [`Cron`](crate::schedule::Cron). It replaces
     /// what the key had. With the same expression and zone as before, the next due time stays, so
     /// every instance may call this at its start.
@@ -27,7 +25,7 @@ pub trait ScheduleExt: sealed::Sealed {
         event: &E,
     ) -> BoxFuture<'_, Result<()>> {
         let message = Message::from_event(event);
-        store::put::<Self::DB>(self.connection(), key, when.into(), E::TOPIC, message)
+        store::put::<Self::DB>(self.as_connection(), key, when.into(), E::TOPIC, message)
     }
 
     /// As [`schedule`](Self::schedule), for a message of your own making.
@@ -38,19 +36,19 @@ pub trait ScheduleExt: sealed::Sealed {
         topic: &Topic,
         message: Message,
     ) -> BoxFuture<'_, Result<()>> {
-        store::put::<Self::DB>(self.connection(), key, when.into(), topic, Ok(message))
+        store::put::<Self::DB>(self.as_connection(), key, when.into(), topic, Ok(message))
     }
 
     /// Moves a schedule's next run. A recurring one goes on after the later of the two times. Returns
     /// `false` if the key has no schedule, as when it has fired already.
     fn reschedule(&mut self, key: &str, time: SystemTime) -> BoxFuture<'_, Result<bool>> {
-        store::reschedule::<Self::DB>(self.connection(), key, time)
+        store::reschedule::<Self::DB>(self.as_connection(), key, time)
     }
 
     /// Deletes a schedule, and returns whether it won. With `true`, it never fires again. With
     /// `false`, the key has no schedule, as when it has fired already.
     fn cancel_schedule(&mut self, key: &str) -> BoxFuture<'_, Result<bool>> {
-        store::cancel::<Self::DB>(self.connection(), key)
+        store::cancel::<Self::DB>(self.as_connection(), key)
     }
 
     /// Up to 1,000 schedules whose keys start with `prefix`, in the order of their keys. `after` is
@@ -60,36 +58,8 @@ pub trait ScheduleExt: sealed::Sealed {
         prefix: &str,
         after: &str,
     ) -> BoxFuture<'_, Result<Vec<Scheduled>>> {
-        store::list::<Self::DB>(self.connection(), prefix, after)
+        store::list::<Self::DB>(self.as_connection(), prefix, after)
     }
 }
 
-impl<T: sealed::Sealed> ScheduleExt for T {}
-
-mod sealed {
-    pub trait Sealed {
-        type DB: super::Database;
-
-        fn connection(&mut self) -> &mut <Self::DB as sqlx::Database>::Connection;
-    }
-}
-
-macro_rules! seal {
-    ([$($generics:tt)*] $type:ty, $database:ty) => {
-        impl<$($generics)*> sealed::Sealed for $type {
-            type DB = $database;
-
-            fn connection(&mut self) -> &mut <$database as sqlx::Database>::Connection {
-                self
-            }
-        }
-    };
-}
-
-seal!([DB: Database] Transaction<'_, DB>, DB);
-seal!([DB: Database] PoolConnection<DB>, DB);
-seal!([] sqlx::AnyConnection, sqlx::Any);
-#[cfg(feature = "postgres")]
-seal!([] sqlx::PgConnection, sqlx::Postgres);
-#[cfg(feature = "sqlite")]
-seal!([] sqlx::SqliteConnection, sqlx::Sqlite);
+impl<T: AsConnection> ScheduleExt for T {}

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cron::{Cron, Missed};
 use super::occurrence::{dated, identified, system_time};
-use crate::outbox::{add_due, expect_commit};
+use crate::outbox::{expect_commit, insert_or_refuse};
 
 const POLL: Duration = Duration::from_millis(200);
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
@@ -89,7 +89,10 @@ async fn fire<DB: Database>(tx: &mut DB::Connection, key: &str) -> Result<()> {
     let Some(row) = Statement::new(READ).text(key).on::<DB>(tx).await?.pop() else { return Ok(()) };
     let outcome = match Firing::read(key, &row) {
         Ok(Firing { run: Some((topic, message, due)), next }) => {
-            add_due::<DB>(tx, &topic, &message, system_time(due)).await?.map(|()| next)
+            // A row that has a time waits for no other writer of its key.
+            insert_or_refuse::<DB>(tx, &topic, &message, Some(system_time(due)))
+                .await?
+                .map(|()| next)
         }
         firing => firing.map(|firing| firing.next),
     };
