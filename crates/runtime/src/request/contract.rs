@@ -20,7 +20,7 @@ pub trait Request: IntegrationEvent {
 }
 
 /// What a responder returns. `Ok(Ok(reply))` and `Ok(Err(error))` both go to the caller. The outer
-/// `Err` is a failure of the handler, which is retried as any other is, until the deadline.
+/// `Err` is a failure of the handler, which is retried as any other is, but never after the deadline.
 pub type Answer<R> = Result<Result<<R as Request>::Reply, <R as Request>::Error>, HandlerError>;
 
 /// Why a request has no reply. `E` is its [`Request::Error`].
